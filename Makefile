@@ -1,0 +1,53 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# The strict editable install is a tree of links, which mypy can follow. A new file needs a new link,
+# so the install depends on the folders.
+EDITABLE := --config-settings editable_mode=strict --editable
+FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name __pycache__)
+
+.PHONY: help install demo test test-models lint format docs bench clean
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml $(FOLDERS) | $(BIN)/python
+	$(INSTALL) $(EDITABLE) .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | .venv/.base
+	$(INSTALL) $(EDITABLE) '.[dev]'
+	@touch $@
+
+install: .venv/.base .venv/.dev ## Build the development environment in .venv
+
+demo: .venv/.base ## Lower and run a small program; needs no PyTorch
+	$(BIN)/python examples/demo.py
+
+test: install ## Run pytest and lit; needs no GPU and no model
+	$(BIN)/pytest -q
+	$(BIN)/lit -sv test/lit
+
+test-models: install ## Compare pretrained models with eager PyTorch; downloads them
+	$(BIN)/pytest -q -m models
+
+lint: install ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd .venv && bin/mypy --config-file ../pyproject.toml -p devir
+
+format: install ## Format the code
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format .
+
+docs: install ## Regenerate the op and pass references
+	$(BIN)/python docs/generate.py
+
+bench: install ## Time devir beside its peers; keep the machine idle
+	$(BIN)/python benchmarks/run.py
+
+clean: ## Remove the environment and build outputs
+	rm -rf .venv build *.egg-info

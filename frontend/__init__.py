@@ -1,0 +1,1 @@
+"""PyTorch to the dialect. The only package that imports PyTorch. Internal."""

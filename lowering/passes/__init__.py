@@ -1,0 +1,1 @@
+"""One pass to a file; every file here is registered on import."""

@@ -1,0 +1,55 @@
+"""The element types."""
+
+from __future__ import annotations
+
+import enum
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from devir.runtime.errors import ArgumentError
+
+
+class DType(enum.Enum):
+    """An element type. Its name is NumPy's and PyTorch's, and its value is PyTorch's code."""
+
+    uint8 = 0
+    int8 = 1
+    int16 = 2
+    int32 = 3
+    int64 = 4
+    float16 = 5
+    float32 = 6
+    float64 = 7
+    bool = 11
+    bfloat16 = 15
+
+    def __init__(self, code: int) -> None:
+        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self._name_, self._name_))
+        self.itemsize = self.numpy.itemsize
+        self.is_float = "float" in self._name_
+        self.is_integer = "int" in self._name_
+        self.is_signed = self.is_float or self._name_.startswith("int")
+
+    def __str__(self) -> str:
+        return self.name
+
+    __repr__ = __str__
+
+    @property
+    def compute(self) -> DType:
+        """The type in which arithmetic on this type is done."""
+        return DType.float32 if self.is_float and self.itemsize == 2 else self
+
+    @staticmethod
+    def of(spec: Any) -> DType:
+        """The DType for a name, a NumPy dtype or a PyTorch dtype."""
+        if isinstance(spec, DType):
+            return spec
+        name = str(spec).removeprefix("torch.")
+        if name not in DType.__members__ and isinstance(spec, np.dtype | type):
+            name = np.dtype(spec).name
+        if name not in DType.__members__:
+            raise ArgumentError(f"dtype {name} is not supported; use one of {', '.join(DType.__members__)}")
+        return DType[name]

@@ -1,0 +1,186 @@
+"""The lowered IR's host function as plain data, so that it runs without MLIR.
+
+Each SSA value of the host function is a slot: an index into a frame of 64-bit words. A slot holds an
+integer, the bits of a float64, or a buffer's address. Every buffer is dense and row-major.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+from devir.runtime.device import Device
+from devir.runtime.dtypes import DType
+
+Slot = int
+
+# A kernel that meets bad data stores a fault number here: 1 for the first of its launch's `faults`.
+FAULT_SLOT: Slot = 0
+# Of arenas, weights and the offsets within an arena.
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Argument:
+    """A tensor, or a Python scalar if `device` is None. None in `shape` is a size known only at the call."""
+
+    slot: Slot
+    name: str
+    dtype: DType
+    shape: tuple[int | None, ...]
+    device: Device | None
+
+
+@dataclass(frozen=True)
+class Result:
+    """A tensor, or a Python scalar if `device` is None. A tensor's slot is that of an `Allocate`."""
+
+    slot: Slot
+    dtype: DType
+    shape: tuple[Slot, ...]
+    device: Device | None
+
+
+# Bindings depend only on the arguments' sizes and scalars, so they run once for each set of those.
+
+
+@dataclass(frozen=True)
+class Literal:
+    slot: Slot
+    value: int | float
+
+
+@dataclass(frozen=True)
+class Dim:
+    """The size of dimension `dim` of the argument at position `argument`."""
+
+    slot: Slot
+    argument: int
+    dim: int
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """`operation` is a key of `devir.runtime.scalars.OPERATIONS`."""
+
+    slot: Slot
+    operation: str
+    operands: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Check:
+    """Rejects the call unless `condition` is true. Its message is `parts` with `values` between them."""
+
+    condition: Slot
+    parts: tuple[str, ...]
+    values: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The address of `Executable.weights[name]` on `device`."""
+
+    slot: Slot
+    name: str
+    device: Device
+
+
+@dataclass(frozen=True)
+class Arena:
+    """A device's scratch memory for one call."""
+
+    slot: Slot
+    nbytes: Slot
+    device: Device
+
+
+@dataclass(frozen=True)
+class View:
+    """The address `offset` bytes into an arena."""
+
+    slot: Slot
+    arena: Slot
+    offset: Slot
+
+
+Binding = Literal | Dim | Arithmetic | Check | Weight | Arena | View
+
+
+# Steps run in order on every call.
+
+
+@dataclass(frozen=True)
+class Allocate:
+    """Fresh memory that the caller will own, as a result."""
+
+    slot: Slot
+    nbytes: Slot
+    device: Device
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Slot
+    target: Slot
+    nbytes: Slot
+    source_device: Device
+    target_device: Device
+    location: str
+
+
+@dataclass(frozen=True)
+class CpuLaunch:
+    """Runs a kernel over `items` work items, of which no thread takes fewer than `grain`."""
+
+    kernel: str
+    items: Slot
+    grain: Slot
+    arguments: tuple[Slot, ...]
+    faults: tuple[str, ...]
+    location: str
+
+
+Step = Allocate | Copy | CpuLaunch
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    slots: int
+    arguments: tuple[Argument, ...]
+    results: tuple[Result, ...]
+    bindings: tuple[Binding, ...]
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class CpuCode:
+    """Relocatable objects that need only the C library, libm and pthreads.
+
+    `kernels` together define every kernel, as
+        void kernel(int64_t *frame, const int64_t *argument_slots, int64_t begin, int64_t end);
+    `pool` is the same for all programs, and defines
+        void *devir_pool_create(int64_t threads);
+        int64_t devir_run(void *pool, int64_t *frame, const int64_t *commands);
+    A command is the words: kernel address, `items` slot, `grain` slot, argument count, argument slots.
+    A zero word ends the list. `devir_run` returns 0, or stops at the first command that sets FAULT_SLOT
+    and returns its position, counting from 1. Any number of threads may call it on one pool, each with a
+    frame of its own. A pool lives as long as its process.
+    """
+
+    kernels: tuple[bytes, ...]
+    pool: bytes
+    triple: str
+    features: tuple[str, ...]  # LLVM's names for the instruction sets that the code needs
+
+
+@dataclass(frozen=True)
+class Executable:
+    """Everything that the compiler hands to the runtime."""
+
+    plan: Plan
+    cpu: CpuCode
+    weights: dict[str, NDArray[Any]] = field(repr=False)

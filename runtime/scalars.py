@@ -1,0 +1,58 @@
+"""The host's scalar arithmetic, keyed by the name of the `arith` op, with the predicate for comparisons."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from devir.runtime.errors import ArgumentError
+
+
+def floor_divide(a: int, b: int) -> int:
+    # The size of an empty tensor's dimension can be a divisor; the quotient then sizes nothing.
+    return a // b if b else 0
+
+
+def _truncating_divide(a: int, b: int) -> int:
+    if b == 0:
+        raise ArgumentError(f"the program divides the scalar {a} by zero; pass a divisor that is not zero")
+    return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+
+
+def _float_divide(a: float, b: float) -> float:
+    return a / b if b else a * math.copysign(math.inf, b)
+
+
+def _wrapping(operation: Callable[..., int]) -> Callable[..., int]:
+    return lambda *operands: (operation(*operands) + 2**63) % 2**64 - 2**63
+
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "addi": _wrapping(operator.add),
+    "subi": _wrapping(operator.sub),
+    "muli": _wrapping(operator.mul),
+    "floordivsi": _wrapping(floor_divide),
+    "ceildivsi": _wrapping(lambda a, b: -floor_divide(-a, b)),
+    "divsi": _wrapping(_truncating_divide),
+    "remsi": lambda a, b: a - b * _truncating_divide(a, b),
+    "minsi": min,
+    "maxsi": max,
+    "andi": operator.and_,
+    "ori": operator.or_,
+    "xori": operator.xor,
+    "index_cast": int,
+    "extui": int,
+    "sitofp": float,
+    "addf": operator.add,
+    "subf": operator.sub,
+    "mulf": operator.mul,
+    "divf": _float_divide,
+    "negf": operator.neg,
+    "select": lambda condition, a, b: a if condition else b,
+    "cmpi eq": operator.eq,
+    "cmpi ne": operator.ne,
+    "cmpi slt": operator.lt,
+    "cmpi sle": operator.le,
+    "cmpi sgt": operator.gt,
+    "cmpi sge": operator.ge,
+}
