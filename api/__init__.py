@@ -1,5 +1,8 @@
 """An MLIR tensor compiler in which the device is part of the tensor's type."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from devir.runtime.device import (
     default_device,
     get_default_device_ordinal,
@@ -7,13 +10,38 @@ from devir.runtime.device import (
     set_default_device_ordinal,
     set_default_device_type,
 )
+from devir.runtime.dlpack import from_dlpack
 from devir.runtime.errors import Error
+from devir.runtime.shim import get_include
+from devir.runtime.tensor import tensor
+
+if TYPE_CHECKING:
+    from devir.compiler import compile
+    from devir.dialect.builder import Builder
 
 __all__ = [
+    "Builder",
     "Error",
+    "compile",
     "default_device",
+    "from_dlpack",
     "get_default_device_ordinal",
     "get_default_device_type",
+    "get_include",
     "set_default_device_ordinal",
     "set_default_device_type",
+    "tensor",
 ]
+
+# These import MLIR, which a process that only runs programs never needs.
+_LAZY = {"Builder": "devir.dialect.builder", "compile": "devir.compiler"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'devir' has no attribute '{name}'")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

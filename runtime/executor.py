@@ -1,0 +1,184 @@
+"""Runs a plan on a flat list of arguments."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from devir.runtime import arguments, loader, results, steps
+from devir.runtime.allocator import allocator_for
+from devir.runtime.bindings import Bindings
+from devir.runtime.device import Device
+from devir.runtime.dtypes import DType
+from devir.runtime.errors import ArgumentError, DeviceError, Error
+from devir.runtime.plan import FAULT_SLOT, Allocate, CpuLaunch, Executable, Plan, Slot
+from devir.runtime.storage import Recycler, Storage
+from devir.runtime.weights import Weights
+from devir.runtime.words import from_word
+
+MAX_FRAMES = 256
+
+
+@dataclass(slots=True)
+class Frame:
+    """All that follows from one set of argument signatures."""
+
+    words: array[int]
+    tensors: list[tuple[Slot, results.Maker]]
+    scalars: list[tuple[int, Slot, DType]]  # with their positions among the results
+    actions: list[tuple[steps.Action, Sequence[Any]]]
+
+
+class Executor:
+    """What the calls of one program share: its code and weights, and the lanes that are not in use."""
+
+    def __init__(self, executable: Executable, threads: int, kind: str) -> None:
+        self.plan, self.code = executable.plan, executable.cpu
+        self.threads = threads
+        self.kind = kind
+        _check_results(self.plan)
+        kernels = {step.kernel for step in self.plan.steps if isinstance(step, CpuLaunch)}
+        self.library = None
+        if kernels:
+            loader.check_target(self.code)
+            self.library = loader.link(self.code.kernels, kernels)
+        self.weights = Weights(self.plan, executable.weights)
+        # A loop that rebinds a name holds one call's results while it makes the next, hence two sets.
+        self.recycler = Recycler(2 * len(self.plan.results))
+        # Popping and appending are atomic, so a call takes no lock.
+        self.idle: list[Lane] = []
+        self._bindings: Bindings | None = None
+        self._lock = threading.Lock()
+        _executors.add(self)
+
+    def new_lane(self, group: Callable[..., Any] = steps.batched) -> Lane:
+        """Devices are first needed here, so that a program can be compiled on a machine that lacks them."""
+        with self._lock:
+            if self._bindings is None:
+                for device in devices(self.plan):
+                    allocator_for(device)
+                self._bindings = Bindings(self.plan, self.weights.upload())
+        schedule = steps.Schedule(group(self.plan.steps), self.code, self.library, self.threads)
+        return Lane(self.plan, self._bindings, schedule, self.recycler, self.kind)
+
+    def _after_fork(self) -> None:
+        self.idle.clear()  # Lanes point to a pool whose threads stayed in the parent.
+        self._lock = threading.Lock()
+
+
+class Lane:
+    """What one call at a time may use: an arena for each device, and the frames that point into them."""
+
+    def __init__(
+        self, plan: Plan, bindings: Bindings, schedule: steps.Schedule, recycler: Recycler, kind: str
+    ) -> None:
+        self.frames: dict[tuple[arguments.Signature, ...], Frame] = {}
+        self._plan = plan
+        self._bindings = bindings
+        self._schedule = schedule
+        self._recycler = recycler
+        self._kind = kind
+        self._readers = [arguments.Readers(argument) for argument in plan.arguments]
+        self._argument_slots = [argument.slot for argument in plan.arguments]
+        self._nbytes = {step.slot: step.nbytes for step in plan.steps if isinstance(step, Allocate)}
+        self._arenas: dict[Slot, Storage] = {}
+
+    def run(self, values: Sequence[Any]) -> list[Any]:
+        """The plan's results. Every line here counts in a small call, where zip and enumerate are costly."""
+        key: tuple[arguments.Signature, ...] = ()
+        readings = []
+        position = 0
+        try:
+            for readers in self._readers:
+                value = values[position]
+                reading = readers[type(value)](value)
+                key += (reading[0],)
+                readings.append(reading)
+                position += 1
+        except ArgumentError as error:
+            raise arguments.mismatch(readers.argument, str(error)) from None
+        except MemoryError:
+            raise DeviceError(
+                f"argument '{readers.argument.name}': out of memory for its dense copy; use smaller sizes"
+            ) from None
+
+        frame = self.frames.get(key) or self._new_frame(key)
+        words = frame.words
+        words[FAULT_SLOT] = position = 0
+        for slot in self._argument_slots:
+            words[slot] = readings[position][1]
+            position += 1  # noqa: SIM113
+        outputs = []
+        for slot, make in frame.tensors:
+            output, words[slot] = make()
+            outputs.append(output)
+
+        for action, group in frame.actions:
+            if failed := action():
+                raise steps.fault(group[failed - 1], words)
+        for position, slot, dtype in frame.scalars:
+            outputs.insert(position, from_word(words[slot], dtype))
+        return outputs
+
+    def _new_frame(self, key: tuple[arguments.Signature, ...]) -> Frame:
+        for argument, signature in zip(self._plan.arguments, key, strict=True):
+            arguments.check(argument, signature)
+        words = self._bindings.evaluate(key)
+        frame = Frame(words, [], [], self._schedule.actions(words))
+        kind = self._result_kind(key)
+        for position, result in enumerate(self._plan.results):
+            if result.device is None:
+                frame.scalars.append((position, result.slot, result.dtype))
+            else:
+                shape, nbytes = tuple(words[slot] for slot in result.shape), words[self._nbytes[result.slot]]
+                make = results.maker(kind, result.dtype, shape, result.device, nbytes, self._recycler)
+                frame.tensors.append((result.slot, make))
+        for arena in self._bindings.arenas:
+            words[arena.slot] = self._reserve(arena.slot, words[arena.nbytes], arena.device)
+        self._bindings.place_views(words)
+        if len(self.frames) >= MAX_FRAMES:
+            del self.frames[next(iter(self.frames))]
+        self.frames[key] = frame
+        return frame
+
+    def _result_kind(self, key: tuple[arguments.Signature, ...]) -> str:
+        """That of the first tensor argument that is not NumPy's, since NumPy values mix with any kind."""
+        kinds = [signature[0] for signature in key if isinstance(signature, tuple)] or [self._kind]
+        return next((kind for kind in kinds if kind != "numpy"), "numpy")
+
+    def _reserve(self, slot: Slot, nbytes: int, device: Device) -> int:
+        if nbytes < 0:
+            raise ArgumentError("these arguments give a tensor a negative size; pass sizes of 0 or more")
+        if slot not in self._arenas or self._arenas[slot].nbytes < nbytes:
+            self.frames.clear()  # They point into the old arena, which is freed first to lower the peak.
+            self._arenas.pop(slot, None)
+            self._arenas[slot] = Storage.allocate(nbytes, device)
+        return self._arenas[slot].address
+
+
+def devices(plan: Plan) -> list[Device]:
+    """The devices on which the plan has memory."""
+    entries = (*plan.arguments, *plan.results, *plan.bindings, *plan.steps)
+    return list(dict.fromkeys(device for entry in entries if (device := getattr(entry, "device", None))))
+
+
+def _check_results(plan: Plan) -> None:
+    returned = sorted(result.slot for result in plan.results if result.device is not None)
+    if returned != sorted(step.slot for step in plan.steps if isinstance(step, Allocate)):
+        raise Error(f"the plan of '{plan.name}' is not valid: it must return each allocation exactly once")
+
+
+_executors: weakref.WeakSet[Executor] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for executor in _executors:
+        executor._after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,65 @@
+"""A compiled program, as its user calls it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from devir.runtime.convention import CallingConvention
+from devir.runtime.errors import Error
+from devir.runtime.executor import Executor
+from devir.runtime.plan import Executable, Plan
+from devir.runtime.profile import Profile, profile
+from devir.runtime.results import KINDS
+from devir.runtime.threads import thread_count
+from devir.runtime.trees import LEAF
+
+
+class Program:
+    """Takes PyTorch, NumPy or devir tensors and returns the same kind. Any threads may call it at once."""
+
+    def __init__(
+        self, executable: Executable, convention: CallingConvention | None = None, threads: int | None = None
+    ) -> None:
+        self.plan = executable.plan
+        self.convention = convention or CallingConvention.of(self.plan)
+        self.threads = thread_count(threads)
+        _check_convention(self.convention, self.plan)
+        self._executor = Executor(executable, self.threads, self.convention.kind)
+        self._idle = self._executor.idle
+        self._flat_count = self.convention.flat_count
+        self._is_bare = self.convention.result == LEAF
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_flat = not kwargs and len(args) == self._flat_count
+        values = args if is_flat else self.convention.flatten(args, kwargs)
+        try:
+            lane = self._idle.pop()
+        except IndexError:
+            lane = None
+        if lane is None:
+            lane = self._executor.new_lane()
+        try:
+            results = lane.run(values)
+        finally:
+            self._idle.append(lane)
+        return results[0] if self._is_bare else self.convention.result.unflatten(iter(results))
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """The time, copies and memory of one warm run on these arguments."""
+        return profile(self._executor, self.convention.flatten(args, kwargs))
+
+    def __repr__(self) -> str:
+        return f"<devir.Program {self.plan.name}{self.convention}>"
+
+
+def _check_convention(convention: CallingConvention, plan: Plan) -> None:
+    leaves = sum(parameter.tree.leaves for parameter in convention.parameters), convention.result.leaves
+    if leaves != (len(plan.arguments), len(plan.results)):
+        raise Error(
+            f"the calling convention has {leaves[0]} inputs and {leaves[1]} outputs, "
+            f"but '{plan.name}' has {len(plan.arguments)} and {len(plan.results)}"
+        )
+    if len({parameter.name for parameter in convention.parameters}) < len(convention.parameters):
+        raise Error(f"two arguments of '{plan.name}{convention}' have the same name; rename one")
+    if convention.kind not in KINDS:
+        raise Error(f"unknown kind of tensor {convention.kind!r}; use one of {', '.join(KINDS)}")
