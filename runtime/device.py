@@ -8,7 +8,7 @@ import enum
 import numbers
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from devir.runtime.errors import ArgumentError
@@ -121,6 +121,13 @@ def _defaults() -> _Defaults:
     return _scoped_defaults.get(_process_defaults)
 
 
+def _defaults_to_change() -> _Defaults:
+    # Tasks started inside a block inherit its object, so a change goes to a copy.
+    if _defaults() is not _process_defaults:
+        _scoped_defaults.set(replace(_defaults()))
+    return _defaults()
+
+
 def get_default_device_ordinal() -> int:
     """The index that a bare `cuda` stands for. It starts at 0 and is read when compiling."""
     return _defaults().ordinal
@@ -128,7 +135,7 @@ def get_default_device_ordinal() -> int:
 
 def set_default_device_ordinal(ordinal: int) -> None:
     """Set the default ordinal for the process or, inside `default_device`, until that block ends."""
-    _defaults().ordinal = _checked_ordinal(ordinal)
+    _defaults_to_change().ordinal = _checked_ordinal(ordinal)
 
 
 def get_default_device_type() -> DeviceType:
@@ -138,7 +145,7 @@ def get_default_device_type() -> DeviceType:
 
 def set_default_device_type(device_type: str | int) -> None:
     """Set the default type for the process or, inside `default_device`, until that block ends."""
-    _defaults().type = DeviceType.of(device_type)
+    _defaults_to_change().type = DeviceType.of(device_type)
 
 
 def get_default_device() -> Device:

@@ -170,7 +170,7 @@ def _consume(capsule: object) -> Tensor:
         )
     header.relabel(_UINT, device_code(CPU))
     try:
-        words = np.from_dlpack(_Producer(capsule))  # type: ignore[arg-type]
+        words = np.from_dlpack(_Producer(capsule))
     finally:
         header.relabel(code, place)  # The producer's deleter may read it.
     strides = tuple(stride // dtype.itemsize for stride in words.strides)
