@@ -80,9 +80,10 @@ class Bindings:
         self._words = array("q", map(to_word, self._values))
 
     def evaluate(self, signatures: Sequence[Signature]) -> array[int]:
-        """A frame that lacks only the addresses of arenas, views, arguments and results."""
+        """A frame that lacks only the addresses of arenas, views and tensors."""
         values, words = self._values[:], self._words[:]
         for position, argument in self._scalars:
+            words[argument.slot] = signatures[position]
             values[argument.slot] = from_word(signatures[position], argument.dtype)
         for dim in self._dims:
             *_, shape = signatures[dim.argument]
