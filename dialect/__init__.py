@@ -1,0 +1,1 @@
+"""The `devir` MLIR dialect: its types, ops and builder."""

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from devir.runtime.errors import ArgumentError
@@ -26,8 +26,7 @@ class DType(enum.Enum):
     bfloat16 = 15
 
     def __init__(self, code: int) -> None:
-        self.numpy: np.dtype[Any] = np.dtype(getattr(ml_dtypes, self._name_, self._name_))
-        self.itemsize = self.numpy.itemsize
+        self.itemsize = np.dtype(self._name_.replace("bfloat", "float")).itemsize
         self.is_float = "float" in self._name_
         self.is_integer = "int" in self._name_
         self.is_signed = self.is_float or self._name_.startswith("int")
@@ -36,6 +35,14 @@ class DType(enum.Enum):
         return self.name
 
     __repr__ = __str__
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is not DType.bfloat16:
+            return np.dtype(self.name)
+        import ml_dtypes  # takes half a second, so only programs that use bfloat16 pay
+
+        return np.dtype(ml_dtypes.bfloat16)
 
     @property
     def compute(self) -> DType:

@@ -1,0 +1,279 @@
+"""A value of the IR that behaves like an array: operators and methods on it add ops."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from devir.dialect import sizes
+from devir.dialect.mlir import ir
+from devir.dialect.op import OPS, replaced
+from devir.dialect.ops import creation, indexing, linear, normalization, pointwise, reductions, views
+from devir.dialect.sizes import Expr, Size
+from devir.dialect.types import Shape, TensorType
+from devir.runtime.device import Device
+from devir.runtime.dtypes import DType
+
+if TYPE_CHECKING:
+    from devir.dialect.writer import Writer
+
+Operand: TypeAlias = "Array | Expr | bool | int | float"
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+def _operator(op: pointwise.Pointwise, reflected: bool = False) -> Callable[..., Array]:
+    def method(self: Array, *others: Operand) -> Array:
+        return self.writer.pointwise(op, *((*others, self) if reflected else (self, *others)))
+
+    return method
+
+
+def _spread(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(arguments[0]) if len(arguments) == 1 and isinstance(arguments[0], Sequence) else arguments
+
+
+class Array:
+    """Besides the methods below, every pointwise op is a method: `x.tanh()`, `x.maximum(0)`."""
+
+    __array_ufunc__ = None  # so that NumPy leaves `ndarray + Array` to this class
+
+    def __init__(self, writer: Writer, value: ir.Value, tensor: TensorType) -> None:
+        self.writer = writer
+        self.value = value
+        self.type = tensor
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return self.type.rank
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def device(self) -> Device | None:
+        return self.type.device
+
+    def __repr__(self) -> str:
+        return f"<{self.type} on {self.device or 'an open device'}>"
+
+    def __bool__(self) -> bool:
+        raise self.writer.error("a value is not known until the program runs; choose with `where` instead")
+
+    def __getattr__(self, name: str) -> Callable[..., Array]:
+        declaration = OPS.get(f"devir.{name}")
+        if declaration is None or not issubclass(declaration, pointwise.Pointwise):
+            raise AttributeError(f"a value has no method '{name}'")
+        return lambda *others, **fields: self.writer.pointwise(declaration(**fields), self, *others)
+
+    __add__, __radd__ = _operator(pointwise.Add()), _operator(pointwise.Add(), True)
+    __sub__, __rsub__ = _operator(pointwise.Sub()), _operator(pointwise.Sub(), True)
+    __mul__, __rmul__ = _operator(pointwise.Mul()), _operator(pointwise.Mul(), True)
+    __truediv__, __rtruediv__ = _operator(pointwise.Div()), _operator(pointwise.Div(), True)
+    __floordiv__, __rfloordiv__ = _operator(pointwise.FloorDivide()), _operator(pointwise.FloorDivide(), True)
+    __mod__, __rmod__ = _operator(pointwise.Remainder()), _operator(pointwise.Remainder(), True)
+    __pow__, __rpow__ = _operator(pointwise.Pow()), _operator(pointwise.Pow(), True)
+    __and__ = __rand__ = _operator(pointwise.BitwiseAnd())
+    __or__ = __ror__ = _operator(pointwise.BitwiseOr())
+    __xor__ = __rxor__ = _operator(pointwise.BitwiseXor())
+    __neg__, __abs__ = _operator(pointwise.Neg()), _operator(pointwise.Abs())
+    __invert__ = _operator(pointwise.BitwiseNot())
+    __lt__, __le__ = _operator(pointwise.Lt()), _operator(pointwise.Le())
+    __gt__, __ge__ = _operator(pointwise.Gt()), _operator(pointwise.Ge())
+    __eq__, __ne__ = _operator(pointwise.Eq()), _operator(pointwise.Ne())  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def axis(self, dim: int) -> int:
+        """`dim` counted from the front."""
+        if not -self.rank <= dim < self.rank:
+            raise self.writer.error(f"dimension {dim} is out of range for {self.type}")
+        return dim % self.rank
+
+    def axes(self, dims: Dims) -> tuple[int, ...]:
+        dims = range(self.rank) if dims is None else [dims] if isinstance(dims, int) else dims
+        return tuple(sorted(map(self.axis, dims)))
+
+    def cast(self, dtype: Any) -> Array:
+        dtype = DType.of(dtype)
+        return self if dtype is self.dtype else self.writer.emit(pointwise.Cast(dtype), self)
+
+    def to(self, device: Any) -> Array:
+        """A copy on `device`."""
+        with self.writer.on(device):
+            return self.writer.emit(creation.Copy(), self)
+
+    def reshape(self, *shape: Size | Sequence[Size]) -> Array:
+        """One size may be -1."""
+        wanted = _spread(shape)
+        if wanted.count(-1) == 1:
+            rest = sizes.floordiv(self.type.numel, -sizes.product(wanted))
+            wanted = replaced(wanted, wanted.index(-1), rest)
+        return self if wanted == self.shape else self.writer.emit(views.Reshape(wanted), self)
+
+    def unsqueeze(self, dim: int) -> Array:
+        dim = dim + self.rank + 1 if dim < 0 else dim
+        return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
+
+    def broadcast(self, *shape: Size | Sequence[Size]) -> Array:
+        wanted = _spread(shape)
+        return self if wanted == self.shape else self.writer.emit(views.Broadcast(wanted), self)
+
+    def permute(self, *dims: int | Sequence[int]) -> Array:
+        order = tuple(map(self.axis, _spread(dims)))
+        return self if order == tuple(range(self.rank)) else self.writer.emit(views.Permute(order), self)
+
+    def transpose(self, a: int, b: int) -> Array:
+        order = list(range(self.rank))
+        order[self.axis(a)], order[self.axis(b)] = self.axis(b), self.axis(a)
+        return self.permute(order)
+
+    @property
+    def T(self) -> Array:
+        return self.permute(range(self.rank)[::-1])
+
+    def flip(self, dims: Dims = None) -> Array:
+        return self.writer.emit(views.Flip(self.axes(dims)), self)
+
+    def narrow(self, dim: int, start: Size, length: Size, step: int = 1) -> Array:
+        if (start, length, step) == (0, self.shape[self.axis(dim)], 1):
+            return self
+        return self.writer.emit(views.Slice(self.axis(dim), start, length, step), self)
+
+    def slice(self, dim: int, start: Size | None, stop: Size | None, step: int = 1) -> Array:
+        """`start:stop:step` in dimension `dim`, clamped as in Python."""
+        size = self.shape[self.axis(dim)]
+        if step < 0:
+            start, stop = (None if at is None else -1 - at for at in (start, stop))
+            return self.flip(dim).slice(dim, start, stop, -step)
+        first = 0 if start is None else _clamped(start, size)
+        last = size if stop is None else _clamped(stop, size)
+        return self.narrow(dim, first, sizes.ceildiv(sizes.maximum(last - first, 0), step), step)
+
+    def select(self, dim: int, at: Size) -> Array:
+        dim = self.axis(dim)
+        return self.narrow(dim, _from_front(at, self.shape[dim]), 1).reshape(replaced(self.shape, dim))
+
+    def pad(self, dim: int, before: Size, after: Size, value: Operand = 0) -> Array:
+        def filler(length: Size) -> list[Array]:
+            shape = replaced(self.shape, self.axis(dim), length)
+            return [] if length == 0 else [self.writer.full(shape, value, self.dtype)]
+
+        parts = [*filler(before), self, *filler(after)]
+        return self if len(parts) == 1 else self.writer.concat(parts, dim)
+
+    def gather(self, *indices: Array, dim: int = 0, wrap: bool = False) -> Array:
+        """The indices, broadcast together, select in the dimensions from `dim` on.
+
+        With `wrap`, a negative index counts from the end.
+        """
+        dim, end = self.axis(dim), self.axis(self.axis(dim) + len(indices) - 1) + 1
+        flat = self.reshape(*self.shape[:dim], sizes.product(self.shape[dim:end]), *self.shape[end:])
+        return self.writer.emit(indexing.Gather(dim), flat, self.flat_index(indices, dim, wrap))
+
+    def flat_index(self, indices: Sequence[Array], dim: int, wrap: bool) -> Array:
+        """One index into the dimensions from `dim` on, merged, in place of one index into each."""
+        if len(indices) == 1 and not wrap:
+            return indices[0]
+        flat = None
+        for index, size in zip(indices, self.shape[dim:], strict=False):
+            checked = self.writer.emit(indexing.CheckedIndex(size, wrap), index)
+            flat = checked if flat is None else flat * size + checked
+        assert flat is not None
+        return flat
+
+    def __getitem__(self, key: Any) -> Array:
+        """Integers, slices, None, `...`, and one run of integer tensors."""
+        items = list(key) if isinstance(key, tuple) else [key]
+        taken = sum(item is not None and item is not ... for item in items)
+        result, dim = self, 0
+        tensors: dict[int, Array] = {}
+        for item in items:
+            if item is ...:
+                dim += self.rank - taken
+            elif isinstance(item, int | Expr):
+                result = result.select(dim, item)
+            else:
+                if item is None:
+                    result = result.unsqueeze(dim)
+                elif isinstance(item, slice):
+                    result = result.slice(dim, item.start, item.stop, 1 if item.step is None else item.step)
+                else:
+                    tensors[dim] = item
+                dim += 1
+        if not tensors:
+            return result
+        if max(tensors) - min(tensors) >= len(tensors) or not all(
+            isinstance(t, Array) for t in tensors.values()
+        ):
+            raise self.writer.error(
+                "an index must be an integer, a slice, None, ..., or tensors side by side"
+            )
+        return result.gather(*tensors.values(), dim=min(tensors), wrap=True)
+
+    def __iter__(self) -> Any:
+        length = self.shape[self.axis(0)]
+        if not isinstance(length, int):
+            raise self.writer.error(f"cannot loop over a dimension of the symbolic size {length}")
+        return (self[row] for row in range(length))
+
+    def sum(self, dims: Dims = None, keepdim: bool = False) -> Array:
+        return self.writer.emit(reductions.Sum(self.axes(dims), keepdim), self)
+
+    def prod(self, dims: Dims = None, keepdim: bool = False) -> Array:
+        return self.writer.emit(reductions.Prod(self.axes(dims), keepdim), self)
+
+    def mean(self, dims: Dims = None, keepdim: bool = False) -> Array:
+        return self.writer.emit(reductions.Mean(self.axes(dims), keepdim), self)
+
+    def amax(self, dims: Dims = None, keepdim: bool = False, allow_empty: bool = False) -> Array:
+        return self.writer.emit(reductions.Amax(self.axes(dims), keepdim, allow_empty), self)
+
+    def amin(self, dims: Dims = None, keepdim: bool = False, allow_empty: bool = False) -> Array:
+        return self.writer.emit(reductions.Amin(self.axes(dims), keepdim, allow_empty), self)
+
+    def softmax(self, dim: int = -1) -> Array:
+        return self.writer.emit(normalization.Softmax(self.axis(dim)), self)
+
+    def layer_norm(self, dims: Dims = -1, eps: float = 1e-5) -> Array:
+        return self.writer.emit(normalization.LayerNorm(self.axes(dims), eps), self)
+
+    def __matmul__(self, other: Array) -> Array:
+        if other.rank == 1:
+            result = self @ other.unsqueeze(1)
+            return result.reshape(result.shape[:-1])
+        if self.rank == 1:
+            result = self.unsqueeze(0) @ other
+            return result.reshape(replaced(result.shape, result.rank - 2))
+        return self.writer.emit(linear.Matmul(), self, other)
+
+    def attention(
+        self, k: Array, v: Array, mask: Array | None = None, scale: float | None = None, causal: bool = False
+    ) -> Array:
+        if scale is None:
+            depth = self.shape[self.axis(-1)]
+            if not isinstance(depth, int):
+                return (
+                    (self * self.writer.full((), depth, self.dtype.compute).rsqrt())
+                    .cast(self.dtype)
+                    .attention(k, v, mask, 1.0, causal)
+                )
+            scale = 1 / math.sqrt(max(depth, 1))
+        return self.writer.emit(
+            linear.Attention(scale, causal), self, k, v, *([] if mask is None else [mask])
+        )
+
+
+def _from_front(at: Size, size: Size) -> Size:
+    # The factor is 1 if `at` is negative and 0 if not, and folds away where the sign is known.
+    return at + size * sizes.minimum(sizes.maximum(-at, 0), 1)
+
+
+def _clamped(at: Size, size: Size) -> Size:
+    if isinstance(at, int) and at >= 2**62:  # PyTorch's way to say "to the end"
+        return size
+    return sizes.minimum(sizes.maximum(_from_front(at, size), 0), size)

@@ -1,0 +1,164 @@
+"""A function as the compiler sees it: every op decoded, and every `?` a symbolic expression."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from devir.dialect import encoding, sizes
+from devir.dialect.diagnostics import CompileError, Invalid
+from devir.dialect.mlir import func, ir
+from devir.dialect.op import OPS, Constraints, Op, Requirement
+from devir.dialect.signature import Signature
+from devir.dialect.sizes import Size, Symbol
+from devir.dialect.types import ScalarType, TensorType, from_mlir
+
+_INDEX_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
+    "arith.addi": operator.add,
+    "arith.subi": operator.sub,
+    "arith.muli": operator.mul,
+    "arith.minsi": sizes.minimum,
+    "arith.maxsi": sizes.maximum,
+    "arith.floordivsi": sizes.floordiv,
+    "arith.ceildivsi": sizes.ceildiv,
+}
+
+
+@dataclass(eq=False)
+class Node:
+    """An operation that is declared in `OPS`."""
+
+    operation: ir.Operation
+    op: Op
+    arity: int
+    result: ir.Value
+    type: TensorType
+    requirements: list[Requirement]
+
+    @property
+    def inputs(self) -> list[ir.Value]:
+        return list(self.operation.operands)[: self.arity]
+
+    @property
+    def location(self) -> ir.Location:
+        return self.operation.location
+
+
+class Graph:
+    """Stays right under edits that go through a `Writer`. Needs the function's context to be current."""
+
+    def __init__(self, function: func.FuncOp) -> None:
+        self.function = function
+        self.block = function.entry_block
+        self._types: dict[ir.Value, TensorType] = {}
+        self._sizes: dict[ir.Value, Size] = {}
+        self._nodes: dict[ir.Value, Node] = {}
+        # Integers that are not a polynomial of the arguments' sizes, each with the value that holds it.
+        self.opaque: dict[Symbol, ir.Value] = {}
+        try:
+            self.signature = Signature.read(function)
+        except Invalid as error:
+            raise CompileError.at(function.location, str(error)) from None
+        for argument, name, tensor in zip(
+            function.arguments, self.signature.names, self.signature.types, strict=True
+        ):
+            self.declare(argument, name, tensor)
+        for operation in self.block:
+            self.learn(operation.operation)
+
+    def type_of(self, value: ir.Value) -> TensorType:
+        return self._types[value]
+
+    def size_of(self, value: ir.Value) -> Size:
+        """The expression for an `index` value."""
+        return self._sizes[value]
+
+    def node(self, value: ir.Value) -> Node | None:
+        """The node that defines `value`; None for an argument, a scalar or an op of another kind."""
+        return self._nodes.get(value)
+
+    def nodes(self, block: ir.Block | None = None) -> list[Node]:
+        """Those of the function's own block, or of `block`, in order."""
+        operations = self.block if block is None else block
+        return [self._nodes[op.result] for op in operations if op.operation.name in OPS]
+
+    def returned(self) -> list[ir.Value]:
+        return list(self.block.operations[-1].operands)
+
+    def constant(self, scalar: ir.Value) -> bool | int | float | None:
+        """The value of a scalar, if it is known."""
+        if isinstance(size := self._sizes.get(scalar), int):
+            return size
+        if isinstance(scalar, ir.OpResult) and scalar.owner.name == "arith.constant":
+            return scalar.owner.attributes["value"].value
+        return None
+
+    def declare(self, value: ir.Value, name: str, tensor: TensorType) -> None:
+        """Record a value that nothing is known about beyond its type."""
+        self.alias(value, tensor)
+        if isinstance(value.type, ir.IndexType):
+            # The suffix cannot occur in the name of an argument's size.
+            symbol = Symbol(f"{name}#{len(self.opaque)}", -math.inf)
+            self.opaque[symbol], self._sizes[value] = value, symbol.expr
+
+    def alias(self, value: ir.Value, tensor: TensorType, size: Size | None = None) -> None:
+        # MLIR reuses the memory of erased ops, so a new value may look like an old one.
+        self._types[value] = tensor
+        self._nodes.pop(value, None)
+        self._sizes.pop(value, None)
+        if size is not None:
+            self._sizes[value] = size
+
+    def add(self, node: Node) -> None:
+        self.alias(node.result, node.type)
+        self._nodes[node.result] = node
+
+    def learn(self, operation: ir.Operation) -> None:
+        """Analyse an operation whose operands are known."""
+        name = operation.name
+        try:
+            if name in OPS:
+                op, inputs = encoding.decode(operation, self.size_of)
+                need = Constraints()
+                tensor = encoding.result_type(
+                    op, [self._types[v] for v in inputs], operation.result.type, need
+                )
+                self.add(Node(operation, op, len(inputs), operation.result, tensor, need.pending))
+            elif name == "devir.fused":
+                *body, last = operation.regions[0].blocks[0]
+                for inner in body:
+                    self.learn(inner.operation)
+                self.alias(operation.result, self._types[last.operands[0]])
+            elif (size := self._computed_size(operation)) is not None:
+                self.alias(operation.result, from_mlir(operation.result.type), size)
+            else:
+                for result in operation.results:
+                    self.declare(result, "value", from_mlir(result.type))
+        except Invalid as error:
+            raise CompileError.at(operation.location, f"'{name}' op {error}") from None
+
+    def _computed_size(self, operation: ir.Operation) -> Size | None:
+        if len(operation.results) != 1 or not isinstance(operation.result.type, ir.IndexType):
+            return None
+        name, operands = operation.name, list(operation.operands)
+        if name == "arith.constant":
+            return operation.attributes["value"].value
+        if name == "arith.index_cast":
+            known: Any = self.constant(operands[0])
+            return known if type(known) is int else None
+        if name in ("devir.dim", "tensor.dim"):
+            dim = operation.attributes["dim"].value if name == "devir.dim" else self._sizes[operands[1]]
+            shape = self._types[operands[0]].shape
+            return shape[dim] if isinstance(dim, int) and 0 <= dim < len(shape) else None
+        if name not in _INDEX_ARITHMETIC:
+            return None
+        left, right = map(self.size_of, operands)
+        if "div" in name and not sizes.at_most(0, right):
+            return None
+        return _INDEX_ARITHMETIC[name](left, right)
+
+    def is_scalar(self, value: ir.Value) -> bool:
+        return isinstance(self._types[value], ScalarType)

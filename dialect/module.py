@@ -1,0 +1,82 @@
+"""A module of IR with the weights that it refers to."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from devir.dialect.diagnostics import CompileError, Invalid
+from devir.dialect.mlir import func, ir
+from devir.dialect.registration import new_context
+from devir.dialect.signature import Signature
+from devir.dialect.values import Weights
+
+
+@dataclass(eq=False)
+class Module:
+    """`str` gives its MLIR text. `sources` holds the text that it was parsed from, by file name."""
+
+    mlir: ir.Module
+    weights: Weights = field(default_factory=Weights)
+    sources: dict[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def empty() -> Module:
+        return Module(ir.Module.create(ir.Location.unknown(new_context())))
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Makes the module's context current, and turns MLIR's errors into `CompileError`."""
+        try:
+            with self.mlir.context, ir.Location.unknown():
+                try:
+                    yield
+                except ir.MLIRError as error:
+                    raise CompileError.from_mlir(error) from None
+        except CompileError as error:
+            error.sources.update(self.sources)
+            raise
+
+    def functions(self) -> list[func.FuncOp]:
+        """The top-level functions that have a body."""
+        return [op for op in self.mlir.body if isinstance(op, func.FuncOp) and not op.is_external]
+
+    def entry(self) -> func.FuncOp:
+        """The function that a program runs: `main`, or the only one."""
+        functions = self.functions()
+        chosen = [function for function in functions if function.name.value == "main"] or functions
+        if len(chosen) != 1:
+            message = (
+                f"the module has {len(functions)} functions and none is @main; name the one to run @main"
+            )
+            raise CompileError.at(self.mlir.operation.location, message)
+        return chosen[0]
+
+    def verify(self) -> None:
+        with self.editing():
+            self.mlir.operation.verify()
+            for function in self.functions():
+                try:
+                    Signature.check_devices(function)
+                except Invalid as error:
+                    raise CompileError.at(function.location, str(error)) from None
+
+    def bytecode(self) -> bytes:
+        buffer = io.BytesIO()
+        self.mlir.operation.write_bytecode(buffer)
+        return buffer.getvalue()
+
+    def clone(self) -> Module:
+        """A copy in a context of its own. The weights' arrays are shared."""
+        with self.editing():
+            return Module(
+                ir.Module.parse(self.bytecode(), new_context()), Weights(self.weights), self.sources
+            )
+
+    def text(self, locations: bool = False) -> str:
+        return self.mlir.operation.get_asm(enable_debug_info=locations, assume_verified=True)
+
+    def __str__(self) -> str:
+        return self.text()

@@ -1,0 +1,60 @@
+"""Ops whose indices are data. An index out of range is an error when the program runs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from devir.dialect.diagnostics import Invalid
+from devir.dialect.op import Constraints, Op, checked_dim, replaced
+from devir.dialect.sizes import Size
+from devir.dialect.types import TensorType
+from devir.dialect.values import Data
+from devir.runtime.dtypes import DType
+from devir.runtime.errors import ExecutionError
+
+OUT_OF_RANGE = "index out of range"
+
+
+def _require_integers(index: TensorType) -> None:
+    if not index.dtype.is_integer:
+        raise Invalid(f"needs integer indices, but they are {index.dtype}")
+
+
+def _in_range(index: Data, size: Size, wrap: bool = False) -> Data:
+    index = index.astype(np.int64)
+    index = np.where(index < 0, index + size, index) if wrap else index
+    if ((index < 0) | (index >= size)).any():
+        raise ExecutionError(OUT_OF_RANGE)
+    return index
+
+
+class CheckedIndex(Op, name="checked_index"):
+    """The indices as int64, checked against a dimension of `size`.
+
+    With `wrap`, a negative index counts from the end. Indices into several dimensions are checked with
+    this op and then combined into one.
+    """
+
+    size: Size
+    wrap: bool = False
+
+    def infer(self, need: Constraints, index: TensorType) -> TensorType:
+        _require_integers(index)
+        return TensorType(index.shape, DType.int64)
+
+    def reference(self, result: TensorType, index: Data) -> Data:
+        return _in_range(index, self.size, self.wrap)
+
+
+class Gather(Op, name="gather"):
+    """`x[:, index]` as in NumPy, for dimension `dim`, which the index's dimensions replace."""
+
+    arity = 2
+    dim: int = 0
+
+    def infer(self, need: Constraints, x: TensorType, index: TensorType) -> TensorType:
+        _require_integers(index)
+        return x.with_shape(replaced(x.shape, checked_dim(self.dim, x.rank), *index.shape))
+
+    def reference(self, result: TensorType, x: Data, index: Data) -> Data:
+        return x[(slice(None),) * self.dim + (_in_range(index, x.shape[self.dim]),)]

@@ -1,0 +1,123 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from devir.dialect.diagnostics import Invalid
+from devir.dialect.op import Composite, Constraints, Op, common_dtype, require_float
+from devir.dialect.ops.views import Broadcast
+from devir.dialect.sizes import Size
+from devir.dialect.types import TensorType
+from devir.dialect.values import Data, convert
+from devir.runtime.dtypes import DType
+
+if TYPE_CHECKING:
+    from devir.dialect.array import Array
+
+
+def _require_rank(tensor: TensorType, least: int) -> None:
+    if tensor.rank < least:
+        raise Invalid(f"needs inputs of rank {least} or more, but one is {tensor}; use devir.reshape")
+
+
+def _product(a: Data, b: Data) -> Data:
+    wide = DType.float64 if DType.of(a.dtype).is_float else DType.int64
+    return convert(a, wide) @ convert(b, wide)
+
+
+class Matmul(Op, name="matmul"):
+    """`[..., m, k]` times `[..., k, n]`, with leading dimensions broadcast. It sums in the compute type."""
+
+    arity = 2
+
+    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
+        _require_rank(a, 2)
+        _require_rank(b, 2)
+        if common_dtype(a, b) is DType.bool:
+            raise Invalid("cannot multiply bool matrices; convert them with devir.cast")
+        need.same(a.shape[-1], b.shape[-2], f"cannot multiply {a} by {b}: the inner sizes")
+        return a.with_shape((*need.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
+
+    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
+        return _product(a, b)
+
+
+class PackedMatmul(Op, name="packed_matmul"):
+    """A matmul whose right input is cut into panels of columns, `[..., panels, k, width]`.
+
+    The result has the first `columns` columns.
+    """
+
+    internal = True
+    arity = 2
+    columns: Size
+
+    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
+        _require_rank(b, 3)
+        *batch, panels, depth, width = b.shape
+        if not isinstance(width, int):
+            raise Invalid("needs panels of a static width")
+        need.at_most(self.columns, panels * width, "it takes {} columns, but the panels hold {}")
+        return Matmul().infer(need, a, b.with_shape(need.sizes((*batch, depth, self.columns))))
+
+    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
+        *batch, panels, depth, width = b.shape
+        whole = b.swapaxes(-3, -2).reshape(*batch, depth, panels * width)
+        return _product(a, whole[..., : result.extents[-1]])
+
+
+class Attention(Composite, name="attention"):
+    """`softmax(scale * q @ k^T + mask) @ v`, for `q: [..., m, d]`, `k: [..., n, d]` and `v: [..., n, e]`.
+
+    The leading dimensions broadcast, and the optional mask broadcasts to the scores. A bool mask is false
+    where a key is hidden. With `causal`, query `i` sees the keys up to `i`. One that sees none gives zeros.
+    """
+
+    arity, optional_input = 3, True
+    scale: float
+    causal: bool = False
+
+    def infer(
+        self, need: Constraints, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType
+    ) -> TensorType:
+        _require_rank(k, 2)
+        scores = Matmul().infer(
+            need, require_float(q), k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2]))
+        )
+        for given in mask:
+            if given.dtype is not DType.bool:
+                require_float(given)
+            Broadcast(scores.shape).infer(need, given)
+        return Matmul().infer(need, scores, v)
+
+    def reference(self, result: TensorType, q: Data, k: Data, v: Data, *mask: Data) -> Data:
+        scores = _product(q, k.swapaxes(-1, -2)) * self.scale
+        for given in mask:
+            scores = scores + (
+                np.where(given, 0, -np.inf) if given.dtype == bool else convert(given, DType.float64)
+            )
+        if self.causal:
+            scores = np.where(np.tri(scores.shape[-2], scores.shape[-1]) > 0, scores, -np.inf)
+        peak = scores.max(-1, keepdims=True, initial=-np.inf)
+        powers = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+        total = powers.sum(-1, keepdims=True)
+        return _product(powers / np.where(total == 0, 1, total), v)
+
+    def decompose(self, q: Array, k: Array, v: Array, *mask: Array) -> Array:
+        wide, writer = q.dtype.compute, q.writer
+        scores = (q.cast(wide) @ k.cast(wide).transpose(-1, -2)) * self.scale
+        for given in mask:
+            scores = scores + (
+                writer.where(given, 0.0, -math.inf) if given.dtype is DType.bool else given
+            ).cast(wide)
+        if self.causal:
+            rows, columns = (writer.iota(scores.shape[-2:], dim) for dim in (0, 1))
+            scores = writer.where(columns <= rows, scores, -math.inf)
+        peak = scores.amax(-1, keepdim=True, allow_empty=True)
+        powers = (scores - writer.where(peak.eq(-math.inf), 0.0, peak)).exp()
+        total = powers.sum(-1, keepdim=True)
+        return ((powers * writer.where(total.eq(0), 1.0, 1 / total)) @ v.cast(wide)).cast(q.dtype)

@@ -1,0 +1,388 @@
+"""Ops that compute each element from the elements at the same place in their broadcast inputs.
+
+The inputs are converted to the compute type of the result, and the answer is rounded once.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from devir.dialect.diagnostics import Invalid
+from devir.dialect.op import Constraints, Op
+from devir.dialect.types import ScalarType, TensorType, promote
+from devir.dialect.values import Data, convert
+from devir.runtime.dtypes import DType
+from devir.runtime.errors import ExecutionError
+
+# A value inside a kernel, as `devir.lowering.kernel.lanes.Lanes` implements it: it has Python's operators,
+# `dtype`, `where`, and `call` for the functions of MLIR's math dialect.
+Element = Any
+
+DIVISION_BY_ZERO = "integer division by zero"
+_KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point"}
+
+
+class Pointwise(Op):
+    """`formula` is the meaning in NumPy, and `element` the same inside a kernel."""
+
+    # The promoted types that it is defined on: bool, integer, float.
+    kinds: ClassVar[str] = "bif"
+    # Whether bools and integers promote to float32.
+    floating: ClassVar[bool] = False
+    # Roughly, in vector instructions. It steers recomputation and the split between threads.
+    cost: ClassVar[int] = 1
+    formula: ClassVar[Callable[..., Any]]
+    element: ClassVar[Callable[..., Element]]
+
+    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
+        dtype = promote(inputs)
+        if self.floating and not dtype.is_float:
+            return DType.float32
+        if ("f" if dtype.is_float else "i" if dtype.is_integer else "b") not in self.kinds:
+            kinds = " and ".join(_KIND_NAMES[kind] for kind in self.kinds)
+            raise Invalid(
+                f"is defined on {kinds} types, but its inputs give {dtype}; convert with devir.cast"
+            )
+        return dtype
+
+    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
+        """The types that each input is converted to, in turn."""
+        return [(result.compute,)] * len(inputs)
+
+    def infer(self, need: Constraints, *inputs: TensorType) -> TensorType:
+        return TensorType(need.broadcast(*(tensor.shape for tensor in inputs)), self.result_dtype(inputs))
+
+    def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
+        # A scalar beside a 16-bit tensor is held as a rank-0 float32, and must not widen the result.
+        others = [tensor for tensor in inputs if tensor.rank or tensor.dtype is not dtype.compute]
+        return bool(others) and self.result_dtype(others) is dtype
+
+    def reference(self, result: TensorType, *inputs: Data) -> Data:
+        types = [TensorType(data.shape, DType.of(data.dtype)) for data in inputs]
+        converted = []
+        for data, steps in zip(inputs, self.conversions(types, result.dtype), strict=True):
+            for dtype in steps:
+                data = convert(data, dtype)
+            converted.append(data)
+        return self.formula(*converted)
+
+
+class Binary(Pointwise):
+    arity = 2
+
+
+class Add(Binary, name="add"):
+    """`a + b`. On bools, their or."""
+
+    formula, element = np.add, staticmethod(operator.add)
+
+
+class Sub(Binary, name="sub"):
+    """`a - b`."""
+
+    kinds = "if"
+    formula, element = np.subtract, staticmethod(operator.sub)
+
+
+class Mul(Binary, name="mul"):
+    """`a * b`. On bools, their and."""
+
+    formula, element = np.multiply, staticmethod(operator.mul)
+
+
+class MulTensor(Mul, name="mul_tensor"):
+    """ATen's `mul.Tensor`: `a * b`, where either may be a builtin scalar, constant or not."""
+
+    takes_scalars = True
+
+    def infer(self, need: Constraints, *inputs: TensorType) -> TensorType:
+        if all(isinstance(tensor, ScalarType) for tensor in inputs):
+            raise Invalid("needs at least one tensor input; multiply scalars with the arith dialect")
+        return super().infer(need, *inputs)
+
+    def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
+        return False
+
+
+class Div(Binary, name="div"):
+    """`a / b`, in floating point."""
+
+    floating, cost = True, 4
+    formula, element = np.true_divide, staticmethod(operator.truediv)
+
+
+class Division(Binary):
+    kinds, cost = "if", 30
+
+    def reference(self, result: TensorType, *inputs: Data) -> Data:
+        if result.dtype.is_integer and result.numel and (convert(inputs[1], result.dtype) == 0).any():
+            raise ExecutionError(DIVISION_BY_ZERO)
+        return super().reference(result, *inputs)
+
+
+def _signs_differ(rest: Element, b: Element) -> Element:
+    return rest.ne(0) & ((rest < 0) ^ (b < 0))
+
+
+class Fmod(Division, name="fmod"):
+    """The remainder with the sign of `a`. An integer division by zero is an error."""
+
+    formula = np.fmod
+
+    def element(self, a: Element, b: Element) -> Element:
+        return a.fmod(b)
+
+
+class Remainder(Division, name="remainder"):
+    """The remainder with the sign of `b`. An integer division by zero is an error."""
+
+    def formula(self, a: Data, b: Data) -> Data:
+        rest = np.fmod(a, b)
+        return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+    def element(self, a: Element, b: Element) -> Element:
+        rest = a.fmod(b)
+        return _signs_differ(rest, b).where(rest + b, rest)
+
+
+class TruncDivide(Division, name="trunc_divide"):
+    """`a / b` rounded towards zero. An integer division by zero is an error."""
+
+    def formula(self, a: Data, b: Data) -> Data:
+        return np.trunc(a / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+    def element(self, a: Element, b: Element) -> Element:
+        return (a / b).call("trunc") if a.dtype.is_float else a / b
+
+
+class FloorDivide(Division, name="floor_divide"):
+    """`a // b` as in Python. An integer division by zero is an error."""
+
+    formula = np.floor_divide
+
+    def element(self, a: Element, b: Element) -> Element:
+        rest = a.fmod(b)
+        if not a.dtype.is_float:
+            return a / b - _signs_differ(rest, b).cast(a.dtype)
+        exact = (a - rest) / b - _signs_differ(rest, b).cast(a.dtype)
+        whole = exact.call("floor")
+        whole = (exact - whole > 0.5).where(whole + 1, whole)
+        return b.eq(0).where(a / b, exact.eq(0).where(a.like(0).call("copysign", a / b), whole))
+
+
+class Pow(Binary, name="pow"):
+    """`a ** b`. An integer to a negative power is 0, unless it is 1 or -1."""
+
+    kinds, cost = "if", 100
+
+    def formula(self, a: Data, b: Data) -> Data:
+        if a.dtype.kind == "f":
+            return np.power(a, b)
+        return np.where(b < 0, np.where(np.abs(a) == 1, a ** (b & 1), 0), a ** np.maximum(b, 0))
+
+    def element(self, a: Element, b: Element) -> Element:
+        if a.dtype.is_float:
+            return a.call("powf", b)
+        power, square = a.like(1), a
+        for bit in range(a.dtype.itemsize * 8):
+            power, square = ((b >> bit) & 1).ne(0).where(power * square, power), square * square
+        return ((b < 0) & a.ne(1) & a.ne(-1)).where(a.like(0), power)
+
+
+class Maximum(Binary, name="maximum"):
+    """The greater input, or NaN if either is."""
+
+    def formula(self, a: Data, b: Data) -> Data:
+        return np.where((a < b) | (b != b), b, a)
+
+    def element(self, a: Element, b: Element) -> Element:
+        return b.ne(b).where(b, (a < b).where(b, a))
+
+
+class Minimum(Binary, name="minimum"):
+    """The lesser input, or NaN if either is."""
+
+    def formula(self, a: Data, b: Data) -> Data:
+        return np.where((b < a) | (b != b), b, a)
+
+    def element(self, a: Element, b: Element) -> Element:
+        return b.ne(b).where(b, (b < a).where(b, a))
+
+
+class Bitwise(Binary):
+    kinds = "bi"
+
+
+class BitwiseAnd(Bitwise, name="bitwise_and"):
+    """`a & b`."""
+
+    formula, element = np.bitwise_and, staticmethod(operator.and_)
+
+
+class BitwiseOr(Bitwise, name="bitwise_or"):
+    """`a | b`."""
+
+    formula, element = np.bitwise_or, staticmethod(operator.or_)
+
+
+class BitwiseXor(Bitwise, name="bitwise_xor"):
+    """`a ^ b`."""
+
+    formula, element = np.bitwise_xor, staticmethod(operator.xor)
+
+
+class BitwiseNot(Pointwise, name="bitwise_not"):
+    """`~x`."""
+
+    kinds = "bi"
+    formula, element = np.invert, staticmethod(operator.invert)
+
+
+class Comparison(Binary):
+    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
+        return DType.bool
+
+    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
+        common = promote(inputs)
+        return [(common, common.compute)] * 2
+
+
+class Eq(Comparison, name="eq"):
+    """`a == b`, in the inputs' promoted type."""
+
+    formula = np.equal
+
+    def element(self, a: Element, b: Element) -> Element:
+        return a.eq(b)
+
+
+class Ne(Comparison, name="ne"):
+    """`a != b`, in the inputs' promoted type."""
+
+    formula = np.not_equal
+
+    def element(self, a: Element, b: Element) -> Element:
+        return a.ne(b)
+
+
+class Lt(Comparison, name="lt"):
+    """`a < b`, in the inputs' promoted type."""
+
+    formula, element = np.less, staticmethod(operator.lt)
+
+
+class Le(Comparison, name="le"):
+    """`a <= b`, in the inputs' promoted type."""
+
+    formula, element = np.less_equal, staticmethod(operator.le)
+
+
+class Gt(Comparison, name="gt"):
+    """`a > b`, in the inputs' promoted type."""
+
+    formula, element = np.greater, staticmethod(operator.gt)
+
+
+class Ge(Comparison, name="ge"):
+    """`a >= b`, in the inputs' promoted type."""
+
+    formula, element = np.greater_equal, staticmethod(operator.ge)
+
+
+class Where(Pointwise, name="where"):
+    """`a` where the bool `condition` holds, else `b`."""
+
+    arity = 3
+    formula = staticmethod(np.where)
+
+    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
+        if inputs[0].dtype is not DType.bool:
+            raise Invalid(f"needs a bool condition, but it is {inputs[0].dtype}; compare it with devir.ne")
+        return promote(inputs[1:])
+
+    def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
+        return False
+
+    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
+        return [(), (result,), (result,)]
+
+    def element(self, condition: Element, a: Element, b: Element) -> Element:
+        return condition.where(a, b)
+
+
+class Cast(Pointwise, name="cast"):
+    """Converts to the result's dtype, as PyTorch does: floats truncate, and integers wrap around."""
+
+    dtype: DType
+
+    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
+        return self.dtype
+
+    def formula(self, x: Any) -> Any:
+        return x
+
+    element = formula
+
+
+class Neg(Pointwise, name="neg"):
+    """`-x`."""
+
+    kinds = "if"
+    formula, element = np.negative, staticmethod(operator.neg)
+
+
+class Abs(Pointwise, name="abs"):
+    """The absolute value."""
+
+    kinds = "if"
+    formula = np.absolute
+
+    def element(self, x: Element) -> Element:
+        return x.call("absf") if x.dtype.is_float else (x < 0).where(-x, x)
+
+
+class Relu(Pointwise, name="relu"):
+    """0 where `x` is negative, else `x`."""
+
+    kinds = "if"
+
+    def formula(self, x: Data) -> Data:
+        return np.where(x < 0, 0, x)
+
+    def element(self, x: Element) -> Element:
+        return (x < 0).where(x.like(0), x)
+
+
+class Rounding(Pointwise):
+    kinds = "if"
+
+    def element(self, x: Element) -> Element:
+        return x.call("roundeven" if self.name == "round" else self.name) if x.dtype.is_float else x
+
+
+class Floor(Rounding, name="floor"):
+    """Rounds down."""
+
+    formula = np.floor
+
+
+class Ceil(Rounding, name="ceil"):
+    """Rounds up."""
+
+    formula = np.ceil
+
+
+class Trunc(Rounding, name="trunc"):
+    """Rounds towards zero."""
+
+    formula = np.trunc
+
+
+class Round(Rounding, name="round"):
+    """Rounds to the nearest integer, and halves to the even one."""
+
+    formula = staticmethod(np.round)

@@ -1,0 +1,199 @@
+"""Ops that rearrange elements. They fold into the indexing of the kernels that read them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from devir.dialect import sizes
+from devir.dialect.diagnostics import Invalid
+from devir.dialect.op import Constraints, Op, checked_dim, checked_dims, common_dtype, replaced
+from devir.dialect.sizes import Size
+from devir.dialect.types import Shape, TensorType, show_shape
+from devir.dialect.values import Data
+
+Index = tuple[Size, ...]
+
+
+def flatten(index: Sequence[Size], shape: Shape) -> Size:
+    """The row-major position of `index`."""
+    position: Size = 0
+    for coordinate, size in zip(index, shape, strict=True):
+        position = position * size + coordinate
+    return position
+
+
+def unflatten(position: Size, shape: Shape) -> Index:
+    index: list[Size] = []
+    before: Size = 0
+    for dim, size in enumerate(shape):
+        through = sizes.floordiv(position, sizes.product(shape[dim + 1 :])) if size != 1 else before
+        index.append(through - before * size)
+        before = through
+    return tuple(index)
+
+
+def broadcast_index(index: Index, shape: Shape) -> Index:
+    """Where an input of `shape` is read for element `index` of a result that it is broadcast to."""
+    trailing = index[len(index) - len(shape) :]
+    return tuple(0 if size == 1 else coordinate for coordinate, size in zip(trailing, shape, strict=True))
+
+
+def _reshaped(index: Index, source: Shape, target: Shape) -> Index:
+    # Runs of dimensions with equal products map independently, which keeps most coordinates free of division.
+    if source == target:
+        return index
+    for cut in range(1, len(source) + 1):
+        for other in range(1, len(target) + 1):
+            if (cut, other) != (len(source), len(target)) and (
+                sizes.product(source[:cut]) == sizes.product(target[:other]) != 0
+            ):
+                head = unflatten(flatten(index[:cut], source[:cut]), target[:other])
+                return head + _reshaped(index[cut:], source[cut:], target[other:])
+    return unflatten(flatten(index, source), target)
+
+
+class View(Op):
+    """Each element of the result is an element of the input."""
+
+    def source(self, index: Index, x: TensorType) -> Index:
+        """Where the result's element `index` lies in `x`."""
+        raise NotImplementedError
+
+
+class Rearrangement(View):
+    """A view that has each element of its input exactly once."""
+
+    def target(self, index: Index, x: TensorType) -> Index:
+        """The inverse of `source`."""
+        raise NotImplementedError
+
+
+class Reshape(Rearrangement, name="reshape"):
+    """The same elements, in row-major order, in the result's shape."""
+
+    shape: Shape
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        result = x.with_shape(need.sizes(self.shape))
+        if x.numel != result.numel:
+            what = f"cannot reshape {show_shape(x.shape)} to {show_shape(self.shape)}: the element counts"
+            need.same(x.numel, result.numel, what)
+        return result
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        return x.reshape(result.extents)
+
+    def source(self, index: Index, x: TensorType) -> Index:
+        return _reshaped(index, self.shape, x.shape)
+
+    def target(self, index: Index, x: TensorType) -> Index:
+        return _reshaped(index, x.shape, self.shape)
+
+
+class Permute(Rearrangement, name="permute"):
+    """Dimension `i` of the result is dimension `dims[i]` of the input."""
+
+    dims: tuple[int, ...]
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        if sorted(self.dims) != list(range(x.rank)):
+            raise Invalid(
+                f"needs dims to name each of the input's {x.rank} dimensions once, not {list(self.dims)}"
+            )
+        return x.with_shape(self.target(x.shape, x))
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        return x.transpose(self.dims)
+
+    def source(self, index: Index, x: TensorType) -> Index:
+        return tuple(index[self.dims.index(dim)] for dim in range(x.rank))
+
+    def target(self, index: Index, x: TensorType) -> Index:
+        return tuple(index[dim] for dim in self.dims)
+
+
+class Flip(Rearrangement, name="flip"):
+    """Reverses the dimensions `dims`."""
+
+    dims: tuple[int, ...]
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        checked_dims(self.dims, x.rank)
+        return x
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        return np.flip(x, self.dims)
+
+    def source(self, index: Index, x: TensorType) -> Index:
+        return tuple(x.shape[dim] - 1 - at if dim in self.dims else at for dim, at in enumerate(index))
+
+    target = source
+
+
+class Broadcast(View, name="broadcast"):
+    """Repeats the input along new leading dimensions and along those of size 1."""
+
+    shape: Shape
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        what = f"cannot broadcast {show_shape(x.shape)} to {show_shape(self.shape)}"
+        if x.rank > len(self.shape):
+            raise Invalid(f"{what}: the rank cannot fall")
+        for size, wanted in zip(reversed(x.shape), reversed(self.shape), strict=False):
+            if size != 1:
+                need.same(size, wanted, f"{what}: sizes other than 1")
+        return x.with_shape(need.sizes(self.shape))
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        return np.broadcast_to(x, result.extents)
+
+    def source(self, index: Index, x: TensorType) -> Index:
+        return broadcast_index(index, x.shape)
+
+
+class Slice(View, name="slice"):
+    """`length` elements of dimension `dim`, from `start` on and `step` apart. All must be in range."""
+
+    dim: int
+    start: Size
+    length: Size
+    step: int = 1
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        size = x.shape[checked_dim(self.dim, x.rank)]
+        if self.step < 1:
+            raise Invalid(f"needs a positive step, not {self.step}; use devir.flip to reverse")
+        need.at_most(0, self.start, "the start must be at least {}, but it is {}")
+        end = self.start + (self.length - 1) * self.step + 1
+        need.at_most(end, size, f"the slice needs {{}} elements in dimension {self.dim}, but there are {{}}")
+        return x.with_shape(need.sizes(replaced(x.shape, self.dim, self.length)))
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        return x[
+            (slice(None),) * self.dim + (slice(self.start, self.start + self.length * self.step, self.step),)
+        ]
+
+    def source(self, index: Index, x: TensorType) -> Index:
+        return replaced(index, self.dim, self.start + index[self.dim] * self.step)
+
+
+class Concat(Op, name="concat"):
+    """`a` and then `b` along dimension `dim`. More parts make a tree of these."""
+
+    arity = 2
+    dim: int
+
+    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
+        checked_dim(self.dim, a.rank)
+        if a.rank != b.rank:
+            raise Invalid(f"needs inputs of one rank, but they have ranks {a.rank} and {b.rank}")
+        shape = [
+            first + second if dim == self.dim else need.same(first, second, f"the sizes of dimension {dim}")
+            for dim, (first, second) in enumerate(zip(a.shape, b.shape, strict=True))
+        ]
+        return TensorType(tuple(shape), common_dtype(a, b))
+
+    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
+        return np.concatenate((a, b), self.dim)

@@ -1,0 +1,118 @@
+"""The ops that do not compute a tensor from tensors: those on sizes, and those of the lowered IR."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from devir.dialect.diagnostics import Invalid
+from devir.dialect.encoding import read_attribute
+from devir.dialect.mlir import ext, ir
+from devir.dialect.op import checked_dim
+from devir.dialect.types import ScalarType, from_mlir
+
+_KINDS = {"t": "tensor", "b": "buffer", "n": "index", "c": "i1", "i": "i64", "f": "f64"}
+
+
+def _kind(mlir_type: ir.Type) -> str:
+    if isinstance(from_mlir(mlir_type), ScalarType):
+        return next(letter for letter, name in _KINDS.items() if name == str(mlir_type))
+    return "t" if isinstance(mlir_type, ir.RankedTensorType) else "b"
+
+
+@dataclass(frozen=True)
+class Form:
+    """`operands` and `results` are letters of `_KINDS`, each of which may have a `*` or `?`."""
+
+    doc: str
+    operands: str
+    results: str = ""
+    attributes: dict[str, str] = field(default_factory=dict)
+    traits: list[Any] = field(default_factory=list)
+    regions: int = 0
+    internal: bool = True
+
+    def verify(self, operation: ir.Operation) -> None:
+        for what, pattern in (("operands", self.operands), ("results", self.results)):
+            if not re.fullmatch(pattern, "".join(_kind(value.type) for value in getattr(operation, what))):
+                raise Invalid(f"needs the {what} ({spell(pattern)})")
+        for name, kind in self.attributes.items():
+            read_attribute(operation, name, kind)
+
+
+def groups(pattern: str) -> list[tuple[str, str]]:
+    return re.findall(r"(\w)([*?]?)", pattern)
+
+
+def spell(pattern: str) -> str:
+    return ", ".join(_KINDS[kind] + count.replace("*", "...") for kind, count in groups(pattern))
+
+
+class _Dim(Form):
+    def verify(self, operation: ir.Operation) -> None:
+        super().verify(operation)
+        checked_dim(read_attribute(operation, "dim", "int"), operation.operands[0].type.rank)
+
+
+class _Check(Form):
+    def verify(self, operation: ir.Operation) -> None:
+        super().verify(operation)
+        if len(message_parts(operation)) != len(operation.operands):
+            raise Invalid("needs one index operand after the condition for each {} in its message")
+
+
+class _Fused(Form):
+    def verify(self, operation: ir.Operation) -> None:
+        super().verify(operation)
+        blocks = operation.regions[0].blocks
+        body = list(blocks[0].operations) if len(blocks) == 1 and not blocks[0].arguments else []
+        if (
+            len(body) < 2
+            or body[-1].name != "devir.yield"
+            or list(body[-1].operands) != list(body[-2].results)
+        ):
+            raise Invalid("needs one block without arguments, which yields the result of its last op")
+        if body[-1].operands[0].type != operation.result.type:
+            raise Invalid("needs the result type that its body yields")
+
+
+def message_parts(check: ir.Operation) -> list[str]:
+    return read_attribute(check, "message", "str").split("{}")
+
+
+FORMS = {
+    "devir.dim": _Dim(
+        "The size of dimension `dim`. It reads no data, so it is on no device.",
+        "t",
+        "n",
+        {"dim": "int"},
+        [ext.Pure],
+        internal=False,
+    ),
+    "devir.check": _Check(
+        "Rejects the call unless the condition holds. Each `{}` in `message` shows the next `index` operand.",
+        "cn*",
+        attributes={"message": "str"},
+        internal=False,
+    ),
+    "devir.fused": _Fused("Ops that become one kernel.", "", "t", traits=[ext.Pure], regions=1),
+    "devir.yield": Form("Ends a `devir.fused`.", "t", traits=[ir.IsTerminatorTrait]),
+    # In the host function a buffer is `memref<?xi8, #devir.device<...>>`: bytes on a device.
+    "devir_host.import": Form("The buffer of an argument.", "t", "b", traits=[ext.Pure]),
+    "devir_host.export": Form("A buffer as a result, given all its sizes.", "bn*", "t", traits=[ext.Pure]),
+    "devir_host.weight": Form("The weight `key`, on its device.", "", "b", {"key": "str"}, [ext.Pure]),
+    "devir_host.constant": Form(
+        "The constant `value`, on its device.", "", "b", {"value": "Data"}, [ext.Pure]
+    ),
+    "devir_host.alloc": Form("A fresh buffer of so many bytes.", "n", "b"),
+    "devir_host.arena": Form("A device's scratch memory, of so many bytes.", "n", "b"),
+    "devir_host.view": Form("The part of an arena from an offset on.", "bn", "b", traits=[ext.Pure]),
+    "devir_host.copy": Form("Copies so many bytes from the first buffer to the second.", "bbn"),
+    "devir_host.launch": Form(
+        "Runs the CPU kernel `kernel`, given the number of work items, the fewest that are worth a thread, "
+        "and the kernel's arguments. It writes its first buffer. `faults` describes each way it can fail.",
+        "nnb*n*f*",
+        attributes={"kernel": "str"},
+    ),
+}
