@@ -1,0 +1,130 @@
+"""Takes each chunk of the input through the reader, the passes and the printer."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+
+from devir.console import writing
+from devir.dialect import reader
+from devir.dialect.diagnostics import CompileError, Diagnostic
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.dialect.values import Weights
+from devir.lowering.base import Pass
+from devir.lowering.manager import Hook, PrintIR, Timing, run_passes, verify_each
+from devir.opt.expectations import mismatches
+from devir.runtime.errors import ArgumentError
+from devir.weight_files import read_weights, write_weights
+
+
+class Driver:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options = options
+        self.timing = Timing()
+        self.failed = False
+        if options.output_weights and options.split_input_file:
+            raise ArgumentError("--output-weights holds one module's weights; leave out --split-input-file")
+        if options.emit_bytecode and options.o == "-" and sys.stdout.isatty():
+            raise ArgumentError("bytecode is not for a terminal; add -o FILE")
+        self.weights = read_weights(options.weights) if options.weights else Weights()
+
+    def run(self) -> int:
+        options = self.options
+        name, source = reader.read_source(options.input)
+        outputs = []
+        for chunk in _chunks(source, options.split_input_file):
+            module = self._transform(chunk, name)
+            with self.timing.measure("Output"):
+                outputs.append(b"" if module is None else self._serialize(module))
+        if module is not None and options.output_weights and not self.failed:
+            write_weights(options.output_weights, module.weights)
+        if options.o == "-" or not self.failed:
+            with writing(options.o) as stream:
+                stream.write(os.fsencode(options.output_split_marker + "\n").join(outputs))
+        if options.mlir_timing:
+            print(self.timing, file=sys.stderr)
+        return int(self.failed)
+
+    def _transform(self, source: str | bytes, name: str) -> Module | None:
+        """The module after the passes, or None after an error. Reports the diagnostics."""
+        options = self.options
+        diagnostics: list[Diagnostic] = []
+        text = source if isinstance(source, str) else ""
+        module: Module | None
+        try:
+            with self.timing.measure("Parser"):
+                module = reader.parse(
+                    source, name, allow_unregistered=bool(options.allow_unregistered_dialect)
+                )
+            module.weights = Weights(self.weights)
+            with _collecting(module, diagnostics.append):
+                run_passes(module, options.passes, self._hooks())
+        except CompileError as error:
+            module = None
+            diagnostics += error.diagnostics
+        if options.verify_diagnostics:
+            diagnostics = mismatches(text, name, diagnostics, strict=options.verify_diagnostics == "all")
+        for diagnostic in diagnostics:
+            print(diagnostic.render({name: text}), file=sys.stderr)
+            self.failed |= diagnostic.severity == "error"
+        return module
+
+    def _hooks(self) -> list[Hook]:
+        options = self.options
+        printer = PrintIR(
+            lambda title, module: print(title, self._text(module), sep="\n", file=sys.stderr),
+            _chosen(options.mlir_print_ir_before_all, options.mlir_print_ir_before),
+            _chosen(options.mlir_print_ir_after_all, options.mlir_print_ir_after),
+        )
+        return [printer, *([self._verify] if options.verify_each else []), self.timing]
+
+    @contextlib.contextmanager
+    def _verify(self, step: Pass, module: Module) -> Iterator[None]:
+        with contextlib.ExitStack() as clock, verify_each(step, module):
+            yield
+            clock.enter_context(self.timing.measure("Verifier"))
+
+    def _serialize(self, module: Module) -> bytes:
+        return module.bytecode() if self.options.emit_bytecode else (self._text(module) + "\n").encode()
+
+    def _text(self, module: Module) -> str:
+        options = self.options
+        return module.mlir.operation.get_asm(
+            large_elements_limit=options.mlir_elide_elementsattrs_if_larger,
+            enable_debug_info=bool(options.mlir_print_debuginfo),
+            print_generic_op_form=bool(options.mlir_print_op_generic),
+            use_local_scope=bool(options.mlir_print_local_scope),
+            assume_verified=options.verify_each,
+        )
+
+
+def _chosen(every: bool, names: str | None) -> Callable[[str], bool]:
+    return lambda name: every or name in (names or "").split(",")
+
+
+def _chunks(source: str | bytes, marker: str | None) -> Iterator[str | bytes]:
+    """Each chunk starts with blank lines in place of those before it, so that its line numbers are true."""
+    if not marker or isinstance(source, bytes):
+        yield source
+        return
+    lines = 0
+    for chunk in re.split(rf"^[ \t]*{re.escape(marker)}[ \t]*$", source, flags=re.MULTILINE):
+        yield "\n" * lines + chunk
+        lines += chunk.count("\n")
+
+
+@contextlib.contextmanager
+def _collecting(module: Module, keep: Callable[[Diagnostic], None]) -> Iterator[None]:
+    """Hands over the warnings and remarks of MLIR's passes. Errors arrive as exceptions."""
+
+    def handle(diagnostic: ir.Diagnostic) -> bool:
+        keep(Diagnostic.from_mlir(diagnostic))
+        return True
+
+    with module.mlir.context.attach_diagnostic_handler(handle):
+        yield
