@@ -1,0 +1,63 @@
+"""The placement phase of `devir.compile`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from devir.lowering.base import Pass
+from devir.lowering.passes.assign_devices import AssignDevices
+from devir.lowering.passes.elide_device_copies import ElideDeviceCopies
+from devir.lowering.passes.insert_device_copies import InsertDeviceCopies
+from devir.lowering.passes.pin_devices import PinDevices
+from devir.lowering.passes.resolve_default_device import ResolveDefaultDevice
+from devir.lowering.passes.verify_devices import VerifyDevices
+from devir.lowering.placement.request import AUTO, device_option
+from devir.runtime.errors import ArgumentError
+
+
+def placement_passes(
+    device: Any = None,
+    device_map: Mapping[str, Any] | None = None,
+    copies: str = "insert",
+    *,
+    devices: Iterable[Any] | None = None,
+    calibration: str | os.PathLike[str] | None = None,
+) -> list[Pass]:
+    """The passes after which every tensor has a device, and every operand is on its op's device.
+
+    `device="auto"` chooses among `devices`, with the cost figures in the file `calibration`.
+    """
+    if not isinstance(copies, str) or copies not in ("insert", "error"):
+        raise ArgumentError(f"copies={copies!r} is not valid; use 'insert' or 'error'")
+    auto = isinstance(device, str) and device == AUTO
+    pinned = "" if auto or device is None else str(device_option(device, "device").resolved())
+    entries = _entries(device_map)
+    if isinstance(devices, str):
+        devices = [devices]
+    candidates = tuple(str(device_option(spec, "devices").resolved()) for spec in devices or ())
+
+    passes: list[Pass] = [ResolveDefaultDevice()]
+    if device is not None or device_map is not None:
+        passes.append(PinDevices(pinned, entries, check=copies == "error"))
+    elif copies == "error":
+        passes.append(VerifyDevices())
+    passes.append(
+        AssignDevices("time", candidates, os.fspath(calibration or "")) if auto else AssignDevices()
+    )
+    return [*passes, InsertDeviceCopies(), ElideDeviceCopies(), VerifyDevices(placed=True)]
+
+
+def _entries(device_map: Mapping[str, Any] | None) -> tuple[str, ...]:
+    if device_map is None:
+        return ()
+    if not isinstance(device_map, Mapping) or not all(isinstance(path, str) for path in device_map):
+        raise ArgumentError(
+            f"device_map={device_map!r} is not valid; give a dict from submodule paths to devices, such as "
+            "{'encoder.layer.0': 'cuda:1'}, or use device='auto' to have them chosen"
+        )
+    return tuple(
+        f"{path}={device_option(spec, f'device_map[{path!r}]').resolved()}"
+        for path, spec in device_map.items()
+    )
