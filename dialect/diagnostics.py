@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import linecache
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from devir.dialect.mlir import ir
 from devir.runtime.errors import Error
+
+# How many characters of a line or a message are shown on each side of a cut.
+_WIDTH = 1000
 
 
 @dataclass(frozen=True)
@@ -82,16 +86,29 @@ class Diagnostic:
     def render(self, sources: Mapping[str, str]) -> str:
         """The message, its line and a caret. Files that are not in `sources` are read from disk."""
         where = self.position
-        lines = [f"{where or '<unknown>:0'}: {self.severity}: {self.message}"]
+        lines = [f"{where or '<unknown>:0'}: {self.severity}: {_clipped(self.message)}"]
         if where:
-            text = (
-                sources[where.file].split("\n") if where.file in sources else linecache.getlines(where.file)
-            )
+            text = sources[where.file].split("\n") if where.file in sources else _lines_on_disk(where.file)
             if 0 < where.line <= len(text):
-                line = text[where.line - 1].rstrip()
-                before = line.encode()[: max(where.column - 1, 0)].decode(errors="ignore")
-                lines += [line, "".join(c if c == "\t" else " " for c in before) + "^"]
+                lines += _pointing_at(text[where.line - 1].rstrip(), where.column)
         return "\n".join(lines + [note.render(sources) for note in self.notes])
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= 2 * _WIDTH else f"{text[:_WIDTH]} ... {text[-_WIDTH:]}"
+
+
+def _lines_on_disk(file: str) -> list[str]:
+    # A location may name anything, and reading a device or a pipe may never end.
+    return linecache.getlines(file) if os.path.isfile(file) else []
+
+
+def _pointing_at(line: str, column: int) -> list[str]:
+    """The line, or the part of a long one around `column`, and a caret. A column counts bytes."""
+    at = len(line.encode()[: max(column - 1, 0)].decode(errors="ignore"))
+    start = max(at - _WIDTH, 0)
+    shown = "".join(c if c.isprintable() or c == "\t" else "?" for c in line[start : at + _WIDTH])
+    return [shown, "".join(c if c == "\t" else " " for c in shown[: at - start]) + "^"]
 
 
 class CompileError(Error):

@@ -10,7 +10,7 @@ from devir.dialect.diagnostics import Invalid
 from devir.dialect.mlir import ir
 from devir.dialect.op import OPS, Constraints, Op, fields_of
 from devir.dialect.sizes import Size
-from devir.dialect.types import DYNAMIC, ScalarType, TensorType, from_mlir, to_mlir
+from devir.dialect.types import DYNAMIC, ScalarType, TensorType, check_limits, from_mlir, to_mlir
 from devir.dialect.values import from_attribute, to_attribute
 
 
@@ -26,15 +26,22 @@ def integer_attribute(value: int) -> ir.Attribute:
     return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), value)
 
 
+def read_integer(attribute: ir.Attribute) -> int:
+    # The bindings keep only the low bits of a wider integer.
+    if not isinstance(attribute, ir.IntegerAttr) or not 1 < getattr(attribute.type, "width", 64) <= 64:
+        raise Invalid(f"needs an integer of at most 64 bits, but got {attribute}")
+    return attribute.value
+
+
 def _read_integers(attribute: ir.Attribute) -> tuple[int, ...]:
     if isinstance(attribute, ir.DenseI64ArrayAttr):
         return tuple(attribute)
     if not all(isinstance(item, ir.IntegerAttr) for item in attribute):
         raise Invalid(f"needs a list of integers, but got {attribute}")
-    return tuple(item.value for item in attribute)
+    return tuple(map(read_integer, attribute))
 
 
-_INTEGER = Codec("an integer", ir.IntegerAttr, integer_attribute, lambda attribute: attribute.value)
+_INTEGER = Codec("an integer", ir.IntegerAttr, integer_attribute, read_integer)
 CODECS = {
     "int": _INTEGER,
     "Size": _INTEGER,
@@ -54,6 +61,22 @@ CODECS = {
     ),
     "Data": Codec("dense<...>", ir.Attribute, to_attribute, from_attribute),
 }
+
+
+def check_readable(attributes: ir.OpAttributeMap) -> None:
+    """The bindings raise TypeError on meeting certain attributes, in a list or a dictionary as well."""
+    pending = [attributes]
+    try:
+        while pending:
+            container = pending.pop()
+            if isinstance(container, ir.OpAttributeMap):
+                pending += [container[name] for name in container]
+            elif isinstance(container, ir.DictAttr):
+                pending += [entry.attr for entry in container]
+            elif isinstance(container, ir.ArrayAttr):
+                pending += container
+    except TypeError:
+        raise Invalid("cannot take a location, or data of an unsupported type, as an attribute") from None
 
 
 def read_attribute(operation: ir.Operation, name: str, kind: str) -> Any:
@@ -112,7 +135,9 @@ def infer(op: Op, inputs: Sequence[TensorType], constraints: Constraints) -> Ten
         raise Invalid(f"takes {op.arity} input{'' if op.arity == 1 else 's'}, but has {len(inputs)}")
     if not op.takes_scalars and any(isinstance(tensor, ScalarType) for tensor in inputs):
         raise Invalid("takes tensors, but has a scalar input; make a tensor of it with devir.full")
-    return op.infer(constraints, *inputs)
+    inferred = op.infer(constraints, *inputs)
+    check_limits(inferred.shape, inferred.dtype)
+    return inferred
 
 
 def result_type(

@@ -57,9 +57,14 @@ class Module:
     def verify(self) -> None:
         with self.editing():
             self.mlir.operation.verify()
+        self.verify_signatures()
+
+    def verify_signatures(self) -> None:
+        """The part of `verify` that MLIR's own verifier leaves out."""
+        with self.editing():
             for function in self.functions():
                 try:
-                    Signature.check_devices(function)
+                    Signature.check(function)
                 except Invalid as error:
                     raise CompileError.at(function.location, str(error)) from None
 

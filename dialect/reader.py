@@ -6,10 +6,12 @@ import os
 import sys
 from dataclasses import replace
 
+from devir.dialect.bytecode import disassemble
 from devir.dialect.diagnostics import CompileError, Diagnostic
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.registration import new_context
+from devir.dialect.screening import custom_form_error, screen
 from devir.dialect.source import clean, with_canonical_devices
 from devir.dialect.traversal import blocks_of, nested_operations
 from devir.runtime.errors import ArgumentError
@@ -38,23 +40,34 @@ def read_file(path: str | os.PathLike[str]) -> Module:
 
 def parse(source: str | bytes, name: str = "<string>", allow_unregistered: bool = False) -> Module:
     """A verified module. `name` is the file name in its locations."""
-    source = clean(source)
-    sources = {name: source} if isinstance(source, str) else {}
     context = new_context()
     context.allow_unregistered_dialects = allow_unregistered
+    source = clean(source)
+    if isinstance(source, bytes):
+        text, sources = disassemble(source, name, context), {}
+    else:
+        text, sources = source, {name: source}
     try:
-        module = Module(
-            ir.Module.parse(with_canonical_devices(source) if isinstance(source, str) else source, context),
-            sources=sources,
-        )
-    except ir.MLIRError as failure:
-        error = CompileError(*(_named(found, name) for found in CompileError.from_mlir(failure).diagnostics))
-        error.sources.update(sources)
-        raise error from None
-    with module.editing():
-        _name_locations(module, name)
-    module.verify()
+        screen(text, name)
+        module = Module(_parse_text(text, name, context), sources=sources)
+    except CompileError as error:
+        error.sources.update(sources or {name: ""})
+        raise
+    if sources:
+        with module.editing():
+            _name_locations(module, name)
+    module.verify_signatures()
     return module
+
+
+def _parse_text(text: str, name: str, context: ir.Context) -> ir.Module:
+    """MLIR's parser also runs the ops' verifiers."""
+    try:
+        return ir.Module.parse(with_canonical_devices(text), context)
+    except ir.MLIRError as error:
+        found = CompileError.from_mlir(error).diagnostics
+        explained = None if error.error_diagnostics else custom_form_error(text, name)
+        raise explained or CompileError(*(_named(diagnostic, name) for diagnostic in found)) from None
 
 
 def _named(diagnostic: Diagnostic, name: str) -> Diagnostic:

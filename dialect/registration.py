@@ -11,7 +11,7 @@ from devir.dialect import encoding, ops, structure
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.mlir import ext, ir
 from devir.dialect.op import OPS, Constraints, Op, fields_of
-from devir.dialect.types import CONTEXT_CACHES, from_mlir, is_tensor, unknown_sizes
+from devir.dialect.types import CONTEXT_CACHES, context_cache, from_mlir, is_tensor, unknown_sizes
 
 del ops  # imported for its declarations
 
@@ -38,10 +38,40 @@ class _Verifier:
         except Invalid as error:
             operation.location.emit_error(f"'{operation.name}' op {error}")
             return False
+        except Exception as error:  # one that reached MLIR's C++ would end the process
+            operation.location.emit_error(f"internal error in the verifier of '{operation.name}': {error!r}")
+            return False
         return True
 
 
+@context_cache
+def _known_valid(context: ir.Context) -> set[tuple[Any, ...]]:
+    return set()
+
+
 def _verify_tensor_op(operation: ir.Operation) -> None:
+    """Models repeat themselves, and passes leave most ops alone, so each distinct op is checked once."""
+    results, attributes = operation.results.types, operation.attributes
+    key = (operation.name, len(results), *results, *[operand.type for operand in operation.operands])
+    if len(attributes):
+        try:
+            key += tuple(part for name in attributes for part in (name, attributes[name]))
+        except TypeError:
+            encoding.check_readable(attributes)
+            raise
+    valid = _known_valid(operation.context)
+    if key not in valid:
+        _check_tensor_op(operation)
+        valid.add(key)
+
+
+def _check_tensor_op(operation: ir.Operation) -> None:
+    encoding.check_readable(operation.attributes)
+    if len(operation.results) != 1:
+        raise Invalid(f"has one result, not {len(operation.results)}")
+    for operand in operation.operands:
+        if isinstance(operand.type, ir.MemRefType):
+            raise Invalid(f"takes tensors, but has the buffer {operand.type}")
     if not is_tensor(operation.result):
         raise Invalid(f"needs a ranked tensor as its result, not {operation.result.type}")
     op, inputs = encoding.decode(operation, lambda _: next(unknown_sizes()))

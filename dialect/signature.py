@@ -11,14 +11,18 @@ from __future__ import annotations
 import keyword
 import math
 import re
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from devir.dialect import sizes
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.encoding import integer_attribute
+from devir.dialect.encoding import check_readable, integer_attribute, read_integer
 from devir.dialect.mlir import func, ir
 from devir.dialect.sizes import Size, Symbol
-from devir.dialect.types import TensorType, from_mlir, read_device, show_shape
+from devir.dialect.types import TensorType, from_mlir, show_shape
+
+_KIND_NAMES = {ir.DictAttr: "a dictionary", ir.ArrayAttr: "a list", ir.StringAttr: "a string"}
 
 
 def make_symbol(name: str, low: int = 0, high: float | None = None, example: int | None = None) -> Symbol:
@@ -53,13 +57,9 @@ class Signature:
 
         def symbol(name: str) -> Size:
             bounds = _entry(ranges, name, ir.DictAttr)
-            low, high, example = (_entry(bounds, key, ir.IntegerAttr) for key in ("min", "max", "example"))
-            return make_symbol(
-                name,
-                0 if low is None else low.value,
-                None if high is None else high.value,
-                None if example is None else example.value,
-            ).expr
+            given = {entry.name: read_integer(entry.attr) for entry in bounds or []}
+            _check_keys(given, ("min", "max", "example"), f"size {name}")
+            return make_symbol(name, given.get("min", 0), given.get("max"), given.get("example")).expr
 
         signature = Signature([], [])
         for position, (argument, note) in enumerate(zip(function.arguments, notes, strict=True)):
@@ -77,6 +77,9 @@ class Signature:
                     f"devir.sizes of argument {position} is {show_shape(shape)}, but it is {stated}"
                 )
             signature.types.append(stated.with_shape(shape))
+        for name, times in Counter(signature.names).items():
+            if times > 1:
+                raise Invalid(f"{times} arguments have the name '{name}'; give each its own")
         used = {leaf for tensor in signature.types for size in tensor.shape for leaf in sizes.leaves(size)}
         for loose in sorted(used - set(signature.origins()), key=str):
             raise Invalid(f"size {loose} has no value; it must stand alone as some argument's dimension")
@@ -104,11 +107,20 @@ class Signature:
             del function.attributes["devir.symbols"]
 
     @staticmethod
-    def check_devices(function: func.FuncOp) -> None:
-        """Ops check the types that they touch; this covers those that only the signature has."""
+    def check(function: func.FuncOp) -> None:
+        """Checks what the function says in devir's terms, and leaves one that says nothing alone."""
+        # Ops check the types that they touch; this covers those that only the signature has.
         for mlir_type in (*function.type.inputs, *function.type.results):
             if isinstance(mlir_type, ir.RankedTensorType) and re.match("#devir[.<]", str(mlir_type.encoding)):
-                read_device(mlir_type.encoding)
+                from_mlir(mlir_type)
+        check_readable(function.attributes)
+        stated = "devir.symbols" in function.attributes
+        for note in function.attributes.get("arg_attrs") or []:
+            ours = [entry.name for entry in note if entry.name.startswith("devir.")]
+            _check_keys(ours, ("devir.name", "devir.sizes"), "an argument")
+            stated |= bool(ours)
+        if stated:
+            Signature.read(function)
 
 
 def sync_type(function: func.FuncOp) -> None:
@@ -119,11 +131,17 @@ def sync_type(function: func.FuncOp) -> None:
     )
 
 
+def _check_keys(keys: Iterable[str], known: tuple[str, ...], owner: str) -> None:
+    for key in keys:
+        if key not in known:
+            raise Invalid(f"{owner} has no attribute '{key}'; it takes {', '.join(known)}")
+
+
 def _entry(container: ir.DictAttr | None, key: str, kind: type) -> ir.Attribute | None:
     if container is None or key not in container:
         return None
     if not isinstance(container[key], kind):
-        raise Invalid(f"'{key}' must be of kind {kind.__name__}, but it is {container[key]}")
+        raise Invalid(f"'{key}' must be {_KIND_NAMES[kind]}, but it is {container[key]}")
     return container[key]
 
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import math
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +23,7 @@ Monomial: TypeAlias = "tuple[Atom, ...]"
 Interval: TypeAlias = tuple[float, float]
 
 DEFAULT_EXAMPLE = 64
+MAX_TERMS = 100
 
 
 class Atom:
@@ -308,21 +310,32 @@ def parse(text: str, lookup: Callable[[str], Size]) -> Size:
     def read(node: ast.expr) -> Size:
         match node:
             case ast.Constant(value=int(value)):
-                return int(value)
+                return _bounded(int(value))
             case ast.Name(id=name):
                 return lookup(name)
             case ast.UnaryOp(op=ast.USub()):
                 return -read(node.operand)
             case ast.BinOp() if type(node.op) in binary:
-                return binary[type(node.op)](read(node.left), read(node.right))
+                return _bounded(binary[type(node.op)](read(node.left), read(node.right)))
             case ast.Call(func=ast.Name(id="min" | "max" as name), args=[left, right]):
                 return _FUNCTIONS[name](read(left), read(right))
         raise SyntaxError
 
     try:
+        if re.search(r"\b\d+[^\W\d]|[.\\]", text):  # Python's parser would print a warning for these
+            raise SyntaxError
         return read(ast.parse(text.strip(), mode="eval").body)
     except (SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{text!r} is not a size; use names, integers, +, -, *, //, min and max") from None
+
+
+def _bounded(size: Size) -> Size:
+    """A short text can multiply out to a polynomial of any length."""
+    if len(terms(size)) > MAX_TERMS or any(abs(factor) >= 2**63 for factor in terms(size).values()):
+        raise ValueError(
+            f"a size is too large; it may have {MAX_TERMS} terms, with factors that fit in int64"
+        )
+    return size
 
 
 def _collect(items: Iterable[tuple[Monomial, int]]) -> Size:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.encoding import read_attribute
+from devir.dialect.encoding import check_readable, read_attribute
 from devir.dialect.mlir import ext, ir
 from devir.dialect.op import checked_dim
 from devir.dialect.types import ScalarType, from_mlir
@@ -37,6 +37,7 @@ class Form:
         for what, pattern in (("operands", self.operands), ("results", self.results)):
             if not re.fullmatch(pattern, "".join(_kind(value.type) for value in getattr(operation, what))):
                 raise Invalid(f"needs the {what} ({spell(pattern)})")
+        check_readable(operation.attributes)
         for name, kind in self.attributes.items():
             read_attribute(operation, name, kind)
 
@@ -65,11 +66,12 @@ class _Check(Form):
 class _Fused(Form):
     def verify(self, operation: ir.Operation) -> None:
         super().verify(operation)
-        blocks = operation.regions[0].blocks
+        blocks = operation.regions[0].blocks if len(operation.regions) == 1 else []
         body = list(blocks[0].operations) if len(blocks) == 1 and not blocks[0].arguments else []
         if (
             len(body) < 2
             or body[-1].name != "devir.yield"
+            or len(body[-1].operands) != 1
             or list(body[-1].operands) != list(body[-2].results)
         ):
             raise Invalid("needs one block without arguments, which yields the result of its last op")

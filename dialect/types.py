@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +16,12 @@ from devir.dialect.sizes import Size, Symbol, product
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
+from devir.runtime.layout import MAX_RANK
 
 Shape = tuple[Size, ...]
 
 DYNAMIC = ir.ShapedType.get_dynamic_size()
+MAX_BYTES = 2**48
 ELEMENT_NAMES = {
     DType.bool: "i1",
     DType.uint8: "ui8",
@@ -75,8 +78,17 @@ class ScalarType(TensorType):
         return f"a {self.dtype} scalar"
 
 
-def show_shape(shape: Iterable[Size]) -> str:
+def show_shape(shape: Iterable[Size | str]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def check_limits(shape: Shape, dtype: DType) -> None:
+    if len(shape) > MAX_RANK:
+        raise Invalid(f"a tensor cannot have {len(shape)} dimensions; use at most {MAX_RANK}")
+    # Sizes of 0 are left out, since the strides of an empty tensor must fit as well.
+    if math.prod(size for size in shape if isinstance(size, int) and size > 0) * dtype.itemsize > MAX_BYTES:
+        shown = show_shape("?" if size == DYNAMIC else size for size in shape)
+        raise Invalid(f"the type {dtype}{shown} is too large; a tensor holds at most 2**48 bytes")
 
 
 def _category(dtype: DType) -> int:
@@ -181,6 +193,7 @@ def _read(mlir_type: ir.Type) -> TensorType:
     element = str(mlir_type.element_type)
     if element not in _ELEMENTS:
         raise Invalid(f"element type {element} is not supported; use one of {', '.join(_ELEMENTS)}")
+    check_limits(tuple(mlir_type.shape), _ELEMENTS[element])
     device = None if encoding is None else read_device(encoding)
     return TensorType(tuple(mlir_type.shape), _ELEMENTS[element], device)
 

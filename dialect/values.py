@@ -67,7 +67,7 @@ def to_attribute(data: Data) -> ir.Attribute:
 
 
 def from_attribute(attribute: ir.Attribute) -> Data:
-    if not isinstance(attribute, ir.DenseElementsAttr):
+    if not (isinstance(attribute, ir.DenseElementsAttr) and isinstance(attribute.type, ir.RankedTensorType)):
         raise Invalid("needs its value as dense<...> : tensor<...>; for data outside the IR use devir.weight")
     stated = from_mlir(attribute.type)
     if stated.numel == 0:
