@@ -1,0 +1,302 @@
+"""PyTorch in: a module, a function or an exported program becomes a module of the dialect."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from devir.dialect.array import Array
+from devir.dialect.builder import FunctionWriter
+from devir.dialect.diagnostics import CompileError, Diagnostic, Position, make_location
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.dialect.types import ScalarType
+from devir.frontend import decompositions
+from devir.frontend.capture import Capture, capture
+from devir.frontend.convention import parameters_of, tree_of
+from devir.frontend.functional import functional_graph
+from devir.frontend.notes import caller, module_path_of, note_of, position_of, refusal
+from devir.frontend.rules import registry
+from devir.frontend.rules.registry import Unsupported
+from devir.frontend.symbols import SYMBOLIC, Symbols
+from devir.frontend.tracer import leading_device
+from devir.frontend.translator import Lacking, Translator
+from devir.runtime.convention import CallingConvention
+from devir.runtime.device import CPU, Device
+from devir.runtime.dtypes import DType
+from devir.runtime.foreign import host_array
+from devir.runtime.trees import LEAF, Tree
+
+aten = torch.ops.aten
+
+# Their result is where their first operand is.
+_LED_BY_FIRST = (aten.copy, aten.expand_as, aten.view_as, aten.reshape_as)
+# Eager itself brings their other operands to that device.
+_COPYING = (aten.copy, aten.index, aten.index_put)
+_CONVERSIONS = (aten.to, aten._to_copy)
+
+
+def import_model(
+    model: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    open_devices: bool = False,
+) -> tuple[Module, CallingConvention]:
+    """The model as IR, and how to call it.
+
+    Each op states the device that it has in eager PyTorch. With `open_devices`, only the arguments, the
+    results and what the user put on a named device do.
+    """
+    captured = capture(model, args, kwargs, dynamic_shapes)
+    program, graph = functional_graph(captured)
+    return _Importer(replace(captured, program=program), graph, open_devices).run()
+
+
+class _Importer:
+    def __init__(self, captured: Capture, graph: fx.Graph, open_devices: bool) -> None:
+        self.captured, self.graph, self.open_devices = captured, graph, open_devices
+        self.start = caller()
+        self.writer = FunctionWriter(position=self.start)
+        examples = [node.meta.get("val") for node in graph.nodes if node.op == "call_function"]
+        examples = examples or [node.meta.get("val") for node in graph.nodes]
+        first = next((leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)), None)
+        fake_mode = detect_fake_mode([first]) or FakeTensorMode(shape_env=ShapeEnv())
+        self.shape_env: Any = fake_mode.shape_env
+        self.symbols = Symbols(self.writer, captured.program.range_constraints, self.shape_env)
+        self.translator = Translator(self.writer, self.symbols, fake_mode)
+        self.values: dict[fx.Node, Any] = {}
+        self.devices: dict[fx.Node, Device] = {}  # as in eager
+        self.weights: dict[fx.Node, tuple[str, torch.Tensor]] = {}
+        self.tied: dict[Any, Array] = {}
+        self.problems: dict[Diagnostic, None] = {}
+        self.failed: set[fx.Node] = set()
+
+    def run(self) -> tuple[Module, CallingConvention]:
+        with self.writer.module.editing():
+            inputs = self._sort_inputs()
+            parameters, names = parameters_of(self.captured, [_leaf(node) for node in inputs])
+            self._declare(
+                {name: (inputs[at], self.captured.input_devices.get(at)) for at, name in names.items()}
+            )
+            self._check_guards(0, None)
+            for node in self.graph.nodes:
+                if node.op == "call_function":
+                    self._import(node)
+            outputs: Any = self.graph.output_node().args[0]
+            if not self.problems:
+                results = [self._result(node) for node in outputs if _leaf(node) is LEAF]
+            if self.problems:
+                raise CompileError(*self.problems)
+            self._list_modules()
+            module = self.writer.returning(results)
+            self.writer.finish()
+        result = tree_of(self.captured.program.call_spec.out_spec, map(_leaf, outputs))
+        return module, CallingConvention(tuple(parameters), result, "torch")
+
+    def _sort_inputs(self) -> list[fx.Node]:
+        """Record the weights, and return the user's inputs."""
+        program, inputs = self.captured.program, []
+        stored: dict[Any, Any] = {**program.state_dict, **program.constants}
+        first_names: dict[Any, str] = {}
+        for node, spec in zip(
+            self.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+        ):
+            if spec.kind is InputKind.USER_INPUT:
+                inputs.append(node)
+                node.meta.setdefault("val", getattr(spec.arg, "value", None))
+            elif isinstance(tensor := stored.get(spec.target), torch.Tensor):
+                name = first_names.setdefault(_identity(tensor), self.captured.path(spec.target or ""))
+                self.weights[node], self.devices[node] = (name, tensor), self.captured.device_of(tensor)
+            else:
+                raise refusal(
+                    f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled"
+                )
+        return inputs
+
+    def _declare(self, arguments: Mapping[str, tuple[fx.Node, Device | None]]) -> None:
+        examples = {name: node.meta["val"] for name, (node, _) in arguments.items()}
+        try:
+            shapes = self.symbols.declare({name: getattr(x, "shape", ()) for name, x in examples.items()})
+            types = {name: self.translator.type_of(x) for name, x in examples.items() if torch.is_tensor(x)}
+        except Unsupported as error:
+            raise refusal(f"an input {error}") from None
+        for name, (node, device) in arguments.items():
+            if name in types:
+                self.devices[node] = device or Device.of(examples[name].device)
+                stated = replace(types[name], shape=shapes[name], device=self.devices[node])
+                self.values[node] = self.writer.argument(name, stated)
+            else:
+                self.values[node] = self.writer.argument(name, ScalarType((), DType.int64))
+        self.symbols.check_arguments()
+        for name, (node, _) in arguments.items():
+            if name in types:
+                # This changes only the spelling of a derived size whose root is not a dimension.
+                self._go_to(self.start, "", self.devices[node])
+                for dim, size in enumerate(types[name].shape):
+                    self.values[node] = self.values[node].narrow(dim, 0, size)
+            else:
+                index = self.writer.create(
+                    "arith.index_cast", [ir.IndexType.get()], [self.values[node].value]
+                )
+                self.symbols.bind(examples[name], name, self.writer.graph.size_of(index.result))
+                self.values[node] = examples[name]
+
+    def _check_guards(self, start: int, node: fx.Node | None) -> None:
+        """What tracing assumed of the sizes. Assumptions about strides do not matter here."""
+        with self._reporting(node):
+            for guard in self.shape_env.guards[start:]:
+                if self.symbols.knows(guard.expr):
+                    self.symbols.assume(guard.expr)
+
+    def _go_to(self, position: Position | None, path: str, device: Device, is_named: bool = False) -> None:
+        self.writer.location = make_location(position, path)
+        self.writer.device = device if is_named or not self.open_devices else None
+
+    def _import(self, node: fx.Node) -> None:
+        op: Any = node.target
+        if not self.failed.isdisjoint(node.all_input_nodes):
+            self.failed.add(node)
+            computes = isinstance(op, OpOverload) and torch.is_tensor(node.meta.get("val"))
+            if computes and not (registry.find(op) or decompositions.definitions(op)):
+                self._report(node, Lacking(op))
+            return
+        packet = getattr(op, "overloadpacket", None)
+        operands = [each for each in node.all_input_nodes if each in self.devices]
+        device, is_named, is_move = self._placement(node, operands)
+        if not isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)):
+            self.devices[node] = device
+        guards = len(self.shape_env.guards)
+        with self._reporting(node):
+            values = {each: self._value(each, node) for each in node.all_input_nodes}
+            self._go_to(position_of(node), self.captured.path(module_path_of(node)), device, is_named)
+            if self.writer.device and packet in _COPYING:
+                values.update(
+                    {each: values[each].to(device) for each in operands[1:] if self.devices[each] != device}
+                )
+            if is_move:
+                # The conversion runs first, and where the operand is.
+                with self.writer.on(None if self.open_devices else self.devices[operands[0]]):
+                    value = self.translator.translate(node, values.__getitem__)
+                self.values[node] = value if self.writer.device in (None, value.device) else value.to(device)
+            else:
+                self.values[node] = self.translator.translate(node, values.__getitem__)
+        self._check_guards(guards, node)
+
+    def _placement(self, node: fx.Node, operands: list[fx.Node]) -> tuple[Device, bool, bool]:
+        """The node's device in eager, whether the user named it, and whether the node moves its operand."""
+        op, note = node.target, note_of(node)
+        packet = getattr(op, "overloadpacket", None)
+        source = leading_device(
+            [self.devices[each] for each in (operands[:1] if packet in _LED_BY_FIRST else operands)]
+        )
+        takes_device = isinstance(op, OpOverload) and any(
+            each.name == "device" for each in op._schema.arguments
+        )
+        if note is not None:
+            if note.is_move and packet in (aten.alias, aten._to_copy):
+                return note.device, note.is_named, True
+            if takes_device and packet not in _CONVERSIONS:
+                return note.device, note.is_named, False
+        elif self.captured.tracer is None and torch.is_tensor(example := node.meta.get("val")):
+            device = Device.of(example.device)
+            is_move = packet in (*_CONVERSIONS, aten.type_as) and device != self.devices[operands[0]]
+            return device, is_move, is_move
+        return source, False, False
+
+    def _value(self, node: fx.Node, user: fx.Node | None) -> Any:
+        """A weight is written before its first use, and has that use's line."""
+        if node not in self.weights:
+            return self.values.get(node, node.meta.get("val"))
+        name, tensor = self.weights[node]
+        if _identity(tensor) not in self.tied:
+            self.translator.type_of(tensor)
+            self._go_to(
+                position_of(user) if user else self.start, name.rpartition(".")[0], self.devices[node]
+            )
+            self.tied[_identity(tensor)] = self.writer.constant(host_array(tensor), name)
+        return self.tied[_identity(tensor)]
+
+    def _result(self, node: fx.Node) -> Array:
+        with self._reporting(node):
+            value = self._value(node, None)
+            device = self.devices.get(node, CPU)
+            self._go_to(position_of(node) or self.start, "", device)
+            if isinstance(value, Array):
+                return value.to(device) if self.open_devices else value
+            if not isinstance(value, torch.SymInt):
+                raise Unsupported("returns a float or bool that depends on sizes; return it as a tensor")
+            return self.writer.scalar(self.symbols.size(value))
+        return self.writer.scalar(0)
+
+    @contextlib.contextmanager
+    def _reporting(self, node: fx.Node | None) -> Iterator[None]:
+        """Keep a refusal for later, so that one error lists them all."""
+        try:
+            yield
+        except Unsupported as error:
+            if node is None:
+                raise refusal(f"the model {error}") from error
+            self._report(node, error)
+            self._stand_in(node)
+
+    def _report(self, node: fx.Node, error: Unsupported) -> None:
+        name = _name(node.target)
+        needs = (
+            f": it needs {_name(error.op)}"
+            if isinstance(error, Lacking) and error.op is not node.target
+            else ""
+        )
+        self.problems[Diagnostic(position_of(node) or self.start, f"{name} {error}{needs}")] = None
+
+    def _stand_in(self, node: fx.Node) -> None:
+        """Give a refused node a value of its type if it has one, so that the ops after it are still tried."""
+
+        def zeros(example: torch.Tensor) -> Array:
+            tensor = self.translator.type_of(example)
+            return self.writer.full(tensor.shape, 0, tensor.dtype)
+
+        example = node.meta.get("val")
+        with contextlib.suppress(Unsupported):
+            if not isinstance(example, SYMBOLIC):
+                self.values[node] = pytree.tree_map_only(torch.Tensor, zeros, example)
+                return
+        self.failed.add(node)
+
+    def _list_modules(self) -> None:
+        paths = dict.fromkeys(
+            self.captured.path(entry.fqn) for entry in self.captured.program.module_call_graph
+        )
+        names = [ir.StringAttr.get(path) for path in paths if path]
+        self.writer.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
+
+
+def _leaf(value: Any) -> Tree:
+    """The tree of an input or output of the graph: a constant, unless it can differ between calls."""
+    value = value.meta.get("val") if isinstance(value, fx.Node) else value
+    if isinstance(value, torch.SymInt) and value.node.expr.is_number:
+        value = int(value)
+    return LEAF if isinstance(value, (torch.Tensor, *SYMBOLIC)) else Tree("constant", value=value)
+
+
+def _identity(tensor: torch.Tensor) -> Any:
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _name(op: Any) -> str:
+    if isinstance(op, OpOverload):
+        return str(op).removesuffix(".default")
+    return getattr(op, "__name__", str(op))

@@ -1,0 +1,81 @@
+"""What is known of where a graph's node came from: its source line, its module and its device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import sys
+import traceback
+from dataclasses import dataclass
+from types import CodeType
+
+import torch
+from torch import fx
+
+import devir
+from devir.dialect.diagnostics import CompileError, Diagnostic, Position
+from devir.runtime.device import Device
+
+_LIBRARY_FILES = (
+    *(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, devir)),
+    contextlib.__file__,
+    "<eval_with_key>",  # code that torch.fx generates
+)
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Note:
+    """Left by the tracer on each node that one PyTorch call made."""
+
+    position: Position | None
+    device: Device  # of the call's result
+    is_named: bool = False  # The user wrote the device, rather than taking it from a tensor.
+    is_move: bool = False
+
+
+def note_of(node: fx.Node) -> Note | None:
+    return node.meta.get("custom", {}).get("devir")
+
+
+def position_of(node: fx.Node) -> Position | None:
+    """The user's innermost frame."""
+    if note := note_of(node):
+        return note.position
+    frames = [Position(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+    own = [frame for frame in frames if not frame.file.startswith(_LIBRARY_FILES)]
+    return next(reversed(own or frames), None)
+
+
+def module_path_of(node: fx.Node) -> str:
+    path, _ = next(reversed((node.meta.get("nn_module_stack") or {}).values()), ("", None))
+    return path
+
+
+def caller() -> Position:
+    """The user's innermost frame on the stack."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FILES):
+        frame = frame.f_back
+    return Position(frame.f_code.co_filename, frame.f_lineno, _column(frame.f_code, frame.f_lasti))
+
+
+@functools.lru_cache(maxsize=1024)
+def _column(code: CodeType, instruction: int) -> int:
+    _, _, column, _ = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    return (column or 0) + 1
+
+
+def raised_at(error: BaseException) -> Position:
+    """The user's innermost frame in a traceback."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(_LIBRARY_FILES):
+            return Position(frame.filename, frame.lineno or 0, (frame.colno or 0) + 1)
+    return caller()
+
+
+def refusal(message: str, position: Position | None = None) -> CompileError:
+    return CompileError(Diagnostic(position or caller(), message))

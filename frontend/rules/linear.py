@@ -1,0 +1,63 @@
+"""Rules for matrix products and attention."""
+
+from __future__ import annotations
+
+from devir.dialect import sizes
+from devir.dialect.array import Array, Operand
+from devir.dialect.op import replaced
+from devir.dialect.sizes import Size
+from devir.frontend.rules.registry import RANDOM, Call, Unsupported, is_number, rule
+
+
+@rule("matmul", "mm.default", "bmm.default", "mv", "dot", "vdot")
+def matmul(call: Call, a: Array, b: Array) -> Array:
+    return a @ b
+
+
+@rule("linear")
+def linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Array:
+    product = x @ weight.T
+    return product if bias is None else product + bias
+
+
+@rule("addmm.default", "baddbmm.default", "addmv")
+def addmm(call: Call, bias: Array, a: Array, b: Array, beta: Operand, alpha: Operand) -> Array:
+    def scaled(x: Array, factor: Operand) -> Array:
+        return x if is_number(factor, 1) else x * (factor if x.dtype.is_float else call.filled((), factor))
+
+    product = scaled(a @ b, alpha)
+    return (
+        product if is_number(beta, 0) else product + scaled(bias, beta)
+    )  # At 0, NaNs in `bias` are ignored.
+
+
+@rule("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    dropout: float,
+    causal: bool,
+    scale: float | Array | None,
+    shares_heads: bool,
+) -> Array:
+    if dropout:
+        raise Unsupported(RANDOM)
+    if not isinstance(scale, float | int | None):
+        q, scale = q * scale, 1.0
+    if shares_heads and not q.shape[-3] == k.shape[-3] == v.shape[-3]:
+        if k.shape[-3] != v.shape[-3]:
+            return NotImplemented
+        groups = k.shape[-3]
+        q, k, v = (_grouped(x, groups) for x in (q, k, v))
+        mask = _grouped(mask, groups) if mask is not None and mask.rank > 2 else mask
+    return q.attention(k, v, mask, scale, causal).reshape(call.shape)
+
+
+def _grouped(x: Array, groups: Size) -> Array:
+    """Splits the heads into groups, so that one head of keys broadcasts over each group of queries."""
+    heads = x.shape[-3]
+    split = (1, 1) if heads == 1 else (groups, sizes.floordiv(heads, groups))
+    return x.reshape(replaced(x.shape, x.rank - 3, *split))

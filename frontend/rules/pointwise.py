@@ -1,0 +1,194 @@
+"""Rules for pointwise ops."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from devir.dialect.array import Array, Operand
+from devir.dialect.op import OPS
+from devir.dialect.ops import pointwise
+from devir.dialect.types import ScalarType, promote
+from devir.frontend.rules.registry import RANDOM, Call, Unsupported, is_number, rule
+from devir.runtime.dtypes import DType
+
+
+def _apply(call: Call, op: pointwise.Pointwise, *operands: Operand) -> Array:
+    """`op` as eager runs it: tensors of other dtypes are first cast to the result's, where that matters."""
+    dtype, first = call.dtype, operands[0]
+    types = [x.type if isinstance(x, Array) else _scalar_type(x) for x in operands]
+    if not any(isinstance(x, Array) for x in operands):
+        return _apply(call, op, call.filled((), first), *operands[1:])
+    if dtype is dtype.compute and promote(types) is dtype:
+        return call.writer.pointwise(op, *operands)
+    cast = [x.cast(dtype) if isinstance(x, Array) else x for x in operands]
+    if isinstance(op, pointwise.Mul | pointwise.Div) and dtype is not dtype.compute and not types[1].rank:
+        # Eager reads a rank-0 factor or divisor at full precision.
+        return call.writer.pointwise(op, cast[0], operands[1]).cast(dtype)
+    return call.writer.pointwise(op, *cast)
+
+
+def _scalar_type(number: Operand) -> ScalarType:
+    return ScalarType((), DType.of(type(number)) if isinstance(number, bool | float) else DType.int64)
+
+
+def _direct(op: pointwise.Pointwise) -> Callable[..., Array]:
+    return lambda call, *operands: _apply(call, op, *operands)
+
+
+def _comparison(op: pointwise.Pointwise) -> Callable[..., Array]:
+    return lambda call, a, b: call.writer.pointwise(op, a, b)
+
+
+# A pointwise op of the dialect means the same as ATen's op of that name, unless a rule below says otherwise.
+for _declaration in OPS.values():
+    if issubclass(_declaration, pointwise.Pointwise) and _declaration is not pointwise.Cast:
+        _make = _comparison if issubclass(_declaration, pointwise.Comparison) else _direct
+        rule(_declaration.name)(_make(_declaration()))
+
+rule("mul", "multiply")(_direct(pointwise.MulTensor()))
+rule("true_divide")(_direct(pointwise.Div()))
+rule("__and__")(_direct(pointwise.BitwiseAnd()))
+rule("__or__")(_direct(pointwise.BitwiseOr()))
+rule("__xor__")(_direct(pointwise.BitwiseXor()))
+rule("max.other", "clamp_min")(_direct(pointwise.Maximum()))
+rule("min.other", "clamp_max")(_direct(pointwise.Minimum()))
+
+
+def _scaled(op: pointwise.Pointwise, call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Array:
+    if is_number(alpha, 1):
+        return _apply(call, op, a, b)
+    a, b, alpha = (
+        call.widened(x) if isinstance(x, Array) else call.writer.full((), x, call.dtype.compute)
+        for x in (a, b, alpha)
+    )
+    return call.writer.pointwise(op, a, b * alpha).cast(call.dtype)
+
+
+rule("add")(functools.partial(_scaled, pointwise.Add()))
+rule("sub")(functools.partial(_scaled, pointwise.Sub()))
+
+
+@rule("rsub")
+def rsub(call: Call, a: Array, b: Operand, alpha: Operand) -> Array:
+    return _scaled(pointwise.Sub(), call, b, a, alpha)
+
+
+@rule("div")
+def div(call: Call, a: Operand, b: Operand, rounding: str | None = None) -> Array:
+    ops = {None: pointwise.Div(), "floor": pointwise.FloorDivide(), "trunc": pointwise.TruncDivide()}
+    return _apply(call, ops[rounding], a, b)
+
+
+@rule("reciprocal")
+def reciprocal(call: Call, x: Array) -> Array:
+    return 1 / x.cast(call.dtype)
+
+
+# Eager computes these powers without `pow`.
+_POWERS: dict[float, Callable[[Array], Array]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.sqrt(),
+    -0.5: lambda x: x.rsqrt(),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+@rule("pow.Tensor_Scalar")
+def power(call: Call, x: Array, exponent: Operand) -> Array:
+    if isinstance(exponent, int | float) and exponent in _POWERS and (call.dtype.is_float or exponent > 0):
+        return _POWERS[exponent](call.widened(x)).cast(call.dtype)
+    return _apply(call, pointwise.Pow(), x, exponent)
+
+
+@rule("square")
+def square(call: Call, x: Array) -> Array:
+    return power(call, x, 2)
+
+
+@rule("round.decimals")
+def round_to_decimals(call: Call, x: Array, decimals: int) -> Array:
+    wide, scale = call.widened(x), 10.0 ** abs(decimals)
+    return ((wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale).cast(
+        call.dtype
+    )
+
+
+@rule("gelu")
+def gelu(call: Call, x: Array, approximate: str) -> Array:
+    return x.gelu(approximate=approximate == "tanh")
+
+
+@rule("silu")
+def silu(call: Call, x: Array) -> Array:
+    wide = call.widened(x)
+    return (wide / (1 + (-wide).exp())).cast(call.dtype)
+
+
+@rule("clamp", "clip", "hardtanh")
+def clamp(call: Call, x: Array, low: Operand | None, high: Operand | None) -> Array:
+    x = x.cast(call.dtype)
+    for op, bound in ((pointwise.Maximum(), low), (pointwise.Minimum(), high)):
+        if bound is not None:
+            x = call.writer.pointwise(
+                op, x, bound.cast(call.dtype) if isinstance(bound, Array) else call.filled((), bound)
+            )
+    return x
+
+
+@rule("sign", "sgn")
+def sign(call: Call, x: Array) -> Array:
+    return x if x.dtype is DType.bool else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+@rule("where")
+def where(call: Call, condition: Array, a: Operand, b: Operand) -> Array:
+    a, b = (x.cast(call.dtype) if isinstance(x, Array) else call.filled((), x) for x in (a, b))
+    return call.writer.where(condition.cast(DType.bool), a, b)
+
+
+@rule("masked_fill")
+def masked_fill(call: Call, x: Array, mask: Array, value: Operand) -> Array:
+    return where(call, mask, value, x)
+
+
+def _logical(op: pointwise.Pointwise) -> Callable[..., Array]:
+    return lambda call, *xs: call.writer.pointwise(op, *(x.cast(DType.bool) for x in xs)).cast(call.dtype)
+
+
+rule("logical_and")(_logical(pointwise.BitwiseAnd()))
+rule("logical_or")(_logical(pointwise.BitwiseOr()))
+rule("logical_xor")(_logical(pointwise.BitwiseXor()))
+rule("logical_not")(_logical(pointwise.BitwiseNot()))
+
+
+@rule("isnan")
+def isnan(call: Call, x: Array) -> Array:
+    return x.ne(x)
+
+
+@rule("isinf")
+def isinf(call: Call, x: Array) -> Array:
+    return abs(x).eq(math.inf) if x.dtype.is_float else call.filled(x.shape, False)
+
+
+@rule("to", "_to_copy", "type_as")
+def convert(call: Call, x: Array, *_: Any) -> Array:
+    return x.cast(call.dtype)
+
+
+@rule("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+def dropout(call: Call, x: Array, probability: float, is_training: bool) -> Array:
+    if is_training and probability:
+        raise Unsupported(RANDOM)
+    return x
+
+
+@rule("native_dropout")
+def native_dropout(call: Call, x: Array, probability: float, is_training: bool | None) -> tuple[Array, Array]:
+    return dropout(call, x, probability, is_training is not False), call.writer.full(x.shape, True)

@@ -1,0 +1,85 @@
+"""Rules for reductions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from devir.dialect import sizes
+from devir.dialect.array import Array, Dims
+from devir.frontend.rules.registry import Call, reduced_dims, rule
+from devir.runtime.dtypes import DType
+
+
+def _reduction(method: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(call: Call, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+        return method(x.cast(call.dtype), reduced_dims(x, dims), keepdim).cast(call.dtype)
+
+    return reduce
+
+
+rule("sum")(_reduction(Array.sum))
+rule("prod")(_reduction(Array.prod))
+rule("mean")(_reduction(Array.mean))
+rule("amax", "max.default")(_reduction(Array.amax))
+rule("amin", "min.default")(_reduction(Array.amin))
+
+
+def _truth(method: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(call: Call, x: Array, dims: Dims = None, keepdim: bool = False) -> Array:
+        dims = () if dims == [] else reduced_dims(x, dims)
+        return method(x.cast(DType.bool), dims, keepdim, allow_empty=True).cast(call.dtype)
+
+    return reduce
+
+
+rule("any")(_truth(Array.amax))
+rule("all")(_truth(Array.amin))
+
+
+def _with_index(method: Callable[..., Array]) -> Callable[..., tuple[Array, Array]]:
+    def reduce(call: Call, x: Array, dim: int, keepdim: bool) -> tuple[Array, Array]:
+        """The extreme, and the first place that has it or a NaN."""
+        if not x.rank:
+            return x, call.writer.full((), 0)
+        extreme = method(x, dim, keepdim=True)
+        found = x.eq(extreme) | x.ne(x) if x.dtype.is_float else x.eq(extreme)
+        places = call.writer.where(found, call.writer.iota(x.shape, x.axis(dim)), x.shape[dim])
+        index = places.amin(dim, keepdim)
+        return extreme.reshape(index.shape), index
+
+    return reduce
+
+
+def _index_only(method: Callable[..., Array]) -> Callable[..., Array]:
+    def reduce(call: Call, x: Array, dim: int | None, keepdim: bool) -> Array:
+        x = x.reshape(x.type.numel) if dim is None else x
+        return _with_index(method)(call, x, dim or 0, keepdim)[1].reshape(call.shape)
+
+    return reduce
+
+
+rule("max.dim")(_with_index(Array.amax))
+rule("min.dim")(_with_index(Array.amin))
+rule("argmax")(_index_only(Array.amax))
+rule("argmin")(_index_only(Array.amin))
+
+
+def moments(x: Array, dims: Dims, correction: float = 0) -> tuple[Array, Array]:
+    """The variance and the mean in the compute type, with `dims` kept."""
+    wide = x.cast(x.dtype.compute)
+    mean = wide.mean(dims, keepdim=True)
+    centred = wide - mean
+    count = x.writer.full((), sizes.product(x.shape[dim] for dim in x.axes(dims)), wide.dtype)
+    return (centred * centred).sum(dims, keepdim=True) / (count - correction).maximum(0), mean
+
+
+@rule("var_mean.correction")
+def var_mean(call: Call, x: Array, dims: Dims, correction: float | None, keepdim: bool) -> list[Array]:
+    found = moments(x, reduced_dims(x, dims), 1 if correction is None else correction)
+    return [each.cast(call.dtype).reshape(call.result[0].shape) for each in found]
+
+
+@rule("var.correction")
+def var(call: Call, x: Array, dims: Dims, correction: float | None, keepdim: bool) -> Array:
+    variance, _ = moments(x, reduced_dims(x, dims), 1 if correction is None else correction)
+    return variance.cast(call.dtype).reshape(call.shape)

@@ -1,0 +1,92 @@
+"""How an import rule is declared.
+
+A rule takes a `Call` and then the op's arguments in the order of its schema, with defaults filled in,
+tensors as arrays and symbolic integers as sizes. Arguments that only describe the result, such as `dtype`
+and `device`, are left out. A rule may return NotImplemented to leave a call to PyTorch's decompositions.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch._ops import OpOverload
+
+from devir.dialect.array import Array, Operand
+from devir.dialect.sizes import Size
+from devir.dialect.types import Shape
+from devir.dialect.writer import Writer
+from devir.runtime.dtypes import DType
+from devir.runtime.errors import Error
+
+Rule = TypeVar("Rule", bound=Callable[..., Any])
+
+RULES: dict[str, Callable[..., Any]] = {}
+RANDOM = "draws random numbers, which cannot be compiled; call model.eval(), or pass them as an input"
+
+_OPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
+
+
+class Unsupported(Error):
+    """A call that cannot be compiled. The message continues a sentence that begins with the op's name."""
+
+
+@dataclass(frozen=True)
+class Call:
+    writer: Writer
+    result: Any  # the type that export recorded, or a list of them
+    examples: Sequence[Any]  # the arguments as export saw them
+    require: Callable[[Size, str], None]  # adds a run-time check that a condition, 0 or 1, holds
+
+    @property
+    def dtype(self) -> DType:
+        return (self.result[0] if isinstance(self.result, Sequence) else self.result).dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.result.shape
+
+    def widened(self, x: Array) -> Array:
+        """`x` in the result's dtype, and then in the type that is computed in."""
+        return x.cast(self.dtype).cast(self.dtype.compute)
+
+    def filled(self, shape: Sequence[Size], value: Operand) -> Array:
+        """A tensor of the result's dtype, from a number or a rank-0 tensor."""
+        if isinstance(value, Array):
+            return value.cast(self.dtype).broadcast(shape)
+        return self.writer.full(shape, value, self.dtype)
+
+
+def rule(*names: str) -> Callable[[Rule], Rule]:
+    """Declare the rule of ATen ops: "add.Tensor" is one overload, and "add" all that have no other rule."""
+
+    def register(function: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def find(op: OpOverload) -> Callable[..., Any] | None:
+    if op.namespace != "aten":
+        return None
+    return RULES.get(f"{op._opname}.{op._overloadname}") or RULES.get(op._opname)
+
+
+def bound(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The arguments as a rule takes them."""
+    return [
+        args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value)
+        for at, argument in enumerate(op._schema.arguments)
+        if argument.name not in _OPTIONS
+    ]
+
+
+def is_number(value: Any, number: float) -> bool:
+    return isinstance(value, int | float) and value == number
+
+
+def reduced_dims(x: Array, dims: int | Sequence[int] | None) -> tuple[int, ...]:
+    """ATen's convention: no dimensions means all, and a rank-0 tensor has a dimension 0 of no effect."""
+    return x.axes(dims if x.rank and (isinstance(dims, int) or dims) else None)

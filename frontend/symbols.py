@@ -1,0 +1,237 @@
+"""Export's symbolic numbers, which are SymPy expressions, as the dialect's sizes and checks."""
+
+from __future__ import annotations
+
+import functools
+import keyword
+import operator
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from devir.dialect import sizes
+from devir.dialect.array import Array, Operand
+from devir.dialect.signature import make_symbol
+from devir.dialect.sizes import Size
+from devir.dialect.types import Shape
+from devir.dialect.writer import Writer
+from devir.frontend.rules.registry import Unsupported
+from devir.runtime.dtypes import DType
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def at_most(a: Size, b: Size) -> Size:
+    """1 if a <= b, else 0. Conditions are sizes too, and so fold away where they are certain."""
+    return sizes.minimum(sizes.maximum(b - a + 1, 0), 1)
+
+
+def equal(a: Size, b: Size) -> Size:
+    return sizes.minimum(at_most(a, b), at_most(b, a))
+
+
+def _folding(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    return lambda *operands: functools.reduce(combine, operands)
+
+
+# By the name of SymPy's or PyTorch's class.
+_INTEGER_FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "Add": _folding(operator.add),
+    "Mul": _folding(operator.mul),
+    **dict.fromkeys(["Min", "And"], _folding(sizes.minimum)),
+    **dict.fromkeys(["Max", "Or"], _folding(sizes.maximum)),
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], sizes.floordiv),
+    **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
+    **dict.fromkeys(["ToFloat", "Identity"], lambda a: a),
+    "CeilDiv": sizes.ceildiv,
+    "Abs": lambda a: sizes.maximum(a, -a),
+    "Equality": equal,
+    "Unequality": lambda a, b: 1 - equal(a, b),
+    "LessThan": at_most,
+    "GreaterThan": lambda a, b: at_most(b, a),
+    "StrictLessThan": lambda a, b: at_most(a + 1, b),
+    "StrictGreaterThan": lambda a, b: at_most(b + 1, a),
+    "Not": lambda a: 1 - a,
+}
+_ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
+    "FloorToInt": sizes.floordiv,
+    "CeilToInt": sizes.ceildiv,
+    "TruncToInt": lambda a, b: sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b,
+}
+_REAL_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "Add": _folding(operator.add),
+    "Mul": _folding(operator.mul),
+    "Min": _folding(lambda a, b: a.minimum(b)),
+    "Max": _folding(lambda a, b: a.maximum(b)),
+    **dict.fromkeys(["FloatTrueDiv", "IntTrueDiv"], operator.truediv),
+    **dict.fromkeys(["FloatPow", "Pow"], operator.pow),
+    **{
+        f"OpaqueUnaryFn_{name}": operator.methodcaller(name)
+        for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")
+    },
+    "TruncToFloat": operator.methodcaller("trunc"),
+    "Abs": abs,
+}
+
+
+class Symbols:
+    """`ranges` are the exported program's, and `shape_env` is that of its example values."""
+
+    def __init__(self, writer: Writer, ranges: Mapping[Any, Any], shape_env: Any) -> None:
+        self._writer, self._ranges, self._shape_env = writer, ranges, shape_env
+        self._sizes: dict[Any, Size] = {}
+        self._names: dict[Any, str] = {}
+        self._taken: set[str] = set()
+        self._derived: list[tuple[Size, str]] = []
+        self._checked: set[Size] = set()
+
+    def declare(self, shapes: Mapping[str, Any]) -> dict[str, Shape]:
+        """The shapes of the arguments, whose dimensions give the symbols their values."""
+        dims = {
+            (name, dim): size.node
+            for name, shape in shapes.items()
+            for dim, size in enumerate(shape)
+            if isinstance(size, torch.SymInt) and not size.node.expr.is_number
+        }
+        own: dict[tuple[str, int], Size] = {}
+        # A derived dimension comes last, since it needs a symbol of its own only if its root is nowhere.
+        for (name, dim), node in sorted(dims.items(), key=lambda item: not item[1].expr.is_Symbol):
+            unknown = node.expr.free_symbols - self._sizes.keys()
+            if unknown:
+                own[name, dim] = self._symbol(node, f"{name}_{dim}")
+                self._solve(node.expr, unknown, own[name, dim])
+        return {
+            name: tuple(
+                own[name, dim] if (name, dim) in own else self.size(size) for dim, size in enumerate(shape)
+            )
+            for name, shape in shapes.items()
+        }
+
+    def _symbol(self, node: Any, fallback: str) -> Size:
+        given = self._given_name(node.expr)
+        name = re.sub(r"\W+", "_", given or fallback).strip("_")
+        while name in self._taken or keyword.iskeyword(name) or not name.isidentifier():
+            name = f"_{name}"
+        self._taken.add(name)
+        low, high = self._range(node.expr)
+        # Export takes each size to be at least 2, yet lets its programs be called with 0 and 1.
+        return make_symbol(name, 0 if low == 2 and not given else low or 0, high, node.hint).expr
+
+    def _given_name(self, expr: Any) -> str | None:
+        for source in self._shape_env.var_to_sources.get(expr, ()):
+            if name := self._shape_env.source_name_to_debug_name.get(source.name):
+                return name
+        return None
+
+    def _range(self, expr: Any) -> list[int | None]:
+        bounds = self._ranges.get(expr) or self._shape_env.bound_sympy(expr)
+        return [int(end) if isinstance(end, sympy.Integer) else None for end in (bounds.lower, bounds.upper)]
+
+    def _solve(self, expr: Any, unknown: set[Any], value: Size) -> None:
+        root, *others = unknown
+        offset, term = expr.as_coeff_Add()
+        factor, rest = term.as_coeff_Mul()
+        if others or rest != root:
+            raise Unsupported(f"has the size {expr}, which is not a multiple of one Dim plus a constant")
+        self._sizes[root] = sizes.floordiv(value - int(offset), int(factor))
+        self._names[root] = str(self._sizes[root])
+        wanted = f"{factor}*n" + (f" + {offset}" if offset else "")
+        self._derived.append((equal(self.size(expr), value), f"size {value} must be {wanted} for a whole n"))
+
+    def check_arguments(self) -> None:
+        """Once the function has its arguments, check the derived sizes that have a symbol of their own."""
+        for holds, message in self._derived:
+            self.require(holds, message)
+
+    def bind(self, number: torch.SymInt, name: str, value: Size) -> None:
+        """Give the symbol of an integer argument its value."""
+        expr = number.node.expr
+        if expr.is_Symbol and expr not in self._sizes:
+            self._sizes[expr], self._names[expr] = value, name
+        low, high = self._range(expr)
+        self.require(equal(self.size(expr), value), f"argument '{name}' must equal {self._shown(expr)}")
+        if low is not None:
+            self.require(at_most(0 if low == 2 else low, value), f"argument '{name}' must be at least {low}")
+        if high is not None:
+            self.require(at_most(value, high), f"argument '{name}' must be at most {high}")
+
+    def knows(self, expr: Any) -> bool:
+        """Whether `expr` follows from the arguments' sizes, rather than from data or strides."""
+        return expr.free_symbols <= self._sizes.keys()
+
+    def size(self, number: Any) -> Size:
+        """An integer or a condition."""
+        if isinstance(number, int):
+            return number
+        expr = number.node.expr if isinstance(number, SYMBOLIC) else number
+        if expr not in self._sizes:
+            self._sizes[expr] = self._integer(expr)
+        return self._sizes[expr]
+
+    def _integer(self, expr: Any) -> Size:
+        kind = type(expr).__name__
+        if expr in (sympy.true, sympy.false):
+            return int(bool(expr))
+        if expr.is_Number and expr == type(expr)(int(expr)):
+            return int(expr)
+        if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
+            return sizes.product([self.size(expr.args[0])] * int(expr.args[1]))
+        if kind in _ROUNDINGS:
+            return _ROUNDINGS[kind](*self._ratio(expr.args[0]))
+        if kind == "Piecewise" and len(expr.args) == 2 and expr.args[1].cond == sympy.true:
+            (chosen, condition), (other, _) = (map(self.size, piece) for piece in expr.args)
+            return condition * chosen + (1 - condition) * other
+        if kind not in _INTEGER_FUNCTIONS:
+            raise Unsupported(f"needs the size {self._shown(expr)}, which devir cannot compute")
+        return _INTEGER_FUNCTIONS[kind](*map(self.size, expr.args))
+
+    def _ratio(self, expr: Any) -> tuple[Size, Size]:
+        """A real number as a fraction, where floating point would round to the same integer."""
+        if type(expr).__name__ in ("IntTrueDiv", "FloatTrueDiv"):
+            above, below = map(self.size, expr.args)
+            if sizes.at_most(0, below):
+                return above, below
+        factor, rest = expr.as_coeff_Mul()
+        above, below = float(factor).as_integer_ratio()
+        return (above * self.size(rest), below) if below <= 1024 else (self.size(expr), 1)
+
+    def number(self, number: Any) -> Operand:
+        """A size, or for a float that depends on sizes a rank-0 float64."""
+        if not isinstance(number, torch.SymFloat):
+            return self.size(number)
+        expr = number.node.expr
+        return float(expr) if expr.is_number else self._real(expr)
+
+    def _real(self, expr: Any) -> Array:
+        kind = type(expr).__name__
+        if kind in _REAL_FUNCTIONS and not expr.is_number:
+            return _REAL_FUNCTIONS[kind](*map(self._real, expr.args))
+        return self._writer.full((), float(expr) if expr.is_number else self.size(expr), DType.float64)
+
+    def assume(self, condition: Any) -> None:
+        """Check, when the program is called, something that export took to be true."""
+        self.require(self.size(condition), f"the model was traced for sizes with {self._shown(condition)}")
+
+    def require(self, holds: Size, message: str) -> None:
+        if holds in self._checked or sizes.at_most(1, holds):
+            return
+        self._checked.add(holds)
+        involved = sorted(sizes.leaves(holds), key=str)
+        names = {value: self._names.get(expr) for expr, value in self._sizes.items() if expr in self._names}
+        found = " and ".join(f"{names.get(atom.expr, atom)} is {{}}" for atom in involved)
+        index = self._writer.index
+        shown = [index(atom.expr) for atom in involved]
+        self._writer.check(
+            "sle", index(1), index(holds), f"{message}, but {found}" if found else message, shown
+        )
+
+    def _shown(self, expr: Any) -> str:
+        def name(match: re.Match[str]) -> str:
+            symbol = next((each for each in expr.free_symbols if each.name == match[0]), None)
+            return match[0] if symbol not in self._sizes else self._names.get(symbol, match[0])
+
+        printer = torch.fx.experimental.symbolic_shapes.SymExprPrinter()
+        return re.sub(r"\w+", name, printer.doprint(expr))

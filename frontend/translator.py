@@ -1,0 +1,148 @@
+"""Turns one call of an ATen op into devir ops, by its rule or through a decomposition."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils import _pytree as pytree
+
+from devir.dialect import sizes
+from devir.dialect.array import Array
+from devir.dialect.types import TensorType
+from devir.dialect.writer import Writer
+from devir.frontend import decompositions
+from devir.frontend.rules import registry
+from devir.frontend.rules.registry import RANDOM, Call, Unsupported
+from devir.frontend.symbols import SYMBOLIC, Symbols
+from devir.runtime.dtypes import DType
+from devir.runtime.foreign import host_array
+
+aten = torch.ops.aten
+
+# What they assert has been settled by tracing.
+_SETTLED = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+_DEEPEST = 32
+
+
+class Lacking(Unsupported):
+    def __init__(self, op: Any) -> None:
+        super().__init__("is not supported")
+        self.op = op
+
+
+class Translator:
+    def __init__(self, writer: Writer, symbols: Symbols, fake_mode: FakeTensorMode) -> None:
+        self._writer, self._symbols, self._fake_mode = writer, symbols, fake_mode
+        self._traces: dict[tuple[str, int], fx.GraphModule] = {}
+        self._open: list[str] = []  # the calls that are being decomposed
+
+    def type_of(self, example: torch.Tensor) -> TensorType:
+        if example.is_complex():
+            raise Unsupported("has complex numbers, which cannot be compiled; use pairs of real tensors")
+        if example.layout is not torch.strided or example.is_nested:
+            raise Unsupported("has a sparse or nested tensor, which cannot be compiled; make it dense")
+        name = str(example.dtype).removeprefix("torch.")
+        if name not in DType.__members__:
+            raise Unsupported(f"has the dtype {name}; use one of {', '.join(DType.__members__)}")
+        if not all(map(self._is_known, example.shape)):
+            raise Unsupported(
+                "has a shape that depends on data, which cannot be compiled; mask with torch.where"
+            )
+        return TensorType(tuple(map(self._symbols.size, example.shape)), DType[name])
+
+    def _is_known(self, number: Any) -> bool:
+        return not isinstance(number, SYMBOLIC) or self._symbols.knows(number.node.expr)
+
+    def translate(self, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+        """The node's value. A number stays PyTorch's until an op uses it."""
+        op, example = node.target, node.meta.get("val")
+        if isinstance(example, (*SYMBOLIC, int, float)):
+            if not self._is_known(example):
+                raise Unsupported(
+                    "reads a tensor's value into Python, which cannot be compiled; keep it a tensor"
+                )
+            return example
+        if op in _SETTLED:
+            return None
+        given: Any = node.args, node.kwargs
+        args, kwargs = fx.map_arg(given, value_of)
+        if op is operator.getitem:
+            return args[0][args[1]]
+        if op is aten._assert_scalar.default:
+            if isinstance(args[0], SYMBOLIC):
+                self._symbols.assume(args[0].node.expr)
+            return None
+        if not isinstance(op, OpOverload) or op._schema.is_mutable:
+            raise Lacking(op)
+        examples = fx.map_arg(given, lambda each: each.meta.get("val"))
+        results = pytree.tree_map_only(torch.Tensor, self.type_of, example)
+        value = NotImplemented
+        if rule := registry.find(op):
+            operands = pytree.tree_map_only(SYMBOLIC, self._symbols.number, registry.bound(op, args, kwargs))
+            call = Call(self._writer, results, registry.bound(op, *examples), self._symbols.require)
+            value = rule(call, *operands)
+        if value is NotImplemented:
+            value = self._decompose(op, examples, pytree.tree_leaves((args, kwargs)))
+        _check(value, results)
+        return value
+
+    def _decompose(self, op: OpOverload, examples: Any, values: Sequence[Any]) -> Any:
+        signature = decompositions.signature_of(op, examples)
+        if signature in self._open or len(self._open) > _DEEPEST:
+            raise Lacking(op)
+        inputs = [value for value in values if isinstance(value, (Array, *SYMBOLIC))]
+        failures: list[Unsupported] = []
+        self._open.append(signature)
+        try:
+            for key in enumerate(decompositions.definitions(op)):
+                try:
+                    return self._run(self._trace(signature, *key, examples), inputs)
+                except Unsupported as failure:
+                    failures.append(failure)
+        finally:
+            self._open.pop()
+        if failures and not (isinstance(failures[0], Lacking) and failures[0].op.namespace == "prims"):
+            raise failures[0]
+        raise Unsupported(RANDOM) if torch.Tag.nondeterministic_seeded in op.tags else Lacking(op)
+
+    def _trace(self, signature: str, choice: int, definition: Any, examples: Any) -> fx.GraphModule:
+        if (signature, choice) not in self._traces:
+            self._traces[signature, choice] = decompositions.trace(definition, examples, self._fake_mode)
+        return self._traces[signature, choice]
+
+    def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                constant = getattr(module, node.target)
+                self.type_of(constant)
+                values[node] = self._writer.constant(host_array(constant), "table")
+            elif node.op == "call_function":
+                values[node] = self.translate(node, values.__getitem__)
+        return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+
+def _check(value: Any, expected: Any) -> None:
+    """Compare a result with export's record of it. Sizes may be spelled differently, but not differ."""
+    if isinstance(expected, tuple | list):
+        for part, wanted in zip(value, expected, strict=True):
+            _check(part, wanted)
+    elif isinstance(expected, TensorType):
+        agrees = value.dtype is expected.dtype and value.rank == expected.rank
+        if not agrees or any(map(_differ, value.shape, expected.shape)):
+            raise Unsupported(
+                f"would give {value.type} where PyTorch gives {expected}; this is a bug in devir"
+            )
+
+
+def _differ(a: sizes.Size, b: sizes.Size) -> bool:
+    # An integer argument has no example value.
+    if a == b or any(leaf.interval[0] < 0 for leaf in sizes.leaves(a - b)):
+        return False
+    return sizes.example(a) != sizes.example(b)
