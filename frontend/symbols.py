@@ -175,7 +175,7 @@ class Symbols:
         kind = type(expr).__name__
         if expr in (sympy.true, sympy.false):
             return int(bool(expr))
-        if expr.is_Number and expr == type(expr)(int(expr)):
+        if expr.is_Number and (expr.is_Integer or float(expr).is_integer()):
             return int(expr)
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
             return sizes.product([self.size(expr.args[0])] * int(expr.args[1]))
