@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import pkgutil
+import sys
 from collections.abc import Sequence
 
 from devir import commands
@@ -12,23 +13,22 @@ from devir.console import Parser, exit_status
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    def dispatch() -> int | None:
-        options = _parser().parse_args(arguments)
-        return options.command(options)
-
-    return exit_status("devir", dispatch)
+    return exit_status("devir", lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
 
 
-def _parser() -> Parser:
-    parser = Parser(prog="devir", description="Compiles and runs tensor programs.", allow_abbrev=False)
+def _dispatch(arguments: Sequence[str]) -> int | None:
+    modules = {
+        found.name.replace("_", "-"): importlib.import_module(f"{commands.__name__}.{found.name}")
+        for found in pkgutil.iter_modules(commands.__path__)
+        if not found.name.startswith("_")
+    }
+    parser = Parser(prog="devir", description="Compiles and runs tensor programs.")
     parser.add_argument("--version", action="version", version=f"devir {importlib.metadata.version('devir')}")
-    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for found in pkgutil.iter_modules(commands.__path__):
-        module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        doc = module.__doc__ or ""
-        subcommand = subcommands.add_parser(
-            found.name.replace("_", "-"), help=doc.partition("\n")[0], description=doc, allow_abbrev=False
-        )
-        module.add_arguments(subcommand)
-        subcommand.set_defaults(command=module.run)
-    return parser
+    choices = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
+    for name, module in modules.items():
+        choices.add_parser(name, help=(module.__doc__ or "").partition("\n")[0])
+    # The rest is parsed apart, since argparse's subcommands do not let options stand between files.
+    name = parser.parse_args(arguments[:1]).command
+    subcommand = Parser(prog=f"devir {name}", description=modules[name].__doc__, allow_abbrev=False)
+    modules[name].add_arguments(subcommand)
+    return modules[name].run(subcommand.parse_intermixed_args(arguments[1:]))

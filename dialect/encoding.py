@@ -72,7 +72,7 @@ def check_readable(attributes: ir.OpAttributeMap) -> None:
             if isinstance(container, ir.OpAttributeMap):
                 pending += [container[name] for name in container]
             elif isinstance(container, ir.DictAttr):
-                pending += [entry.attr for entry in container]
+                pending += [container[entry.name] for entry in container]  # `entry.attr` would abort
             elif isinstance(container, ir.ArrayAttr):
                 pending += container
     except TypeError:

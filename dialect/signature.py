@@ -12,7 +12,7 @@ import keyword
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from devir.dialect import sizes
@@ -52,8 +52,7 @@ class Signature:
     @staticmethod
     def read(function: func.FuncOp) -> Signature:
         ranges = _entry(function.attributes, "devir.symbols", ir.DictAttr)
-        count = len(function.arguments)
-        notes = list(function.attributes.get("arg_attrs") or [ir.DictAttr.get({})] * count)
+        notes = _notes(function)
 
         def symbol(name: str) -> Size:
             bounds = _entry(ranges, name, ir.DictAttr)
@@ -107,6 +106,16 @@ class Signature:
             del function.attributes["devir.symbols"]
 
     @staticmethod
+    def offer_names(function: func.FuncOp, names: Mapping[int, str]) -> None:
+        """Give these names to the arguments at these positions, unless they have one or it is taken."""
+        notes = [{entry.name: entry.attr for entry in note} for note in _notes(function)]
+        taken = {note["devir.name"].value for note in notes if "devir.name" in note}
+        for position, name in names.items():
+            if name not in taken:
+                notes[position].setdefault("devir.name", ir.StringAttr.get(name))
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes])
+
+    @staticmethod
     def check(function: func.FuncOp) -> None:
         """Checks what the function says in devir's terms, and leaves one that says nothing alone."""
         # Ops check the types that they touch; this covers those that only the signature has.
@@ -115,7 +124,7 @@ class Signature:
                 from_mlir(mlir_type)
         check_readable(function.attributes)
         stated = "devir.symbols" in function.attributes
-        for note in function.attributes.get("arg_attrs") or []:
+        for note in _notes(function):
             ours = [entry.name for entry in note if entry.name.startswith("devir.")]
             _check_keys(ours, ("devir.name", "devir.sizes"), "an argument")
             stated |= bool(ours)
@@ -129,6 +138,10 @@ def sync_type(function: func.FuncOp) -> None:
     function.attributes["function_type"] = ir.TypeAttr.get(
         ir.FunctionType.get([value.type for value in function.arguments], [value.type for value in returned])
     )
+
+
+def _notes(function: func.FuncOp) -> list[ir.DictAttr]:
+    return list(function.attributes.get("arg_attrs") or [ir.DictAttr.get({})] * len(function.arguments))
 
 
 def _check_keys(keys: Iterable[str], known: tuple[str, ...], owner: str) -> None:

@@ -155,4 +155,6 @@ def _list_of_passes() -> str:
 
 
 def _default(field: dataclasses.Field[object]) -> str:
-    return "..." if field.default in (None, dataclasses.MISSING) else f"... (default: {field.default})"
+    if field.default in (None, "", (), dataclasses.MISSING):
+        return "..."
+    return f"... (default: {str(field.default).lower()})"

@@ -1,0 +1,55 @@
+"""From a file and the compile options on the command line to a program."""
+
+from __future__ import annotations
+
+import argparse
+import re
+from typing import TYPE_CHECKING
+
+import devir
+
+if TYPE_CHECKING:
+    from devir.dialect.module import Module
+    from devir.runtime.program import Program
+
+
+def add_program_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "file", metavar="FILE", help="MLIR text or bytecode from any stage; - is standard input"
+    )
+    parser.add_argument(
+        "--weights", metavar="FILE", help="a safetensors file with the data of each devir.weight"
+    )
+    parser.add_argument("--device", help="where to compute, such as cpu or cuda:0")
+    parser.add_argument("--threads", type=int, metavar="N", help="(default: one for each available CPU)")
+
+
+def load_program(options: argparse.Namespace) -> Program:
+    from devir.dialect.reader import read_file
+    from devir.weight_files import read_weights
+
+    module = read_file(options.file)
+    if options.weights:
+        module.weights = read_weights(options.weights)
+    _name_arguments(module)
+    return devir.compile(module, device=options.device, threads=options.threads)
+
+
+def _name_arguments(module: Module) -> None:
+    """MLIR forgets that an argument was written `%x`, but its location leads back to that name."""
+    from devir.dialect.diagnostics import position_of
+    from devir.dialect.signature import Signature
+
+    with module.editing():
+        function = module.entry()
+        lines = {file: text.encode().split(b"\n") for file, text in module.sources.items()}
+        names = {}
+        for position, argument in enumerate(function.arguments):
+            where = position_of(argument.location)
+            if where and 0 < where.line <= len(lines.get(where.file, [])):
+                written = re.match(
+                    rb"%([A-Za-z_][\w$.-]*)", lines[where.file][where.line - 1][where.column - 1 :]
+                )
+                if written and not re.fullmatch(rb"arg\d+", written[1]):
+                    names[position] = written[1].decode()
+        Signature.offer_names(function, names)
