@@ -16,8 +16,6 @@ from devir.runtime.errors import ArgumentError
 # `DATA_POINTERS[id(array) >> 3]`. That takes a twentieth of the time of `array.ctypes.data`.
 DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64))
 
-_BFLOAT16 = DType.bfloat16.numpy
-
 
 def is_torch_type(cls: type) -> bool:
     torch = sys.modules.get("torch")
@@ -41,7 +39,7 @@ def torch_address(tensor: Any) -> int:
 def to_torch(array: NDArray[Any]) -> Any:
     """A PyTorch tensor that shares the array's memory."""
     torch = sys.modules["torch"]
-    if array.dtype is _BFLOAT16:
+    if array.dtype.kind == "V":  # bfloat16, told without importing ml_dtypes
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 
@@ -65,5 +63,6 @@ def host_array(value: Any) -> NDArray[Any]:
     except ArgumentError as error:
         raise ArgumentError(f"cannot make a tensor from {error}") from None
     if DType.of(value.dtype) is DType.bfloat16:
-        return value.detach().resolve_neg().view(sys.modules["torch"].int16).numpy(force=True).view(_BFLOAT16)
+        bits = value.detach().resolve_neg().view(sys.modules["torch"].int16)
+        return bits.numpy(force=True).view(DType.bfloat16.numpy)
     return value.numpy(force=True)
