@@ -1,5 +1,8 @@
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import field
+
 from devir.dialect.diagnostics import CompileError, module_path_of
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
@@ -7,25 +10,27 @@ from devir.lowering.base import Pass
 from devir.lowering.placement import flow
 from devir.lowering.placement.defaults import close_boundaries
 from devir.lowering.placement.intent import Intent
-from devir.lowering.placement.request import Request, device_option
-from devir.runtime.device import get_default_device
-from devir.runtime.errors import ArgumentError
+from devir.lowering.placement.request import Request
+from devir.runtime.device import Device, get_default_device
 
 
 class PinDevices(Pass, name="pin-devices"):
     """Applies the `device` and `device_map` of `devir.compile` to open ops.
 
-    Each entry of `modules` is `path=device`, and the longest path that covers an op's submodule wins.
+    Each entry of `device-map` is `path=device`, and the longest path that covers an op's submodule wins.
     `device` takes the rest. An op that reads only what the program itself put on one device stays there.
     With `check`, an op that mixes such a tensor with those of another device is an error.
     """
 
-    device: str = ""
-    modules: tuple[str, ...] = ()
+    device: Device | None = None
+    device_map: Mapping[str, Device] = field(default_factory=dict)
     check: bool = False
 
     def run(self, module: Module) -> None:
-        request = self._request()
+        request = Request(
+            self.device and self.device.resolved(),
+            {path: device.resolved() for path, device in self.device_map.items()},
+        )
         if request.device_map:
             request.check_paths({path for function in module.functions() for path in _paths(function)})
         close_boundaries(module, get_default_device())
@@ -35,15 +40,6 @@ class PinDevices(Pass, name="pin-devices"):
         for intent in intents:
             for site, device in intent.pins.items():
                 site.place(device)
-
-    def _request(self) -> Request:
-        device_map = {}
-        for entry in self.modules:
-            path, separator, device = entry.rpartition("=")
-            if not separator:
-                raise ArgumentError(f"modules: {entry!r} has no device; write it as path=device")
-            device_map[path] = device_option(device, "modules").resolved()
-        return Request(device_option(self.device, "device").resolved() if self.device else None, device_map)
 
 
 def _paths(function: func.FuncOp) -> list[str]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from devir.dialect.diagnostics import module_path_of
+from devir.dialect.diagnostics import Invalid, module_path_of
 from devir.dialect.mlir import func, ir
-from devir.dialect.types import context_cache, device_attribute, read_device
+from devir.dialect.types import context_cache, device_of, with_device
 from devir.runtime.device import CPU, Device
 
 COPY = "devir.copy"
@@ -19,22 +19,20 @@ CALLS = frozenset({"func.call", "func.call_indirect"})
 
 @context_cache
 def is_placeable(mlir_type: ir.Type) -> bool:
-    """Whether it is a ranked tensor that is open or has a device, and not some other encoding."""
-    if not isinstance(mlir_type, ir.RankedTensorType):
+    """Whether it is a tensor type that can have a device. Other dialects have some that cannot."""
+    try:
+        device_of(mlir_type)
+    except Invalid:
         return False
-    encoding = mlir_type.encoding
-    return encoding is None or (isinstance(encoding, ir.DynamicAttr) and encoding.attr_name == "devir.device")
+    return isinstance(mlir_type, ir.RankedTensorType)
 
 
 @context_cache
 def device_in(mlir_type: ir.Type) -> Device | None:
-    stated = is_placeable(mlir_type) and mlir_type.encoding is not None
-    return read_device(mlir_type.encoding) if stated else None
+    return device_of(mlir_type) if is_placeable(mlir_type) else None
 
 
-@context_cache
-def on_device(mlir_type: ir.Type, device: Device) -> ir.Type:
-    return ir.RankedTensorType.get(mlir_type.shape, mlir_type.element_type, device_attribute(device))
+on_device = context_cache(with_device)
 
 
 def operations(root: ir.Operation) -> list[ir.Operation]:
@@ -81,7 +79,7 @@ def describe_value(value: ir.Value) -> str:
     position = ir.BlockArgument(value).arg_number
     notes = value.owner.owner.attributes.get("arg_attrs")
     named = isinstance(notes, ir.ArrayAttr) and position < len(notes) and "devir.name" in notes[position]
-    return f"argument {notes[position]['devir.name'] if named else position}"
+    return f"argument {notes[position]['devir.name'] if named else position}".replace('"', "'")
 
 
 @dataclass(eq=False, slots=True)

@@ -29,8 +29,8 @@ class Home:
 class Intent:
     """`pins` has the device that each open op is meant to have, where one is; `mismatches` has the errors.
 
-    Under a request, arguments go wherever they are needed. An op follows its operands if the program put
-    them all on one device, and else runs where the request says.
+    Under a request, arguments go wherever they are needed. An op follows its operands if they all stem
+    from the program's own moves and factories, and else runs where the request says.
     """
 
     def __init__(self, sites: Sequence[Site], request: Request | None = None) -> None:
@@ -60,17 +60,20 @@ class Intent:
 
         operands = self._operands(site, entry)
         firm_homes = [home for home in operands.values() if home.firm]
-        followed = min(firm_homes, key=lambda home: bool(home.device and home.device.is_cpu), default=None)
-        follows = followed is not None and (len(firm_homes) == len(operands) or not asked)
-        device = stated or (followed.device if followed and follows else asked) or self._beside_weight(site)
-        if site.name != COPY and any(home.device != device for home in firm_homes):
-            self.mismatches.append(self._mismatch(site, device, operands, entry))
+        places = (home.device for home in firm_homes if home.device)
+        followed = min(places, key=lambda place: place.is_cpu, default=None)
+        follows = followed is not None and len(firm_homes) == len(operands)
+        device = stated or (followed if follows else asked)
+        expected = device or followed
+        if site.name != COPY and any(home.device != expected for home in firm_homes):
+            self.mismatches.append(self._mismatch(site, expected, operands, entry))
+        device = device or self._beside_weight(site)
         if device and not stated:
             self.pins[site] = device
-        if stated or follows:
+        if follows or (stated and self._request is None):
             origin = next((home.origin for home in firm_homes if home.device == device), site)
             self._homes[site] = Home(device, origin, True, entry)
-        elif operands:
+        elif operands or stated:
             self._homes[site] = Home(device, site, False, entry)
 
     def _entry(self, site: Site) -> str | None:
@@ -112,7 +115,7 @@ class Intent:
                 message = f"operand {position} is on {home.device} because of {cause}"
                 if home.device != device:
                     strays.append(f"operand {position} is on {home.device}")
-            elif self._request and self._request.device_for(entry):
+            elif self._request and not site.device and self._request.device_for(entry):
                 where, cause = source.value.location, self._request.describe(entry)
                 message = f"operand {position} is on {self._request.device_for(entry)} because of {cause}"
             else:

@@ -14,6 +14,7 @@ from devir.lowering.passes.pin_devices import PinDevices
 from devir.lowering.passes.resolve_default_device import ResolveDefaultDevice
 from devir.lowering.passes.verify_devices import VerifyDevices
 from devir.lowering.placement.request import AUTO, device_option
+from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 
 
@@ -32,11 +33,11 @@ def placement_passes(
     if not isinstance(copies, str) or copies not in ("insert", "error"):
         raise ArgumentError(f"copies={copies!r} is not valid; use 'insert' or 'error'")
     auto = isinstance(device, str) and device == AUTO
-    pinned = "" if auto or device is None else str(device_option(device, "device").resolved())
+    pinned = None if auto or device is None else device_option(device, "device")
     entries = _entries(device_map)
     if isinstance(devices, str):
         devices = [devices]
-    candidates = tuple(str(device_option(spec, "devices").resolved()) for spec in devices or ())
+    candidates = tuple(device_option(spec, "devices") for spec in devices or ())
 
     passes: list[Pass] = [ResolveDefaultDevice()]
     if device is not None or device_map is not None:
@@ -49,15 +50,12 @@ def placement_passes(
     return [*passes, InsertDeviceCopies(), ElideDeviceCopies(), VerifyDevices(placed=True)]
 
 
-def _entries(device_map: Mapping[str, Any] | None) -> tuple[str, ...]:
+def _entries(device_map: Mapping[str, Any] | None) -> dict[str, Device]:
     if device_map is None:
-        return ()
+        return {}
     if not isinstance(device_map, Mapping) or not all(isinstance(path, str) for path in device_map):
         raise ArgumentError(
             f"device_map={device_map!r} is not valid; give a dict from submodule paths to devices, such as "
             "{'encoder.layer.0': 'cuda:1'}, or use device='auto' to have them chosen"
         )
-    return tuple(
-        f"{path}={device_option(spec, f'device_map[{path!r}]').resolved()}"
-        for path, spec in device_map.items()
-    )
+    return {path: device_option(spec, f"device_map[{path!r}]") for path, spec in device_map.items()}
