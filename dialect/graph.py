@@ -13,7 +13,7 @@ from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.mlir import func, ir
 from devir.dialect.op import OPS, Constraints, Op, Requirement
 from devir.dialect.signature import Signature
-from devir.dialect.sizes import Size, Symbol
+from devir.dialect.sizes import Atom, Size, Symbol
 from devir.dialect.types import ScalarType, TensorType, from_mlir
 
 _INDEX_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
@@ -57,7 +57,7 @@ class Graph:
         self._sizes: dict[ir.Value, Size] = {}
         self._nodes: dict[ir.Value, Node] = {}
         # Integers that are not a polynomial of the arguments' sizes, each with the value that holds it.
-        self.opaque: dict[Symbol, ir.Value] = {}
+        self.opaque: dict[Atom, ir.Value] = {}
         try:
             self.signature = Signature.read(function)
         except Invalid as error:

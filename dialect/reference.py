@@ -14,7 +14,7 @@ from devir.dialect.module import Module
 from devir.dialect.op import OPS, Constraints, Op
 from devir.dialect.ops.creation import Weight
 from devir.dialect.structure import message_parts
-from devir.dialect.types import ScalarType, TensorType, from_mlir, is_tensor
+from devir.dialect.types import SCALAR_TYPES, ScalarType, TensorType, from_mlir, is_tensor
 from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, ExecutionError
@@ -31,7 +31,8 @@ def scalar_operation(operation: ir.Operation) -> str:
     key = operation.name.removeprefix("arith.")
     if key == "cmpi":
         key += " " + arith.CmpIPredicate(operation.attributes["predicate"].value).name
-    if key not in OPERATIONS or any(map(is_tensor, operation.results)):
+    supported = all(str(value.type) in SCALAR_TYPES for value in (*operation.operands, *operation.results))
+    if not supported or (key not in OPERATIONS and key != "constant"):
         remedy = "use devir ops for tensors, and for scalars the arith ops " + ", ".join(OPERATIONS)
         raise CompileError.at(operation.location, f"'{operation.name}' op cannot be compiled; {remedy}")
     return key

@@ -35,7 +35,7 @@ ELEMENT_NAMES = {
     DType.float64: "f64",
 }
 _ELEMENTS = {name: dtype for dtype, name in ELEMENT_NAMES.items()}
-_SCALARS = {"i1": DType.bool, "i64": DType.int64, "index": DType.int64, "f64": DType.float64}
+SCALAR_TYPES = {"i1": DType.bool, "i64": DType.int64, "index": DType.int64, "f64": DType.float64}
 
 
 @dataclass(frozen=True)
@@ -184,11 +184,11 @@ def _read(mlir_type: ir.Type) -> TensorType:
         encoding = mlir_type.encoding
     elif isinstance(mlir_type, ir.MemRefType) and mlir_type.memory_space is not None:
         encoding = mlir_type.memory_space  # a buffer of the lowered IR
-    elif str(mlir_type) in _SCALARS:
-        return ScalarType((), _SCALARS[str(mlir_type)])
+    elif str(mlir_type) in SCALAR_TYPES:
+        return ScalarType((), SCALAR_TYPES[str(mlir_type)])
     else:
         raise Invalid(
-            f"type {mlir_type} is not supported; use a ranked tensor, or one of {', '.join(_SCALARS)}"
+            f"type {mlir_type} is not supported; use a ranked tensor, or one of {', '.join(SCALAR_TYPES)}"
         )
     element = str(mlir_type.element_type)
     if element not in _ELEMENTS:

@@ -108,12 +108,16 @@ class Weights(Mapping[str, Data]):
             return name
         key = (name, data.dtype, data.shape, digest(data))
         if self._clashes.get(key) not in self._named:
-            fresh = name
-            while fresh in self._named:
-                self._suffixes[name] = self._suffixes.get(name, 0) + 1
-                fresh = f"{name}_{self._suffixes[name]}"
-            self._named[fresh], self._clashes[key] = data, fresh
+            self._clashes[key] = self.unused_name(name)
+            self._named[self._clashes[key]] = data
         return self._clashes[key]
+
+    def unused_name(self, name: str) -> str:
+        fresh = name
+        while fresh in self._named:
+            self._suffixes[name] = self._suffixes.get(name, 0) + 1
+            fresh = f"{name}_{self._suffixes[name]}"
+        return fresh
 
     def keep_only(self, names: set[str]) -> None:
         self._named = {name: data for name, data in self._named.items() if name in names}

@@ -37,6 +37,7 @@ class Writer:
         self.position: ir.Operation = graph.block.operations[-1].operation
         self.device: Device | None = None
         self.location: ir.Location = graph.function.location
+        self.made: list[Node] = []
         # Size arithmetic gathers at the top of the function, where every op can see it.
         self._indices: dict[Size, ir.Value] = {}
         self._last_index: ir.Operation | None = None
@@ -78,7 +79,8 @@ class Writer:
         tensor = TensorType(inferred.shape, dtype or inferred.dtype, self.device)
         with self.inserting():
             result = encoding.encode(op, [array.value for array in inputs], tensor, self.index)
-        self.graph.add(Node(result.owner.operation, op, len(inputs), result, tensor, need.pending))
+        self.made.append(Node(result.owner.operation, op, len(inputs), result, tensor, need.pending))
+        self.graph.add(self.made[-1])
         return Array(self, result, tensor)
 
     def create(

@@ -41,6 +41,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ori": operator.or_,
     "xori": operator.xor,
     "index_cast": int,
+    "index_castui": int,
     "extui": int,
     "sitofp": float,
     "addf": operator.add,

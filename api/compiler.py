@@ -1,0 +1,87 @@
+"""`devir.compile`."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from devir.dialect import reader
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.lowering.export import export
+from devir.lowering.manager import run_passes
+from devir.lowering.pipeline import pipeline
+from devir.lowering.placement import placement_passes
+from devir.runtime.convention import CallingConvention
+from devir.runtime.errors import ArgumentError
+from devir.runtime.program import Program
+from devir.runtime.threads import thread_count
+
+
+def compile(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    device: Any = None,
+    device_map: Mapping[str, Any] | None = None,
+    *,
+    copies: str = "insert",
+    threads: int | None = None,
+) -> Program:
+    """Compile `model` into a program, which is called as the model would be.
+
+    Args:
+        model: An `nn.Module`, a function of tensors, an `ExportedProgram`, MLIR text, a module from
+            `Builder.finish`, or the path of a `.mlir` or `.mlirbc` file.
+        args, kwargs: Example inputs. IR and an `ExportedProgram` need none.
+        dynamic_shapes: The sizes that may vary, as `torch.export` takes them.
+        device: Where to compute, or "auto". Inputs and outputs stay where the examples are.
+        device_map: Devices for submodules, by path.
+        copies: "insert" repairs a mismatch of devices with a copy, and "error" reports it.
+        threads: The most CPU threads that a call uses. The default is the cores that this process may use.
+    """
+    threads = thread_count(threads)
+    placement = placement_passes(device, device_map, copies)
+    module, convention = _read_ir(model), None
+    if module is None:
+        is_open = device is not None or device_map is not None
+        module, convention = _import_from_pytorch(model, args, kwargs, dynamic_shapes, is_open)
+    elif dynamic_shapes is not None:
+        raise ArgumentError("dynamic_shapes is for PyTorch models; in IR, write a dynamic size as ?")
+    with module.editing():
+        run_passes(module, pipeline(module, placement))
+    return Program(export(module), convention, threads)
+
+
+def _read_ir(model: Any) -> Module | None:
+    """A module that is the compiler's to change, or None if `model` is not IR."""
+    if isinstance(model, Module):
+        return model.clone()
+    if isinstance(model, ir.Module):
+        return Module(model).clone()
+    if isinstance(model, os.PathLike) or (isinstance(model, str) and _is_path(model)):
+        return reader.read_file(model)
+    return reader.parse(model) if isinstance(model, str | bytes) else None
+
+
+def _is_path(text: str) -> bool:
+    # IR that has a function to run has a brace.
+    return "\n" not in text and ("{" not in text or os.path.isfile(text))
+
+
+def _import_from_pytorch(model: Any, *request: Any) -> tuple[Module, CallingConvention]:
+    if not callable(model) and "torch" not in sys.modules:
+        raise ArgumentError(
+            f"cannot compile a {type(model).__name__}; give a PyTorch module, a function, "
+            "an ExportedProgram, MLIR text, a module from Builder.finish, or a path"
+        )
+    try:
+        from devir.frontend.importer import import_model
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        raise ArgumentError("compiling a model or a function needs PyTorch; install devir[torch]") from None
+    return import_model(model, *request)

@@ -1,0 +1,117 @@
+"""Identities that give the same values with less work. The op and its inputs are on one device."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from devir.dialect.array import Array
+from devir.dialect.graph import Node
+from devir.dialect.mlir import ir
+from devir.dialect.op import Op
+from devir.dialect.ops import creation, pointwise, views
+from devir.dialect.values import convert
+from devir.dialect.writer import Writer
+from devir.lowering.rewriting import Rule, inputs_of
+
+
+def _producer(writer: Writer, node: Node, kind: type[Op]) -> Node | None:
+    """The op of `kind` that makes the first input, if it too reads from this device."""
+    source = writer.graph.node(node.inputs[0]) if node.inputs else None
+    if source is None or not isinstance(source.op, kind):
+        return None
+    devices = {
+        writer.graph.type_of(value).device for value in source.inputs if not writer.graph.is_scalar(value)
+    }
+    return source if devices <= {node.type.device} else None
+
+
+def fill_value(writer: Writer, value: ir.Value) -> Any:
+    """The number that fills a tensor, if that is known."""
+    node = writer.graph.node(value)
+    if node and isinstance(node.op, creation.Constant) and node.op.value.size == 1:
+        return node.op.value.item()
+    known = writer.graph.constant(node.inputs[0]) if node and isinstance(node.op, creation.Full) else None
+    return None if node is None or known is None else convert(known, node.type.dtype).item()
+
+
+def _empty(writer: Writer, node: Node) -> Array | None:
+    if 0 in node.type.shape and not isinstance(node.op, creation.Full):
+        return writer.full(node.type.shape, 0, node.type.dtype)
+    return None
+
+
+def _identity(writer: Writer, node: Node) -> Array | None:
+    op, inputs = node.op, inputs_of(writer, node)
+    if isinstance(op, views.Concat):
+        return next((x for x in inputs if x.shape == node.type.shape), None)
+    if isinstance(op, views.Permute):
+        return inputs[0] if list(op.dims) == sorted(op.dims) else None
+    if isinstance(op, views.Reshape | views.Broadcast | pointwise.Cast) or (
+        isinstance(op, views.Slice) and (op.start, op.step) == (0, 1)
+    ):
+        return inputs[0] if inputs[0].type == node.type else None
+    return None
+
+
+def _merged_views(writer: Writer, node: Node) -> Array | None:
+    op = node.op
+    if not isinstance(op, views.View):
+        return None
+    if fill := _producer(writer, node, creation.Full):
+        return writer.full(node.type.shape, writer.wrap(fill.inputs[0]), node.type.dtype)
+    source = _producer(writer, node, type(op))
+    if source is None:
+        return None
+    (x,) = inputs_of(writer, source)
+    if isinstance(op, views.Permute) and isinstance(source.op, views.Permute):
+        return x.permute([source.op.dims[dim] for dim in op.dims])
+    return writer.emit(op, x) if isinstance(op, views.Reshape | views.Broadcast) else None
+
+
+# The exponents for which PyTorch, too, does not call `pow`.
+_POWERS: dict[float, Callable[[Array], Array]] = {
+    1: lambda x: x,
+    2: lambda x: x * x,
+    3: lambda x: x * x * x,
+    0.5: lambda x: x.sqrt(),
+    -0.5: lambda x: x.rsqrt(),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+
+
+def _small_power(writer: Writer, node: Node) -> Array | None:
+    if not isinstance(node.op, pointwise.Pow) or not node.type.dtype.is_float:
+        return None
+    base, exponent = inputs_of(writer, node)
+    known = fill_value(writer, exponent.value)
+    # sqrt differs from pow at -0.0 and -inf, and PyTorch takes it only for a scalar exponent.
+    if known not in _POWERS or exponent.rank or (known % 1 and not _is_fill(writer, exponent)):
+        return None
+    return _POWERS[known](base.cast(node.type.dtype.compute)).cast(node.type.dtype)
+
+
+def _is_fill(writer: Writer, array: Array) -> bool:
+    node = writer.graph.node(array.value)
+    return node is not None and isinstance(node.op, creation.Full)
+
+
+def _neutral_operand(writer: Writer, node: Node) -> Array | None:
+    op, dtype = node.op, node.type.dtype
+    if type(op) not in (pointwise.Add, pointwise.Mul, pointwise.Div):
+        return None
+    inputs = inputs_of(writer, node)
+    for x, other in [inputs] if isinstance(op, pointwise.Div) else [inputs, inputs[::-1]]:
+        known = fill_value(writer, other.value)
+        if isinstance(op, pointwise.Add):  # -0.0 + 0.0 is 0.0
+            neutral = known == 0 and (not dtype.is_float or math.copysign(1, known) < 0)
+        else:
+            neutral = known == 1
+        if neutral and x.type == node.type:
+            return x
+    return None
+
+
+RULES: tuple[Rule, ...] = (_empty, _identity, _merged_views, _small_power, _neutral_operand)

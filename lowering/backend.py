@@ -1,0 +1,63 @@
+"""What the passes ask of a device type. A back end is `devir.lowering.<type>.backend.BACKEND`."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any, Protocol
+
+from devir.dialect.array import Array
+from devir.dialect.diagnostics import CompileError
+from devir.dialect.graph import Graph, Node
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.dialect.writer import Writer
+from devir.lowering.kernel.region import Region
+from devir.runtime.device import DeviceType
+
+if TYPE_CHECKING:
+    from devir.lowering.host import HostWriter
+
+
+class Launcher(Protocol):
+    def launch(self, region: Region, output: ir.Value) -> None:
+        """Write the host ops that compute `region` into the buffer `output`, and their kernels."""
+
+
+class Backend:
+    def keeps(self, graph: Graph, node: Node) -> bool:
+        """Whether it has a kernel for this composite op, which is otherwise decomposed."""
+        return False
+
+    def prepare(self, writer: Writer, node: Node) -> Array | None:
+        """A replacement for `node` in the form that its kernels want, or None."""
+        return None
+
+    def takes_epilogue(self, node: Node) -> bool:
+        """Whether the kernel of this matmul or the like can go on to compute pointwise ops."""
+        return False
+
+    def reads_in_place(self, graph: Graph, node: Node, position: int) -> bool:
+        """Whether the kernel of this matmul or the like can read an input through its views."""
+        return False
+
+    def launcher(self, host: HostWriter) -> Launcher:
+        raise NotImplementedError
+
+    def compile(self, module: Module) -> Any:
+        """The machine code of its kernels in a lowered module."""
+        raise NotImplementedError
+
+
+def backend_for(device_type: DeviceType) -> Backend:
+    return importlib.import_module(f"devir.lowering.{device_type}.backend").BACKEND
+
+
+def backend_of(node: Node) -> Backend:
+    device = node.type.device
+    if device is None or device.index is None:
+        remedy = "run --resolve-default-device and --assign-devices first"
+        raise CompileError.at(node.location, f"'devir.{node.op.name}' op has no definite device; {remedy}")
+    try:
+        return backend_for(device.type)
+    except ModuleNotFoundError:
+        raise CompileError.at(node.location, f"there is no back end for {device}; use 'cpu'") from None

@@ -1,0 +1,76 @@
+"""float32 functions as vector arithmetic. The coefficients are minimax fits of the relative error."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from devir.lowering.kernel.lanes import Lanes
+from devir.runtime.dtypes import DType
+
+# Adding this rounds to an integer, which the low bits of the sum then hold.
+_ROUNDER = 1.5 * 2**23
+# The first part has so few bits that its products with exponents are exact.
+_LN2 = 0.693359375, math.log(2) - 0.693359375
+
+
+def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = result.fma(x, coefficient)
+    return result
+
+
+def _clamped(x: Lanes, low: float, high: float) -> Lanes:
+    """NaN stays NaN."""
+    x = (x < low).where(low, x)
+    return (x > high).where(high, x)
+
+
+def exp(x: Lanes) -> Lanes:
+    # Lanes that underflow, as masked ones do, compute exp(0) instead: subnormal arithmetic is slow.
+    vanishes = x < -104.0
+    x = vanishes.where(0.0, (x > 89.0).where(89.0, x))
+    shifted = x.fma(1 / math.log(2), _ROUNDER)
+    whole = shifted - _ROUNDER
+    rest = whole.fma(-_LN2[1], whole.fma(-_LN2[0], x))
+    power = _polynomial(rest, (1.0, 1.0, 0.5, 0.16666578, 0.041666854, 0.008363145, 0.0013901287))
+    # Scaling in two halves reaches both the subnormals and infinity.
+    exponent = shifted.bitcast(DType.int32) - 0x4B400000
+    half = exponent >> 1
+    first, second = (((part + 127) << 23).bitcast(DType.float32) for part in (half, exponent - half))
+    return vanishes.where(0.0, power * first * second)
+
+
+def log(x: Lanes) -> Lanes:
+    tiny = x < 2.0**-126
+    bits = tiny.where(x * 2.0**23, x).bitcast(DType.int32)
+    exponent = (bits - 0x3F3504F3) >> 23  # so that the mantissa lies between sqrt(1/2) and sqrt(2)
+    rest = (bits - (exponent << 23)).bitcast(DType.float32) - 1
+    whole = tiny.where(exponent - 23, exponent).cast(DType.float32)
+    series = (-0.5, 0.3333333, -0.24999994, 0.20000716, -0.16668054, 0.142493, -0.124202296, 0.11677367)
+    tail = _polynomial(rest, (*series, -0.115140654, 0.07035832)).fma(rest * rest, whole * _LN2[1])
+    special = x.eq(0).where(-math.inf, (x < 0).where(math.nan, x))
+    return ((x > 0) & (x < math.inf)).where(whole.fma(_LN2[0], rest + tail), special)
+
+
+def _odd_rational(x: Lanes, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Lanes:
+    """For a function that is -1 or 1 beyond `limit`."""
+    square = x * x
+    ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    return _clamped((square >= limit**2).where(x, ratio), -1.0, 1.0)
+
+
+def tanh(x: Lanes) -> Lanes:
+    numerator = 1.0, 0.1337972, 0.0034940362, 2.0583508e-05, 1.3319104e-08
+    return _odd_rational(x, 9.02, numerator, (1.0, 0.46713033, 0.02587108, 0.00032830954, 7.7620336e-07))
+
+
+def erf(x: Lanes) -> Lanes:
+    numerator = 1.1283791, 0.19078358, 0.05279025, 0.0037795983, 0.00028480834, 2.0419725e-06
+    return _odd_rational(
+        x, 3.93, numerator, (1.0, 0.50241023, 0.11425742, 0.014997415, 0.00116521, 3.800408e-05)
+    )
+
+
+APPROXIMATIONS: dict[str, Callable[[Lanes], Lanes]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}

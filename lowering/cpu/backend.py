@@ -1,0 +1,60 @@
+"""The CPU's answers to the passes, and its way to object code."""
+
+from __future__ import annotations
+
+import functools
+
+from devir.dialect.array import Array
+from devir.dialect.graph import Graph, Node
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.dialect.ops.linear import Matmul
+from devir.dialect.writer import Writer
+from devir.lowering.backend import Backend, Launcher
+from devir.lowering.cpu import matmul
+from devir.lowering.cpu.code import KernelModule
+from devir.lowering.cpu.launcher import CpuLauncher
+from devir.lowering.cpu.pool import define_pool
+from devir.lowering.cpu.target import Target, target_of
+from devir.lowering.host import HostWriter, find_kernels
+from devir.lowering.kernel import llvm_ir
+from devir.lowering.rewriting import inputs_of
+from devir.runtime.plan import CpuCode
+
+
+class CpuBackend(Backend):
+    def prepare(self, writer: Writer, node: Node) -> Array | None:
+        if isinstance(node.op, Matmul):
+            return matmul.pack(target_of(writer.graph.function), *inputs_of(writer, node))
+        return None
+
+    def takes_epilogue(self, node: Node) -> bool:
+        return True
+
+    def reads_in_place(self, graph: Graph, node: Node, position: int) -> bool:
+        return matmul.reads_in_place(graph, node, position)
+
+    def launcher(self, host: HostWriter) -> Launcher:
+        return CpuLauncher(host)
+
+    def compile(self, module: Module) -> CpuCode:
+        target, kernels = target_of(module.entry()), find_kernels(module, "cpu")
+        objects = () if kernels is None else (_object_code(kernels.clone(ip=False).operation, target),)
+        return CpuCode(objects, _pool(target), target.triple, target.features)
+
+
+def _object_code(kernels: ir.Operation, target: Target) -> bytes:
+    machine = llvm_ir.target_machine(target.triple, target.llvm_cpu)
+    module = llvm_ir.translate(kernels)
+    llvm_ir.optimize(module, machine)
+    return machine.emit_object(module)
+
+
+@functools.cache
+def _pool(target: Target) -> bytes:
+    module = ir.Module.create()
+    define_pool(KernelModule(module.operation, target))
+    return _object_code(module.operation, target)
+
+
+BACKEND = CpuBackend()

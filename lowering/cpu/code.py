@@ -1,0 +1,69 @@
+"""Functions of the CPU's kernel module."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from devir.dialect.mlir import func, ir
+from devir.lowering.cpu.approximations import APPROXIMATIONS
+from devir.lowering.cpu.target import Target
+from devir.lowering.kernel.code import Code, Parameter, parameter_attributes, parameter_types
+from devir.lowering.kernel.lanes import Lanes, register_type
+from devir.runtime.dtypes import DType
+
+_INSTRUCTIONS = {"absf", "ceil", "copysign", "floor", "roundeven", "sqrt", "trunc"}
+
+
+class CpuCode(Code):
+    target: Target
+    returned: Lanes | None = None
+
+    def function(self, name: str, *operands: Lanes) -> Lanes:
+        dtype, width = operands[0].dtype, operands[0].width
+        if name in _INSTRUCTIONS:
+            return super().function(name, *operands)
+        if name in APPROXIMATIONS and dtype is DType.float32:
+            return APPROXIMATIONS[name](*operands)
+        symbol = name.replace("powf", "pow") + ("f" if dtype is DType.float32 else "")
+        if width == 1:
+            return self.call(symbol, *operands, result=dtype)
+        spilled = [self.stack(dtype, width) for _ in operands]
+        for memory, operand in zip(spilled, operands, strict=True):
+            memory.store(operand)
+        with self.loop(0, width) as lane:
+            spilled[0][lane] = self.call(symbol, *(memory[lane] for memory in spilled), result=dtype)
+        return spilled[0].load(width)
+
+
+class KernelModule:
+    def __init__(self, operation: ir.Operation, target: Target) -> None:
+        self.operation = operation
+        self.target = target
+
+    def __contains__(self, name: str) -> bool:
+        return name in ir.SymbolTable(self.operation)
+
+    @contextlib.contextmanager
+    def function(
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        result: DType | None = None,
+        exported: bool = False,
+        inline: bool = True,
+    ) -> Iterator[CpuCode]:
+        """A function with a `result` returns what is left in `returned`."""
+        results = [] if result is None else [register_type(result)]
+        with ir.InsertionPoint(self.operation.regions[0].blocks[0]):
+            function = func.FuncOp(name, (parameter_types(parameters), results))
+        function.attributes["arg_attrs"] = parameter_attributes(parameters)
+        if not exported:
+            function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
+        if not inline:
+            function.attributes["no_inline"] = ir.UnitAttr.get()
+        with ir.InsertionPoint(function.add_entry_block()):
+            code = CpuCode(function.entry_block, parameters, self.operation)
+            code.target = self.target
+            yield code
+            func.ReturnOp([code.returned.value] if code.returned else [])

@@ -1,0 +1,192 @@
+"""The kernel for a region of pointwise ops, views and reductions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+
+from devir.dialect import sizes
+from devir.dialect.ops.reductions import Reduction, Sum
+from devir.lowering.cpu.target import Target
+from devir.lowering.cpu.work import Work, runs, vector_loop
+from devir.lowering.kernel.access import Access
+from devir.lowering.kernel.lanes import Lanes
+from devir.lowering.kernel.nest import Loop, Nest, Sweep, cost_of
+from devir.lowering.kernel.region import Region
+from devir.lowering.kernel.scope import Scope
+
+# A sum starts afresh after so many steps and adds up the partial sums, which bounds its rounding error.
+SUM_BLOCK = 512
+# What a load or store with scattered lanes costs, per lane.
+SCATTER_COST = 2
+# An op that costs this much is kept for the row's last sweep rather than computed again.
+WORTH_KEEPING = 8
+
+
+class LoopKernel:
+    """Vectors run either across rows, along `self.across`, or else along each sweep's innermost loop."""
+
+    def __init__(self, region: Region, target: Target) -> None:
+        self.nest = nest = Nest(region)
+        self.lanes = target.lanes()
+        self.across = self._choose_across()
+        self.grid = [loop for loop in nest.outer if loop is not self.across]
+        extents = [loop.extent for loop in self.grid]
+        if self.across:
+            self.width = self._width(self.across, nest.cost(nest.order) if len(nest.sweeps) > 1 else math.inf)
+            extents.append(sizes.ceildiv(self.across.extent, self.width))
+        self.extents = extents or [1]
+        self.kept = self._choose_kept()
+
+    @property
+    def work(self) -> Work:
+        nest = self.nest
+        cost = sizes.total(
+            nest.cost(sweep.needs) * sizes.product(loop.extent for loop in sweep.loops)
+            for sweep in nest.sweeps.values()
+        )
+        if self.across:
+            scattered = nest.scattered(self.across.counter) * SCATTER_COST * self.lanes
+            cost = (cost + nest.cost(nest.per_row) + scattered) * sizes.ceildiv(self.width, self.lanes)
+        else:
+            cost = sizes.floordiv(cost, self.lanes) + nest.cost(nest.per_row) + 10 * len(nest.sweeps)
+        return Work(sizes.product(self.extents), cost)
+
+    def _choose_across(self) -> Loop | None:
+        nest = self.nest
+
+        def cost_per_element(loop: Loop) -> float:
+            length = max(sizes.example(loop.extent), 1)
+            step = nest.cost(nest.order) + nest.scattered(loop.counter) * SCATTER_COST * self.lanes
+            return step * math.ceil(length / self.lanes) / length
+
+        along = [cost_per_element(sweep.loops[-1]) for sweep in nest.sweeps.values() if sweep.loops]
+        # Any loop but the innermost strides through memory, so it must win by a margin.
+        margins = {loop: 1 if loop is nest.outer[-1] else 2 for loop in reversed(nest.outer)}
+        best = min(margins, key=lambda loop: cost_per_element(loop) * margins[loop], default=None)
+        return best if best and (not along or cost_per_element(best) < max(along)) else None
+
+    def _width(self, loop: Loop, cost: float) -> int:
+        """Several registers hide the latency of an accumulation, where the step is too light to hide it."""
+        longest = sizes.interval(loop.extent)[1]
+        if longest <= self.lanes:
+            return max(2, 1 << (int(longest) - 1).bit_length())
+        for registers in (4, 2) if cost <= 12 else ():
+            width = registers * self.lanes
+            if loop.extent % width == 0 or sizes.example(loop.extent) >= 8 * width:
+                return width
+        return self.lanes
+
+    def _choose_kept(self) -> Access | None:
+        """The costliest element that the last sweep shares with an earlier one. It waits in the output."""
+        nest, region = self.nest, self.nest.region
+        *earlier, last = nest.sweeps.values()
+        shared = [
+            (cost_of(node.op), access)
+            for access in last.needs
+            if (node := region.member(access.value)) and node.type.dtype is region.root.type.dtype
+            if not access.guards
+            and any(access in sweep.needs and sweep.loops == last.loops for sweep in earlier)
+        ]
+        cost, access = max(reversed(shared), key=lambda pair: pair[0], default=(0, None))
+        return access if cost >= WORTH_KEEPING else None
+
+    def emit(self, scope: Scope, begin: Lanes, end: Lanes) -> None:
+        code, zero = scope.code, scope.code.integer(0)
+        loops = [*self.nest.outer, *(loop for sweep in self.nest.sweeps.values() for loop in sweep.loops)]
+        scope = scope.inner({counter: zero for loop in loops for counter in loop.absorbed})
+        counters = [loop.counter for loop in self.grid]
+        with runs(scope, begin, end, self.extents) as (position, start, stop):
+            line = scope.inner(dict(zip(counters, position, strict=False)))
+            if self.across:
+                extent = self.across.extent
+                stop = (stop * self.width).least(line.integer(extent))
+                vector_loop(
+                    line, self.across.counter, start * self.width, stop, self.width, extent, self._row
+                )
+            else:
+                with code.loop(start, stop) as last:
+                    self._row(line.inner(dict.fromkeys(counters[-1:], last)))
+
+    def _row(self, scope: Scope) -> None:
+        nest = self.nest
+        holds_kept = False
+
+        def element(sweep: Sweep, at: Scope) -> Lanes:
+            keeps = self.kept in sweep.needs and sweep.loops == nest.sweeps[None].loops
+            if self.kept and keeps and holds_kept:
+                at.known[self.kept] = at.load(at.output, nest.root)
+            value = at.element(sweep.element)
+            if self.kept and keeps and not holds_kept:
+                at.store(nest.root, at.element(self.kept))
+            return value
+
+        for access in nest.per_row:
+            if node := nest.reduction(access):
+                assert isinstance(node.op, Reduction)
+                sweep = nest.sweeps[access]
+                total = self._reduce(scope, sweep, node.op, functools.partial(element, sweep))
+                scope.known[access] = total.cast(node.type.dtype)
+                holds_kept |= self.kept in sweep.needs and sweep.loops == nest.sweeps[None].loops
+            else:
+                scope.element(access)
+        last = nest.sweeps[None]
+        width = self._width(last.loops[-1], math.inf) if last.loops and not self.across else 1
+        self._sweep(scope, last, width, lambda at: at.store(nest.root, element(last, at)))
+
+    def _reduce(self, scope: Scope, sweep: Sweep, op: Reduction, element: Callable[[Scope], Lanes]) -> Lanes:
+        assert sweep.result is not None
+        code, dtype = scope.code, scope.graph.type_of(sweep.result.value).dtype.compute
+        width = (
+            self._width(sweep.loops[-1], self.nest.cost(sweep.needs))
+            if sweep.loops and not self.across
+            else 1
+        )
+        identity = code.constant(op.identity(dtype), dtype).spread(max(width, scope.width))
+        total, partial = code.variable(identity), code.variable(identity)
+
+        def accumulate(at: Scope) -> None:
+            combined = op.combine.element(partial.get(), element(at).cast(dtype))
+            partial.set(at.mask.where(combined, partial.get()) if at.mask and width > 1 else combined)
+
+        def flush() -> None:
+            total.set(op.combine.element(total.get(), partial.get()))
+            partial.set(identity)
+
+        steps = sizes.product(loop.extent for loop in sweep.loops)
+        in_blocks = isinstance(op, Sum) and dtype.is_float and not sizes.at_most(steps, SUM_BLOCK * width)
+        self._sweep(scope, sweep, width, accumulate, flush if in_blocks else None)
+        result = (total if in_blocks else partial).get()
+        return result.fold(op.combine.element) if width > 1 else result
+
+    def _sweep(
+        self,
+        scope: Scope,
+        sweep: Sweep,
+        width: int,
+        body: Callable[[Scope], None],
+        flush: Callable[[], None] | None = None,
+    ) -> None:
+        """Runs `body` at each point, and `flush` after each block of points."""
+        code = scope.code
+        if not sweep.loops:
+            return body(scope.inner({}))
+        with contextlib.ExitStack() as nested:
+            for loop in sweep.loops[:-1]:
+                scope = scope.inner(
+                    {loop.counter: nested.enter_context(code.loop(0, scope.integer(loop.extent)))}
+                )
+            last = sweep.loops[-1]
+            start, stop = code.integer(0), scope.integer(last.extent)
+            if flush:
+                start = nested.enter_context(code.loop(0, stop, SUM_BLOCK * width))
+                stop = stop.least(start + SUM_BLOCK * width)
+            if width > 1:
+                vector_loop(scope, last.counter, start, stop, width, last.extent, body)
+            else:
+                with code.loop(start, stop) as position:
+                    body(scope.inner({last.counter: position}))
+            if flush:
+                flush()

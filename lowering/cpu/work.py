@@ -1,0 +1,79 @@
+"""How a kernel's loops are cut into the work items that threads share, and into vectors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from devir.dialect import sizes
+from devir.dialect.sizes import Counter, Size
+from devir.lowering.kernel.lanes import Lanes
+from devir.lowering.kernel.scope import Scope
+
+# Handing work to another thread costs about as much as this many vector instructions.
+THREAD_COST = 6000
+
+
+@dataclass(frozen=True)
+class Work:
+    items: Size
+    # Of one item, in vector instructions.
+    cost: Size
+
+    @property
+    def grain(self) -> Size:
+        return sizes.floordiv(THREAD_COST, sizes.maximum(self.cost, 1)) + 1
+
+
+@contextlib.contextmanager
+def runs(
+    scope: Scope, begin: Lanes, end: Lanes, extents: Sequence[Size]
+) -> Iterator[tuple[list[Lanes], Lanes, Lanes]]:
+    """Loops over the items from `begin` to `end` of a grid, a stretch of its last dimension at a time.
+
+    Gives the other coordinates, and where the stretch starts and stops.
+    """
+    code = scope.code
+    if len(extents) == 1:
+        yield [], begin, end
+        return
+    length = scope.integer(extents[-1])
+    with code.loop(begin // length, (end - 1) // length + 1) as line:
+        offset = line * length
+        yield (
+            coordinates(scope, line, extents[:-1]),
+            (begin - offset).greatest(0),
+            (end - offset).least(length),
+        )
+
+
+def coordinates(scope: Scope, position: Lanes, extents: Sequence[Size]) -> list[Lanes]:
+    found = []
+    for extent in reversed(extents[1:]):
+        found.append(position % scope.integer(extent))
+        position = position // scope.integer(extent)
+    return [position, *reversed(found)][: len(extents)]
+
+
+def vector_loop(
+    scope: Scope,
+    lane: Counter,
+    start: Lanes,
+    stop: Lanes,
+    width: int,
+    extent: Size,
+    body: Callable[[Scope], None],
+) -> None:
+    """Runs `lane` from `start`, a multiple of `width`, to `stop`, which is one too or else is `extent`.
+
+    Only the last step is masked, since a mask in every step is several times slower before AVX-512.
+    """
+    code = scope.code
+    whole = stop if extent % width == 0 else stop & -width
+    if not sizes.at_most(extent, width - 1):
+        with code.loop(start, whole, width) as first:
+            body(scope.along(lane, first, width))
+    if extent % width != 0:
+        with code.when(whole < stop):
+            body(scope.along(lane, whole, width, code.first_lanes(stop - whole, width)))

@@ -1,0 +1,139 @@
+"""Turns a lowered module into what the runtime executes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from devir.dialect.diagnostics import CompileError, Invalid, describe
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.dialect.ops.creation import Weight
+from devir.dialect.reference import scalar_operation
+from devir.dialect.signature import Signature
+from devir.dialect.structure import message_parts
+from devir.dialect.types import device_of, from_mlir, is_tensor
+from devir.dialect.values import Weights, from_attribute
+from devir.lowering.backend import backend_for
+from devir.runtime import plan
+from devir.runtime.device import Device, DeviceType
+
+
+def export(module: Module) -> plan.Executable:
+    with module.editing():
+        exporter = _Exporter(module)
+        return plan.Executable(
+            exporter.run(), backend_for(DeviceType.CPU).compile(module), dict(exporter.weights)
+        )
+
+
+def _device(buffer: ir.Value) -> Device:
+    device = device_of(buffer.type)
+    if device is None or device.index is None:
+        raise Invalid("needs a definite device")
+    return device
+
+
+class _Exporter:
+    """It has a method for each op of the host function, which is given the op and its operands' slots."""
+
+    def __init__(self, module: Module) -> None:
+        self.module, self.function = module, module.entry()
+        self.slots: dict[ir.Value, plan.Slot] = {}
+        self.count = plan.FAULT_SLOT + 1
+        self.bindings: list[plan.Binding] = []
+        self.steps: list[plan.Step] = []
+        self.results: dict[ir.Value, plan.Result] = {}
+        self.weights = Weights()
+
+    def define(self, value: ir.Value) -> plan.Slot:
+        self.slots[value], self.count = self.count, self.count + 1
+        return self.slots[value]
+
+    def run(self) -> plan.Plan:
+        arguments = []
+        for value, name in zip(self.function.arguments, Signature.read(self.function).names, strict=True):
+            stated = from_mlir(value.type)
+            shape = tuple(size if isinstance(size, int) else None for size in stated.shape)
+            arguments.append(plan.Argument(self.define(value), name, stated.dtype, shape, stated.device))
+        *body, terminator = (operation.operation for operation in self.function.entry_block)
+        for operation in body:
+            dialect, _, name = operation.name.partition(".")
+            method = getattr(self, f"on_{name}", None) if dialect in ("devir", "devir_host") else None
+            try:
+                (method or self.on_scalar)(operation, *(self.slots[value] for value in operation.operands))
+            except Invalid as error:
+                raise CompileError.at(operation.location, f"'{operation.name}' op {error}") from None
+        results = tuple(
+            self.results[value]
+            if is_tensor(value)
+            else plan.Result(self.slots[value], from_mlir(value.type).dtype, (), None)
+            for value in terminator.operands
+        )
+        name = self.function.name.value
+        return plan.Plan(name, self.count, tuple(arguments), results, tuple(self.bindings), tuple(self.steps))
+
+    def on_scalar(self, operation: ir.Operation, *operands: plan.Slot) -> None:
+        key = scalar_operation(operation)
+        slot = self.define(operation.result)
+        if key == "constant":
+            self.bindings.append(plan.Literal(slot, operation.attributes["value"].value))
+        else:
+            self.bindings.append(plan.Arithmetic(slot, key, operands))
+
+    def on_dim(self, operation: ir.Operation, _: plan.Slot) -> None:
+        if not isinstance(operation.operands[0], ir.BlockArgument):
+            raise Invalid("must read an argument in a host function")
+        position, dim = operation.operands[0].arg_number, operation.attributes["dim"].value
+        self.bindings.append(plan.Dim(self.define(operation.result), position, dim))
+
+    def on_check(self, operation: ir.Operation, condition: plan.Slot, *shown: plan.Slot) -> None:
+        first, *rest = message_parts(operation)
+        where = "" if first.startswith("argument ") else f"{describe(operation.location)}: "
+        self.bindings.append(plan.Check(condition, (where + first, *rest), shown))
+
+    def on_import(self, operation: ir.Operation, tensor: plan.Slot) -> None:
+        self.slots[operation.result] = tensor
+
+    def on_export(self, operation: ir.Operation, buffer: plan.Slot, *shape: plan.Slot) -> None:
+        self.slots[operation.result] = buffer
+        stated = from_mlir(operation.result.type)
+        self.results[operation.result] = plan.Result(buffer, stated.dtype, shape, stated.device)
+
+    def _resident(self, operation: ir.Operation, name: str, data: Any) -> None:
+        name = self.weights.add(name, data)
+        self.bindings.append(plan.Weight(self.define(operation.result), name, _device(operation.result)))
+
+    def on_constant(self, operation: ir.Operation) -> None:
+        self._resident(
+            operation, self.weights.unused_name("#constant"), from_attribute(operation.attributes["value"])
+        )
+
+    def on_weight(self, operation: ir.Operation) -> None:
+        key, stated = operation.attributes["key"].value, from_mlir(operation.attributes["type"].value)
+        self._resident(
+            operation, key, Weight(key, stated.shape, stated.dtype).reference(stated, self.module.weights)
+        )
+
+    def on_arena(self, operation: ir.Operation, nbytes: plan.Slot) -> None:
+        self.bindings.append(plan.Arena(self.define(operation.result), nbytes, _device(operation.result)))
+
+    def on_view(self, operation: ir.Operation, arena: plan.Slot, offset: plan.Slot) -> None:
+        self.bindings.append(plan.View(self.define(operation.result), arena, offset))
+
+    def on_alloc(self, operation: ir.Operation, nbytes: plan.Slot) -> None:
+        self.steps.append(plan.Allocate(self.define(operation.result), nbytes, _device(operation.result)))
+
+    def on_copy(
+        self, operation: ir.Operation, source: plan.Slot, target: plan.Slot, nbytes: plan.Slot
+    ) -> None:
+        devices = _device(operation.operands[0]), _device(operation.operands[1])
+        self.steps.append(plan.Copy(source, target, nbytes, *devices, describe(operation.location)))
+
+    def on_launch(
+        self, operation: ir.Operation, items: plan.Slot, grain: plan.Slot, *arguments: plan.Slot
+    ) -> None:
+        kernel, faults = operation.attributes["kernel"].value, operation.attributes.get("faults") or ()
+        messages = tuple(fault.value for fault in faults)
+        self.steps.append(
+            plan.CpuLaunch(kernel, items, grain, arguments, messages, describe(operation.location))
+        )

@@ -1,0 +1,70 @@
+"""Evaluates ops on constants while compiling."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from devir.dialect import reference, sizes
+from devir.dialect.array import Array
+from devir.dialect.graph import Node
+from devir.dialect.mlir import ir
+from devir.dialect.op import fields_of
+from devir.dialect.ops.creation import Copy, Full, Iota, Weight
+from devir.dialect.ops.views import Broadcast
+from devir.dialect.values import Data
+from devir.dialect.writer import Writer
+from devir.runtime.errors import ExecutionError
+
+# Folding may make a constant of this many elements out of smaller ones.
+GROWTH_LIMIT = 1 << 16
+# These cost a kernel nothing, and would cost memory as constants.
+_IMPLICIT = (Broadcast, Full, Iota)
+
+
+def fold(writer: Writer, node: Node) -> Array | None:
+    if not node.inputs or isinstance(node.op, (Copy, *_IMPLICIT)) or not _is_static(node):
+        return None
+    inputs = [_data(writer, value) for value in node.inputs]
+    if any(data is None for data in inputs):
+        return None
+    stored = any(writer.data_of(value) is not None for value in node.inputs)
+    given = sum(data.size for data in inputs if data is not None)
+    if sizes.example(node.type.numel) > GROWTH_LIMIT + (given if stored else 0) or (
+        given > GROWTH_LIMIT and not stored
+    ):
+        return None
+    try:
+        result = reference.apply(node.op, node.type, inputs)
+    except ExecutionError:
+        return None  # It is an error only if the program is run.
+    return writer.constant(result, _name(writer, node))
+
+
+def _is_static(node: Node) -> bool:
+    given = [getattr(node.op, field.name) for field in fields_of(node.op) if field.type == "Size"]
+    return all(isinstance(size, int) for size in (*node.type.shape, *given))
+
+
+def _data(writer: Writer, value: ir.Value) -> Data | None:
+    graph, node = writer.graph, writer.graph.node(value)
+    if graph.is_scalar(value):
+        known = graph.constant(value)
+        return None if known is None else np.asarray(known, graph.type_of(value).dtype.numpy)
+    if node is None or not isinstance(node.op, _IMPLICIT):
+        return writer.data_of(value)
+    if not _is_static(node) or (isinstance(node.op, Iota) and sizes.example(node.type.numel) > GROWTH_LIMIT):
+        return None
+    # Simplifying leaves no broadcast of a broadcast, so this goes at most three deep.
+    inputs = [_data(writer, source) for source in node.inputs]
+    return None if any(data is None for data in inputs) else reference.apply(node.op, node.type, inputs)
+
+
+def _name(writer: Writer, node: Node) -> str | None:
+    """What is made from a weight stays outside the IR, and what is not stays inside."""
+    for value in node.inputs:
+        source = writer.graph.node(value)
+        if source and isinstance(source.op, Broadcast):
+            source = writer.graph.node(source.inputs[0])
+        if source and isinstance(source.op, Weight):
+            return writer.weights.unused_name(source.op.key.partition("#")[0] + "#folded")
+    return None

@@ -1,0 +1,206 @@
+"""Decides which ops share a kernel.
+
+It walks the function backwards, so on reaching an op it knows every kernel that reads it and at which
+indices. The op then joins those kernels, or is stored and starts a kernel of its own.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from devir.dialect import sizes
+from devir.dialect.diagnostics import CompileError
+from devir.dialect.graph import Graph, Node
+from devir.dialect.mlir import ir
+from devir.dialect.op import OPS, Composite
+from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
+from devir.dialect.ops.indexing import CheckedIndex, Gather
+from devir.dialect.ops.pointwise import Pointwise
+from devir.dialect.ops.reductions import Reduction
+from devir.dialect.ops.views import Concat, View
+from devir.dialect.sizes import Counter
+from devir.lowering.backend import backend_of
+from devir.lowering.kernel.access import Access, Lookup, counting, loops_of, reads
+from devir.lowering.kernel.nest import cost_of
+from devir.lowering.kernel.region import carries_over
+
+# These need no kernel.
+STANDALONE = (Constant, Weight, Copy)
+_FREE = (View, Full, Iota)
+_BY_ELEMENT = (*_FREE, Pointwise, CheckedIndex, Gather, Concat)
+
+# The most elements that one step of a kernel computes. It bounds the time to compile a kernel.
+MAX_ACCESSES = 200
+# The most work that a step may repeat to save a round trip through memory.
+MAX_REPEATED_COST = 8
+# Fewer rows than this cannot keep the threads busy, if there are more elements than the other.
+FEW_ROWS, MANY_ELEMENTS = 4, 1 << 16
+
+
+def is_anchor(node: Node) -> bool:
+    """Whether the op, like a matmul, brings loops of its own and needs its inputs in memory."""
+    return not isinstance(node.op, (*STANDALONE, *_BY_ELEMENT, Reduction))
+
+
+@dataclass(eq=False)
+class _Group:
+    loops: list[Counter]
+    members: list[Node] = field(default_factory=list)
+    accesses: int = 0
+    repeated_cost: int = 0
+    has_anchor: bool = False
+    reductions: int = 0
+    rows: frozenset[Counter] = frozenset()
+
+
+@dataclass
+class _Reads:
+    """How a group reads a value. An access maps to whether the group's result is one to one with it."""
+
+    accesses: dict[Access, bool] = field(default_factory=dict)
+    by_anchor: bool = False
+
+
+def group_nodes(graph: Graph) -> list[list[Node]]:
+    """The ops of each kernel in order, its result last. A view or fill may be in several."""
+    return _Grouping(graph).run()
+
+
+class _Grouping:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes = graph.nodes()
+        self.readers: dict[ir.Value, dict[_Group, _Reads]] = defaultdict(lambda: defaultdict(_Reads))
+        self.stored = {
+            value
+            for value in (node.result for node in self.nodes)
+            if any(
+                OPS.get(use.owner.operation.name, Copy) is Copy or not self._is_top_level(use.owner)
+                for use in value.uses
+            )
+        }
+        self.epilogues = self._find_epilogues()
+
+    def _is_top_level(self, operation: ir.OpView) -> bool:
+        return operation.operation.parent == self.graph.function.operation
+
+    def _find_epilogues(self) -> set[ir.Value]:
+        """The values that an anchor's kernel could compute at no extra cost in memory traffic."""
+        found: set[ir.Value] = set()
+        for node in self.nodes:
+            if is_anchor(node):
+                follows = backend_of(node).takes_epilogue(node)
+            else:
+                sources = [v for v in node.inputs if v in found and len({use.owner for use in v.uses}) == 1]
+                follows = any(carries_over(self.graph, node, value) for value in sources)
+            if follows:
+                found.add(node.result)
+        return found
+
+    def run(self) -> list[list[Node]]:
+        groups = []
+        for node in reversed(self.nodes):
+            readers = self.readers.pop(node.result, {})
+            if isinstance(node.op, STANDALONE):
+                continue
+            self._check_ready(node)
+            joined = self._groups_to_join(node, readers)
+            for group in joined:
+                self._join(node, group, readers[group])
+            if node.result in self.stored or len(joined) < len(readers):
+                index = counting("i", node.type.shape)
+                groups.append(_Group(loops_of(index)))
+                self._join(node, groups[-1], _Reads({Access(node.result, index): True}))
+        return [group.members[::-1] for group in reversed(groups)]
+
+    def _check_ready(self, node: Node) -> None:
+        backend = backend_of(node)
+        if isinstance(node.op, Composite) and not backend.keeps(self.graph, node):
+            raise CompileError.at(
+                node.location, f"'devir.{node.op.name}' op has no kernel; run --decompose first"
+            )
+        for value in node.inputs:
+            if self.graph.is_scalar(value) and not isinstance(node.op, Full):
+                remedy = "run --replace-mul-tensor-with-mul-and-full first"
+            elif not self.graph.is_scalar(value) and self.graph.type_of(value).device != node.type.device:
+                remedy = "run --insert-device-copies first"
+            else:
+                continue
+            raise CompileError.at(
+                node.location, f"'devir.{node.op.name}' op cannot read one of its inputs; {remedy}"
+            )
+
+    def _groups_to_join(self, node: Node, readers: dict[_Group, _Reads]) -> list[_Group]:
+        must = [group for group, how in readers.items() if how.by_anchor and isinstance(node.op, View)]
+        if node.result in self.stored:
+            return must
+        able = [
+            g
+            for g, how in readers.items()
+            if not how.by_anchor and g.accesses + len(how.accesses) <= MAX_ACCESSES
+        ]
+        if isinstance(node.op, _FREE):
+            return must + able if len(must) + len(able) == len(readers) else must
+        return able if len(readers) == len(able) == 1 and self._suits(node, able[0], readers[able[0]]) else []
+
+    def _suits(self, node: Node, group: _Group, how: _Reads) -> bool:
+        could_be_epilogue = list(how.accesses.values()) == [True] and not (
+            group.has_anchor or group.reductions
+        )
+        if is_anchor(node):
+            return could_be_epilogue and backend_of(node).takes_epilogue(node)
+        if isinstance(node.op, Reduction):
+            return self._suits_reduction(node, group, list(how.accesses))
+        if node.result in self.epilogues and not could_be_epilogue:
+            return False
+        # Each sweep over a row may compute an element anew, which is cheaper than storing it.
+        repeats = sum(self._repeats(node, group, access) for access in how.accesses)
+        repeats = max(repeats, len(how.accesses) - 1 - group.reductions)
+        if group.repeated_cost + repeats * cost_of(node.op) > MAX_REPEATED_COST:
+            return False
+        group.repeated_cost += repeats * cost_of(node.op)
+        return True
+
+    def _repeats(self, node: Node, group: _Group, access: Access) -> bool:
+        """Whether the kernel would compute more elements than the op has."""
+        used = access.counters()
+        # What does not change in the innermost loops is computed outside them.
+        depth = max((at + 1 for at, counter in enumerate(group.loops) if counter in used), default=0)
+        loops = used | (group.rows if used - set(group.loops) else set(group.loops[:depth]))
+        computed = sizes.example(sizes.product(counter.extent for counter in loops))
+        return not access.guards and computed > sizes.example(node.type.numel)
+
+    def _suits_reduction(self, node: Node, group: _Group, accesses: list[Access]) -> bool:
+        if group.has_anchor or len(accesses) != 1 or accesses[0].guards:
+            return False
+        rows = accesses[0].counters()
+        looks_up = any(isinstance(leaf, Lookup) for at in accesses[0].index for leaf in sizes.leaves(at))
+        if looks_up or not rows <= set(group.loops) or (group.reductions and rows != group.rows):
+            return False
+        count = sizes.example(sizes.product(counter.extent for counter in rows))
+        elements = sizes.example(sizes.product(counter.extent for counter in group.loops))
+        return count <= sizes.example(node.type.numel) and (count >= FEW_ROWS or elements <= MANY_ELEMENTS)
+
+    def _join(self, node: Node, group: _Group, how: _Reads) -> None:
+        group.members.append(node)
+        group.accesses += len(how.accesses)
+        if is_anchor(node):
+            group.has_anchor = True
+            for position, value in enumerate(node.inputs):
+                if backend_of(node).reads_in_place(self.graph, node, position):
+                    self.readers[value][group].by_anchor = True
+                else:
+                    self.stored.add(value)
+            return
+        if how.by_anchor:
+            self.readers[node.inputs[0]][group].by_anchor = True
+        if isinstance(node.op, Reduction):
+            group.reductions += 1
+            group.rows = next(iter(how.accesses)).counters()
+        for access, one_to_one in how.accesses.items():
+            for read in reads(self.graph, node, access):
+                found = self.readers[read.value][group].accesses
+                found[read] = found.get(read, False) or (
+                    one_to_one and carries_over(self.graph, node, read.value)
+                )

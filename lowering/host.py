@@ -1,0 +1,104 @@
+"""Writes the host function: the buffers, copies and launches that the runtime executes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from devir.dialect.diagnostics import describe
+from devir.dialect.graph import Graph
+from devir.dialect.mlir import func, ir
+from devir.dialect.module import Module
+from devir.dialect.ops.creation import Full
+from devir.dialect.ops.pointwise import Cast
+from devir.dialect.ops.views import View
+from devir.dialect.sizes import Size
+from devir.dialect.types import DYNAMIC, device_attribute
+from devir.dialect.writer import Writer
+from devir.lowering.kernel.nest import cost_of
+from devir.lowering.kernel.region import Region
+from devir.runtime.device import Device
+from devir.runtime.dtypes import DType
+
+# The unit attribute of a function that is in host form.
+LOWERED = "devir.lowered"
+
+
+def is_lowered(function: func.FuncOp) -> bool:
+    return LOWERED in function.attributes
+
+
+def buffer_type(device: Device) -> ir.Type:
+    return ir.MemRefType.get([DYNAMIC], ir.IntegerType.get_signless(8), memory_space=device_attribute(device))
+
+
+def find_kernels(module: Module, device_type: str) -> ir.Operation | None:
+    """The nested module that holds a device type's kernels."""
+    symbols, name = ir.SymbolTable(module.mlir.operation), f"{device_type}_kernels"
+    return symbols[name].operation if name in symbols else None
+
+
+def kernel_name(region: Region, kernels: ir.Operation) -> str:
+    """After its most telling ops, for profiles."""
+    telling = [node.op for node in region.nodes if not isinstance(node.op, View | Full | Cast)] or [
+        region.root.op
+    ]
+    chosen = sorted(telling, key=lambda op: (hasattr(op, "element"), -cost_of(op)))
+    names = list(dict.fromkeys(op.name.removeprefix("packed_") for op in chosen))[:3]
+    return f"k{len(kernels.regions[0].blocks[0].operations)}_{'_'.join(names)}"
+
+
+class HostWriter(Writer):
+    def __init__(self, graph: Graph, module: Module) -> None:
+        super().__init__(graph, module.weights)
+        self.module = module
+        # The buffer that holds each tensor.
+        self.buffers: dict[ir.Value, ir.Value] = {}
+
+    def kernels(self, device_type: str, kind: str = "builtin.module") -> ir.Operation:
+        found = find_kernels(self.module, device_type)
+        if found is None:
+            name = {"sym_name": ir.StringAttr.get(f"{device_type}_kernels")}
+            found = ir.Operation.create(
+                kind, attributes=name, regions=1, ip=ir.InsertionPoint(self.module.mlir.body)
+            )
+            found.regions[0].blocks.append()
+        return found.operation
+
+    def buffer(self, name: str, device: Device, *operands: ir.Value, **attributes: Any) -> ir.Value:
+        """Add the op `devir_host.<name>`, whose result is a buffer."""
+        return self.create(f"devir_host.{name}", [buffer_type(device)], operands, **attributes).result
+
+    def allocate(self, nbytes: Size, device: Device) -> ir.Value:
+        return self.buffer("alloc", device, self.index(nbytes))
+
+    def launch(
+        self,
+        op_name: str,
+        kernel: str,
+        counts: Sequence[Size],
+        region: Region,
+        output: ir.Value,
+        faults: Sequence[tuple[int, str]],
+    ) -> ir.Operation:
+        """`counts` are the op's leading operands, and the region's parameters follow."""
+        buffers = [output, *(self.buffers[value] for value in region.buffers)]
+        integers, floats = [self.index(symbol.expr) for symbol in region.symbols], []
+        for value in region.scalars:
+            dtype = self.graph.type_of(value).dtype
+            if dtype.is_float:
+                floats.append(value)
+            else:
+                cast = "arith.index_castui" if dtype is DType.bool else "arith.index_cast"
+                integers.append(self.create(cast, [ir.IndexType.get()], [value]).result)
+        failing = [(region.nodes[position], message) for position, message in faults]
+        messages = [f"{describe(node.location)}: 'devir.{node.op.name}' op: {text}" for node, text in failing]
+        segments = [1] * len(counts) + [len(buffers), len(integers), len(floats)]
+        return self.create(
+            op_name,
+            [],
+            [*map(self.index, counts), *buffers, *integers, *floats],
+            kernel=ir.StringAttr.get(kernel),
+            faults=ir.ArrayAttr.get([ir.StringAttr.get(message) for message in messages]),
+            operandSegmentSizes=ir.DenseI32ArrayAttr.get(segments),
+        )

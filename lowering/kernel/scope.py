@@ -1,0 +1,200 @@
+"""Computes the elements of a region's values at one point of a loop nest."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import operator
+from collections import ChainMap
+from collections.abc import Mapping
+from typing import Any
+
+from devir.dialect import sizes
+from devir.dialect.graph import Node
+from devir.dialect.mlir import ir
+from devir.dialect.ops.creation import Full, Iota
+from devir.dialect.ops.indexing import OUT_OF_RANGE, CheckedIndex, Gather
+from devir.dialect.ops.pointwise import Pointwise
+from devir.dialect.ops.views import Concat, View
+from devir.dialect.sizes import Atom, Call, Counter, Size
+from devir.lowering.kernel.access import Access, Lookup, counters_in, reads
+from devir.lowering.kernel.code import Buffer, Code, Parameter
+from devir.lowering.kernel.lanes import Lanes
+from devir.lowering.kernel.pointers import Pointer
+from devir.lowering.kernel.region import Region
+from devir.runtime.dtypes import DType
+
+
+def parameters_of(region: Region) -> list[Parameter]:
+    """The fault word, the result and the region's own parameters. Integers and bools come as int64."""
+    dtypes = [region.graph.type_of(value).dtype for value in (region.root.result, *region.buffers)]
+    scalars = [region.graph.type_of(value).dtype for value in region.scalars]
+    integers = len(region.symbols) + sum(not dtype.is_float for dtype in scalars)
+    floats = [dtype for dtype in scalars if dtype.is_float]
+    return [Buffer(DType.int64), *map(Buffer, dtypes), *[DType.int64] * integers, *floats]
+
+
+class Scope:
+    """The values of the counters, and the elements that are already computed.
+
+    Inside a vector loop, `lane` is the counter that runs along the vector. It is bound to the first lane's
+    position, and `mask` hides the lanes past its end.
+    """
+
+    def __init__(self, region: Region, code: Code, arguments: list[Any]) -> None:
+        """`arguments` are as `parameters_of` lists them."""
+        self.region, self.graph, self.code = region, region.graph, code
+        self.fault_word, self.output, *rest = arguments
+        given = iter(rest)
+        self.inputs: dict[ir.Value, Any] = {value: next(given) for value in region.buffers}
+        self.bound: ChainMap[Atom, Lanes] = ChainMap({symbol: next(given) for symbol in region.symbols})
+        self.inputs |= {value: next(given).cast(self.graph.type_of(value).dtype) for value in region.scalars}
+        # Each way that the kernel can fail: the position of the op in the region, and a message.
+        self.faults: list[tuple[int, str]] = []
+        self.lane: Counter | None = None
+        self.width = 1
+        self.mask: Lanes | None = None
+        self.known: ChainMap[Access, Lanes] = ChainMap()
+        # Values that the caller computes, whichever element is asked for.
+        self.supplied: dict[ir.Value, Lanes] = {}
+        self._integers: ChainMap[tuple[Size, bool], Lanes] = ChainMap()
+
+    def inner(self, bindings: Mapping[Counter, Lanes]) -> Scope:
+        """The scope of a loop's or a branch's body."""
+        child = copy.copy(self)
+        child.bound = self.bound.new_child(dict(bindings.items()))
+        child.known, child._integers = self.known.new_child(), self._integers.new_child()
+        return child
+
+    def along(self, lane: Counter, first: Lanes, width: int, mask: Lanes | None = None) -> Scope:
+        child = self.inner({lane: first})
+        child.lane, child.width, child.mask = lane, width, mask
+        return child
+
+    def integer(self, size: Size, each_lane: bool = False) -> Lanes:
+        """`size` for the first lane, or for each."""
+        if (size, each_lane) not in self._integers:
+            terms = []
+            for monomial, factor in sizes.ordered_terms(size):
+                parts = [self._atom(atom, each_lane) for atom in monomial]
+                parts += [self.code.integer(factor)] if factor != 1 or not parts else []
+                terms.append(functools.reduce(operator.mul, sorted(parts, key=lambda part: part.width)))
+            terms.sort(key=lambda term: term.width)
+            total = functools.reduce(operator.add, terms) if terms else self.code.integer(0)
+            self._integers[size, each_lane] = total
+        return self._integers[size, each_lane]
+
+    def _atom(self, atom: Atom, each_lane: bool) -> Lanes:
+        if isinstance(atom, Lookup):
+            index = self.known[atom.source].cast(DType.int64)
+            return self._in_range(index, atom.extent).where(index, 0)
+        if not isinstance(atom, Call):
+            first = self.bound[atom]
+            return first + self.code.lane_numbers(self.width) if each_lane and atom == self.lane else first
+        left, right = self.integer(atom.left, each_lane), self.integer(atom.right, each_lane)
+        if atom.function != "floordiv":
+            return left.least(right) if atom.function == "min" else left.greatest(right)
+        right = right if sizes.at_most(1, atom.right) else right.greatest(1)
+        if sizes.at_most(0, atom.left):
+            return left // right
+        sign = left >> 63
+        return ((left ^ sign) // right) ^ sign
+
+    def _in_range(self, index: Lanes, extent: Size) -> Lanes:
+        return (index >= 0) & (index < self.integer(extent))
+
+    def active(self, access: Access, varying: bool) -> Lanes | None:
+        """Where `access` exists, or None for everywhere. `varying` is whether its lanes differ."""
+        conditions = [self.integer(guard, each_lane=True) >= 0 for guard in access.guards]
+        conditions += [self.mask] if self.mask and (varying or any(c.width > 1 for c in conditions)) else []
+        if not conditions:
+            return None
+        active = functools.reduce(operator.and_, conditions)
+        return active if varying else active.any()
+
+    def locate(self, base: Pointer, access: Access) -> tuple[Pointer, int]:
+        """The address of `access` in the dense buffer at `base`, and how many elements it covers."""
+        offset = access.offset(self.graph)
+        if self.lane not in counters_in([offset]):
+            return base + self.integer(offset), 1
+        assert self.lane is not None
+        if stride_of(offset, self.lane) == 1:
+            return base + self.integer(offset), self.width
+        return base + self.integer(offset, each_lane=True), self.width
+
+    def load(self, base: Pointer, access: Access) -> Lanes:
+        pointer, width = self.locate(base, access)
+        return pointer.load(width, self.active(access, width > 1))
+
+    def store(self, access: Access, value: Lanes) -> None:
+        """Write to the kernel's result."""
+        pointer, width = self.locate(self.output, access)
+        pointer.store(value.spread(width), self.active(access, width > 1))
+
+    def element(self, access: Access) -> Lanes:
+        """Any reduction that it needs must be in `known`."""
+        for needed in self.region.walk(access, lambda at: at in self.known or at.value in self.supplied):
+            if needed not in self.known:
+                self.known[needed] = self.supplied.get(needed.value) or self._compute(needed)
+        return self.known[access]
+
+    def _compute(self, access: Access) -> Lanes:
+        node = self.region.member(access.value)
+        if access.is_void:
+            return self.code.constant(0, self.graph.type_of(access.value).dtype)
+        if node is None:
+            return self.load(self.inputs[access.value], access)
+        op, dtype = node.op, node.type.dtype
+        needs = reads(self.graph, node, access)
+        inputs = [self.known[needed] for needed in needs]
+        self.code.fault = functools.partial(self._fault, node, access)
+        if isinstance(op, Pointwise):
+            steps = op.conversions([self.graph.type_of(value) for value in node.inputs], dtype)
+            converted = (functools.reduce(Lanes.cast, each, x) for x, each in zip(inputs, steps, strict=True))
+            return op.element(*converted).cast(dtype)
+        if isinstance(op, View):
+            return inputs[0]
+        if isinstance(op, Concat):
+            boundary = self.graph.type_of(node.inputs[0]).shape[op.dim]
+            if needs[0].is_void or needs[1].is_void:
+                return inputs[needs[0].is_void]
+            return (self.integer(access.index[op.dim] - boundary, each_lane=True) < 0).where(*inputs)
+        if isinstance(op, Gather):
+            extent = self.graph.type_of(node.inputs[0]).shape[op.dim]
+            self.code.fault(~self._in_range(inputs[0].cast(DType.int64), extent), OUT_OF_RANGE)
+            return inputs[1]
+        if isinstance(op, CheckedIndex):
+            index = inputs[0].cast(DType.int64)
+            index = (index < 0).where(index + self.integer(op.size), index) if op.wrap else index
+            self.code.fault(~self._in_range(index, op.size), OUT_OF_RANGE)
+            return index
+        if isinstance(op, Iota):
+            return self.integer(access.index[op.dim], each_lane=True).cast(dtype)
+        assert isinstance(op, Full), op
+        return self._scalar(node.inputs[0], dtype)
+
+    def _scalar(self, value: ir.Value, dtype: DType) -> Lanes:
+        if (known := self.graph.constant(value)) is not None:
+            return self.code.constant(known, dtype)
+        return (self.inputs.get(value) or self.integer(self.graph.size_of(value))).cast(dtype)
+
+    def _fault(self, node: Node, access: Access, failed: Lanes, message: str) -> None:
+        fault = self.region.nodes.index(node), message
+        if fault not in self.faults:
+            self.faults.append(fault)
+        active = self.active(access, varying=True)
+        with self.code.when((failed & active if active else failed).any()):
+            self.fault_word.store(self.faults.index(fault) + 1)
+
+
+def stride_of(offset: Size, counter: Counter) -> Size | None:
+    """How far `offset` moves with each step of `counter`, or None if that varies."""
+    looked_up = (leaf.expr for leaf in sizes.leaves(offset) if isinstance(leaf, Lookup))
+    return None if counter in counters_in(looked_up) else sizes.coefficient(offset, counter)
+
+
+def known_stride(offset: Size, counter: Counter) -> Size:
+    """For an input that fusion left in place because its stride is constant."""
+    stride = stride_of(offset, counter)
+    assert stride is not None, offset
+    return stride

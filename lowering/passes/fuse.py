@@ -1,0 +1,60 @@
+from __future__ import annotations
+
+from devir.dialect.graph import Graph, Node
+from devir.dialect.mlir import func, ir
+from devir.dialect.module import Module
+from devir.dialect.ops.views import Reshape
+from devir.dialect.writer import Writer
+from devir.lowering.base import Pass
+from devir.lowering.grouping import STANDALONE, group_nodes
+from devir.lowering.passes.resolve_sizes import detach_sizes
+
+
+class Fuse(Pass, name="fuse"):
+    """Wraps ops in `devir.fused` regions, each of which becomes one kernel with one result.
+
+    Views and fills join every kernel that reads them. A pointwise op joins its one consumer unless that
+    would repeat much work, a reduction joins the consumer of its rows, and a matmul takes the pointwise
+    ops after it as its epilogue.
+    """
+
+    def run_on(self, function: func.FuncOp, module: Module) -> None:
+        writer = Writer(Graph(function), module.weights)
+        detach_sizes(writer)
+        _give_results_their_own_memory(writer)
+        writer.finish()
+        graph = Graph(function)
+        regions = [(members[-1], _wrap(members)) for members in group_nodes(graph)]
+        for root, fused in regions:
+            root.result.replace_all_uses_with(fused.result)
+        Writer(graph, module.weights).finish()
+
+
+def _give_results_their_own_memory(writer: Writer) -> None:
+    graph, terminator = writer.graph, writer.graph.block.operations[-1]
+    returned: set[ir.Value] = set()
+    for position, value in enumerate(graph.returned()):
+        node = graph.node(value)
+        is_stored = isinstance(value, ir.BlockArgument) or (
+            node is not None and not node.inputs and isinstance(node.op, STANDALONE)
+        )
+        if not graph.is_scalar(value) and (is_stored or value in returned):
+            x = writer.wrap(value)
+            writer.position, writer.location, writer.device = terminator, terminator.location, x.device
+            terminator.operands[position] = writer.emit(Reshape(x.shape), x).value
+        returned.add(value)
+
+
+def _wrap(members: list[Node]) -> ir.Operation:
+    root = members[-1]
+    with root.location, ir.InsertionPoint(root.operation):
+        fused = ir.Operation.create("devir.fused", [root.result.type], regions=1)
+        copies: dict[ir.Value, ir.Value] = {}
+        with ir.InsertionPoint(fused.regions[0].blocks.append()):
+            for node in members:
+                clone = node.operation.clone()
+                for position, value in enumerate(node.inputs):
+                    clone.operands[position] = copies.get(value, value)
+                copies[node.result] = clone.result
+            ir.Operation.create("devir.yield", [], [copies[root.result]])
+    return fused

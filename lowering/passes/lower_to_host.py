@@ -1,0 +1,131 @@
+from __future__ import annotations
+
+import math
+
+from devir.dialect import sizes
+from devir.dialect.diagnostics import CompileError
+from devir.dialect.graph import Graph
+from devir.dialect.mlir import func, ir
+from devir.dialect.module import Module
+from devir.dialect.op import OPS
+from devir.dialect.ops.creation import Constant, Copy, Weight
+from devir.dialect.reference import scalar_operation
+from devir.dialect.sizes import Symbol
+from devir.dialect.types import is_tensor
+from devir.lowering.backend import Launcher, backend_of
+from devir.lowering.base import Pass
+from devir.lowering.host import LOWERED, HostWriter, is_lowered
+from devir.lowering.kernel.region import Region
+from devir.lowering.passes.resolve_sizes import add_checks, detach_sizes
+from devir.runtime.device import Device, DeviceType
+
+
+class LowerToHost(Pass, name="lower-to-host"):
+    """Makes a kernel of each distinct fused region, and the function a host function that launches them.
+
+    The host function checks the arguments' sizes, and then allocates, copies and launches.
+    """
+
+    def run_on(self, function: func.FuncOp, module: Module) -> None:
+        if is_lowered(function):
+            return
+        host = HostWriter(Graph(function), module)
+        first = function.entry_block.operations[0].operation
+        add_checks(host)
+        detach_sizes(host)
+        operations = [operation.operation for operation in function.entry_block]
+        host.position, host.location = first, function.location
+        _check_arguments(host)
+        launchers: dict[DeviceType, Launcher] = {}
+        for argument in filter(is_tensor, function.arguments):
+            host.buffers[argument] = host.buffer("import", _device(host, argument), argument)
+        for operation in operations:
+            host.position, host.location = operation, operation.location
+            if operation.name == "devir.fused":
+                _lower_kernel(host, Region(host.graph, operation), launchers)
+            elif operation.name in OPS:
+                _lower_standalone(host, operation)
+            elif operation.name == "func.return":
+                _export_results(host, operation)
+            elif operation.name not in ("devir.dim", "tensor.dim", "devir.check"):
+                scalar_operation(operation)
+        function.attributes[LOWERED] = ir.UnitAttr.get()
+        host.finish()
+
+
+def _device(host: HostWriter, value: ir.Value) -> Device:
+    device = host.graph.type_of(value).device
+    if device is None or device.index is None:
+        remedy = "run --resolve-default-device and --assign-devices first"
+        raise CompileError.at(host.location, f"a tensor has no definite device; {remedy}")
+    return device
+
+
+def _check_arguments(host: HostWriter) -> None:
+    signature, arguments = host.graph.signature, host.graph.function.arguments
+    origins = signature.origins()
+
+    def quoted(position: int) -> str:
+        return repr(signature.names[position].replace("{}", "{ }"))
+
+    for position, (argument, tensor) in enumerate(zip(arguments, signature.types, strict=True)):
+        for dim, size in enumerate(tensor.shape):
+            if not argument.type.is_dynamic_dim(dim):
+                continue
+            given, symbol = host.dim(argument, dim), sizes.as_atom(size)
+            opening = f"argument {quoted(position)} has size {{}} in dimension {dim}, but"
+            if isinstance(symbol, Symbol) and origins[symbol] == (position, dim):
+                if symbol.low > 0:
+                    least = host.index(int(symbol.low))
+                    host.check(
+                        "sge", given, least, f"{opening} {symbol} must be at least {symbol.low}", [given]
+                    )
+                if symbol.high < math.inf:
+                    most = host.index(int(symbol.high))
+                    host.check(
+                        "sle", given, most, f"{opening} {symbol} must be at most {symbol.high}", [given]
+                    )
+            else:
+                used = [origin for name, origin in origins.items() if name in sizes.leaves(size)]
+                why = " and ".join(f"dimension {dim} of {quoted(position)}" for position, dim in used)
+                message = f"{opening} {{}} is expected" + (f", to fit {why}" if why else "")
+                host.check("eq", given, host.index(size), message, [given, host.index(size)])
+
+
+def _lower_kernel(host: HostWriter, region: Region, launchers: dict[DeviceType, Launcher]) -> None:
+    result, device = region.fused.result, _device(host, region.fused.result)
+    host.buffers[result] = host.allocate(region.root.type.nbytes, device)
+    if device.type not in launchers:
+        launchers[device.type] = backend_of(region.root).launcher(host)
+    if region.root.type.numel != 0:
+        launchers[device.type].launch(region, host.buffers[result])
+
+
+def _lower_standalone(host: HostWriter, operation: ir.Operation) -> None:
+    node, device = host.graph.node(operation.result), _device(host, operation.result)
+    assert node is not None
+    if isinstance(node.op, Constant):
+        buffer = host.buffer("constant", device, value=operation.attributes["value"])
+    elif isinstance(node.op, Weight):
+        described = {"key": operation.attributes["key"], "type": ir.TypeAttr.get(operation.result.type)}
+        buffer = host.buffer("weight", device, **described)
+    elif isinstance(node.op, Copy):
+        buffer = host.allocate(node.type.nbytes, device)
+        operands = [host.buffers[node.inputs[0]], buffer, host.index(node.type.nbytes)]
+        host.create(
+            "devir_host.copy",
+            [],
+            operands,
+            **{name: operation.attributes[name] for name in operation.attributes},
+        )
+    else:
+        raise CompileError.at(node.location, f"'{operation.name}' op is not in a kernel; run --fuse first")
+    host.buffers[node.result] = buffer
+
+
+def _export_results(host: HostWriter, terminator: ir.Operation) -> None:
+    for position, value in enumerate(list(terminator.operands)):
+        if is_tensor(value):
+            shape = [host.index(size) for size in host.graph.type_of(value).shape]
+            exported = host.create("devir_host.export", [value.type], [host.buffers[value], *shape])
+            terminator.operands[position] = exported.result

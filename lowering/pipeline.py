@@ -1,0 +1,41 @@
+"""The passes that `devir.compile` runs, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from devir.dialect.module import Module
+from devir.lowering.base import Pass
+from devir.lowering.host import is_lowered
+from devir.lowering.passes.decompose import Decompose
+from devir.lowering.passes.dedup_constants import DedupConstants
+from devir.lowering.passes.fuse import Fuse
+from devir.lowering.passes.inline_calls import InlineCalls
+from devir.lowering.passes.lower_to_host import LowerToHost
+from devir.lowering.passes.plan_memory import PlanMemory
+from devir.lowering.passes.prepare_layouts import PrepareLayouts
+from devir.lowering.passes.replace_mul_tensor_with_mul_and_full import ReplaceMulTensorWithMulAndFull
+from devir.lowering.passes.resolve_sizes import ResolveSizes
+from devir.lowering.passes.simplify import Simplify
+from devir.lowering.passes.unfuse import Unfuse
+
+
+def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
+    """What is left to do for `module`, which may come from any stage."""
+    if is_lowered(module.entry()):
+        return [PlanMemory()]
+    return [
+        InlineCalls(),
+        Unfuse(),
+        ReplaceMulTensorWithMulAndFull(),
+        ResolveSizes(),
+        DedupConstants(),
+        Simplify(),
+        *placement,
+        Decompose(),
+        PrepareLayouts(),
+        Simplify(),
+        Fuse(),
+        LowerToHost(),
+        PlanMemory(),
+    ]
