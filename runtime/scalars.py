@@ -23,17 +23,23 @@ def _float_divide(a: float, b: float) -> float:
     return a / b if b else a * math.copysign(math.inf, b)
 
 
-def _wrapping(operation: Callable[..., int]) -> Callable[..., int]:
-    return lambda *operands: (operation(*operands) + 2**63) % 2**64 - 2**63
+def _checked(operation: Callable[..., int]) -> Callable[..., int]:
+    def apply(*operands: int) -> int:
+        result = operation(*operands)
+        if not -(2**63) <= result < 2**63:
+            raise ArgumentError(f"a size or scalar, {result}, overflows 64 bits; pass smaller ones")
+        return result
+
+    return apply
 
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    "addi": _wrapping(operator.add),
-    "subi": _wrapping(operator.sub),
-    "muli": _wrapping(operator.mul),
-    "floordivsi": _wrapping(floor_divide),
-    "ceildivsi": _wrapping(lambda a, b: -floor_divide(-a, b)),
-    "divsi": _wrapping(_truncating_divide),
+    "addi": _checked(operator.add),
+    "subi": _checked(operator.sub),
+    "muli": _checked(operator.mul),
+    "floordivsi": _checked(floor_divide),
+    "ceildivsi": _checked(lambda a, b: -floor_divide(-a, b)),
+    "divsi": _checked(_truncating_divide),
     "remsi": lambda a, b: a - b * _truncating_divide(a, b),
     "minsi": min,
     "maxsi": max,

@@ -5,13 +5,14 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from devir.dialect import sizes
+from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.sizes import Size
 from devir.dialect.types import device_of
 from devir.lowering.base import Pass
-from devir.lowering.host import HostWriter
+from devir.lowering.host import HostWriter, is_lowered
 from devir.runtime.device import Device
 from devir.runtime.plan import ALIGNMENT
 
@@ -24,10 +25,24 @@ class PlanMemory(Pass, name="plan-memory"):
     """
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
+        if not is_lowered(function):
+            raise CompileError.at(function.location, "there are no buffers yet; run --lower-to-host first")
+        _hoist_scalars(function.entry_block)
         host = HostWriter(Graph(function), module)
         for device, arena in _assign_slots(host.graph).items():
             _write_arena(host, device, arena.slots)
         host.finish()
+
+
+def _hoist_scalars(block: ir.Block) -> None:
+    """No scalar depends on a tensor's data, and an arena needs every size from the start."""
+    scalars = ("arith.", "devir.dim", "devir.check")
+    first_other = None
+    for operation in list(block):
+        if not operation.operation.name.startswith(scalars):
+            first_other = first_other or operation
+        elif first_other is not None:
+            operation.move_before(first_other)
 
 
 @dataclass(eq=False)
@@ -68,11 +83,8 @@ def _assign_slots(graph: Graph) -> dict[Device, _Arena]:
     for operation in operations:
         if operation.name == "devir_host.alloc" and operation.result not in exported:
             nbytes, device = graph.size_of(operation.operands[0]), device_of(operation.result.type)
-            # A size that is computed on the way cannot be part of an arena that is sized at the start.
-            if device and all(
-                isinstance(graph.opaque.get(leaf), ir.BlockArgument | None) for leaf in sizes.leaves(nbytes)
-            ):
-                live[operation.result] = arenas[device], arenas[device].take(operation.result, nbytes)
+            assert device is not None
+            live[operation.result] = arenas[device], arenas[device].take(operation.result, nbytes)
         for value in operation.operands:
             if value in live and last_use[value] == operation:
                 arena, slot = live.pop(value)
