@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.fx.traceback import preserve_node_meta
 from torch.nn.utils.stateless import _reparametrize_module
@@ -50,6 +52,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise ArgumentError("an ExportedProgram's sizes are settled; give dynamic_shapes to torch.export")
+        _restore_guards(model)
         return Capture(model)
     if not callable(model):
         raise ArgumentError(
@@ -78,6 +81,18 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
             holder, *nesting.unflatten(examples), dynamic_shapes=dynamic_shapes, strict=False
         )
     return Capture(program, signature, devices, tracer)
+
+
+def _restore_guards(program: ExportedProgram) -> None:
+    """A saved program has its assumptions about sizes only as code. Running that states them again."""
+    specs = program.graph_signature.input_specs
+    nodes = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    inputs = [node.meta.get("val") for node, spec in nodes if spec.kind is InputKind.USER_INPUT]
+    fake_mode = detect_fake_mode(inputs)
+    if program._guards_code and fake_mode and fake_mode.shape_env and not fake_mode.shape_env.guards:
+        with exporting():
+            if guards := getattr(program.module(), "_guards_fn", None):
+                guards(*inputs)
 
 
 @contextlib.contextmanager
@@ -128,7 +143,7 @@ class _Holder(torch.nn.Module):
                 tracer.place(tensor, devices[name])
             for at, device in input_devices.items():
                 tracer.place(leaves[at], device)
-            with tracer:
+            with tracer.tracing():
                 result = model(*args, **kwargs)
             for name, tensor in self._state().items():
                 if before.get(name, tensor) is not tensor:

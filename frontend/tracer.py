@@ -6,21 +6,24 @@ Every tensor stays on the CPU. The tracer remembers where eager PyTorch would ha
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.utils._device
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.traceback import annotate
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakIdKeyDictionary
 
 from devir.dialect.diagnostics import Position
-from devir.frontend.notes import Note, caller
-from devir.runtime.device import CPU, Device, DeviceType
+from devir.frontend.notes import Note, caller, refusal
+from devir.runtime.device import CPU, Device
+from devir.runtime.errors import ArgumentError
 
 Tensor: Any = torch.Tensor
 
@@ -50,6 +53,19 @@ class Tracer(TorchFunctionMode):
         # By id, each with the object that keeps the id taken.
         self._answers: dict[int, tuple[torch.device, Device]] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    @contextlib.contextmanager
+    def tracing(self) -> Iterator[None]:
+        # A fake tensor answers `.device` itself, without asking the modes.
+        original: Any = FakeTensor.device
+
+        def device(tensor: FakeTensor) -> torch.device:
+            # The mode is off the stack while PyTorch itself is at work, and in other threads.
+            is_users = self in _get_current_function_mode_stack()
+            return self._answer(self.device_of(tensor)) if is_users else original.fget(tensor)
+
+        with mock.patch.object(FakeTensor, "device", property(device, original.fset)), self:
+            yield
 
     def place(self, tensor: torch.Tensor, device: Device) -> None:
         self._notes[tensor] = Note(None, device)
@@ -160,7 +176,10 @@ class Tracer(TorchFunctionMode):
         """A device argument, and whether the user named it."""
         if id(spec) in self._answers:
             return self._answers[id(spec)][1], False
-        return Device(DeviceType.CUDA, spec) if isinstance(spec, int) else Device.of(spec), True
+        try:
+            return Device.of(f"cuda:{spec}" if isinstance(spec, int) else spec), True
+        except ArgumentError as error:
+            raise refusal(str(error)) from None
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

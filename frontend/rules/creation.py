@@ -73,9 +73,9 @@ def eye(call: Call, *_: Any) -> Array:
 
 @rule("tril")
 def tril(call: Call, x: Array, diagonal: Size) -> Array:
-    return call.writer.where(_above_diagonal(call) <= diagonal, x, call.filled((), 0))
+    return call.writer.where(_above_diagonal(call) <= diagonal, x, call.converted(0))
 
 
 @rule("triu")
 def triu(call: Call, x: Array, diagonal: Size) -> Array:
-    return call.writer.where(_above_diagonal(call) >= diagonal, x, call.filled((), 0))
+    return call.writer.where(_above_diagonal(call) >= diagonal, x, call.converted(0))

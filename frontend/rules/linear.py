@@ -23,7 +23,7 @@ def linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Array:
 @rule("addmm.default", "baddbmm.default", "addmv")
 def addmm(call: Call, bias: Array, a: Array, b: Array, beta: Operand, alpha: Operand) -> Array:
     def scaled(x: Array, factor: Operand) -> Array:
-        return x if is_number(factor, 1) else x * (factor if x.dtype.is_float else call.filled((), factor))
+        return x if is_number(factor, 1) else x * (factor if x.dtype.is_float else call.converted(factor))
 
     product = scaled(a @ b, alpha)
     return (

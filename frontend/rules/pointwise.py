@@ -14,20 +14,21 @@ from devir.dialect.types import ScalarType, promote
 from devir.frontend.rules.registry import RANDOM, Call, Unsupported, is_number, rule
 from devir.runtime.dtypes import DType
 
+# For 16-bit results, eager reads their rank-0 right operand at full precision.
+_SCALING = (pointwise.Mul, pointwise.Div, pointwise.FloorDivide, pointwise.TruncDivide)
+
 
 def _apply(call: Call, op: pointwise.Pointwise, *operands: Operand) -> Array:
-    """`op` as eager runs it: tensors of other dtypes are first cast to the result's, where that matters."""
+    """`op` as eager runs it: operands are first cast to the result's, where that matters."""
     dtype, first = call.dtype, operands[0]
     types = [x.type if isinstance(x, Array) else _scalar_type(x) for x in operands]
     if not any(isinstance(x, Array) for x in operands):
-        return _apply(call, op, call.filled((), first), *operands[1:])
+        return _apply(call, op, call.converted(first), *operands[1:])
     if dtype is dtype.compute and promote(types) is dtype:
         return call.writer.pointwise(op, *operands)
-    cast = [x.cast(dtype) if isinstance(x, Array) else x for x in operands]
-    if isinstance(op, pointwise.Mul | pointwise.Div) and dtype is not dtype.compute and not types[1].rank:
-        # Eager reads a rank-0 factor or divisor at full precision.
-        return call.writer.pointwise(op, cast[0], operands[1]).cast(dtype)
-    return call.writer.pointwise(op, *cast)
+    if isinstance(op, _SCALING) and dtype is not dtype.compute and not types[1].rank:
+        return call.writer.pointwise(op, call.converted(first), operands[1]).cast(dtype)
+    return call.writer.pointwise(op, *map(call.converted, operands))
 
 
 def _scalar_type(number: Operand) -> ScalarType:
@@ -60,10 +61,7 @@ rule("min.other", "clamp_max")(_direct(pointwise.Minimum()))
 def _scaled(op: pointwise.Pointwise, call: Call, a: Operand, b: Operand, alpha: Operand = 1) -> Array:
     if is_number(alpha, 1):
         return _apply(call, op, a, b)
-    a, b, alpha = (
-        call.widened(x) if isinstance(x, Array) else call.writer.full((), x, call.dtype.compute)
-        for x in (a, b, alpha)
-    )
+    a, b, alpha = map(call.widened, (a, b, alpha))
     return call.writer.pointwise(op, a, b * alpha).cast(call.dtype)
 
 
@@ -135,9 +133,7 @@ def clamp(call: Call, x: Array, low: Operand | None, high: Operand | None) -> Ar
     x = x.cast(call.dtype)
     for op, bound in ((pointwise.Maximum(), low), (pointwise.Minimum(), high)):
         if bound is not None:
-            x = call.writer.pointwise(
-                op, x, bound.cast(call.dtype) if isinstance(bound, Array) else call.filled((), bound)
-            )
+            x = call.writer.pointwise(op, x, call.converted(bound))
     return x
 
 
@@ -148,8 +144,7 @@ def sign(call: Call, x: Array) -> Array:
 
 @rule("where")
 def where(call: Call, condition: Array, a: Operand, b: Operand) -> Array:
-    a, b = (x.cast(call.dtype) if isinstance(x, Array) else call.filled((), x) for x in (a, b))
-    return call.writer.where(condition.cast(DType.bool), a, b)
+    return call.writer.where(condition.cast(DType.bool), call.converted(a), call.converted(b))
 
 
 @rule("masked_fill")

@@ -47,9 +47,13 @@ class Call:
     def shape(self) -> Shape:
         return self.result.shape
 
-    def widened(self, x: Array) -> Array:
+    def converted(self, x: Operand) -> Array:
+        """A tensor or a number, as a tensor of the result's dtype."""
+        return x.cast(self.dtype) if isinstance(x, Array) else self.writer.full((), x, self.dtype)
+
+    def widened(self, x: Operand) -> Array:
         """`x` in the result's dtype, and then in the type that is computed in."""
-        return x.cast(self.dtype).cast(self.dtype.compute)
+        return self.converted(x).cast(self.dtype.compute)
 
     def filled(self, shape: Sequence[Size], value: Operand) -> Array:
         """A tensor of the result's dtype, from a number or a rank-0 tensor."""

@@ -30,3 +30,11 @@ def assert_same(got, expected, **tolerances):
 def check(model, *args, **tolerances):
     with torch.no_grad():
         assert_same(imported(model, *args)(*args), model(*args), **tolerances)
+
+
+def operations(module):
+    """The entry function's operations, by name."""
+    found = {}
+    for op in module.entry().entry_block:
+        found.setdefault(op.operation.name, []).append(op.operation)
+    return found
