@@ -143,7 +143,76 @@ class CpuLaunch:
     location: str
 
 
-Step = Allocate | Copy | CpuLaunch
+@dataclass(frozen=True)
+class CudaLaunch:
+    """Runs a kernel on a grid of blocks, unless the grid is empty.
+
+    Every parameter of the kernel has 8 bytes. The first is the address of an int64 fault word in device
+    memory, and `arguments` follow. The first `len(extents)` of those are buffers, of so many bytes each and
+    aligned to 16. The kernel writes the first buffer and only reads the others.
+
+    A kernel that meets bad data stores a fault number, as a CPU kernel does. Later steps still run, so it
+    must stay within its buffers. A kernel without `faults` must leave the word alone.
+    """
+
+    kernel: str
+    device: Device
+    grid: tuple[Slot, Slot, Slot]
+    block: tuple[int, int, int]
+    arguments: tuple[Slot, ...]
+    extents: tuple[Slot, ...]
+    faults: tuple[str, ...]
+    location: str
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Column-major matrices in a buffer of `extent` bytes. The other numbers count elements.
+
+    Row i, column j of matrix n is at `offset + n * stride + j * leading + i`.
+    """
+
+    buffer: Slot
+    extent: Slot
+    dtype: DType
+    offset: Slot
+    leading: Slot
+    stride: Slot
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """cuBLAS's strided-batched `c = op(a) op(b)`, summed in float32, where op(a) is m x k and op(b) k x n.
+
+    `a` and `b` are both float32, float16 or bfloat16, and `c` is the same or float32. With `accumulate` the
+    product is added to `c`. The runtime skips an empty `c`, takes k = 0 as an empty sum, and raises a
+    leading dimension of 0 to 1; cuBLAS's other rules are the compiler's to keep.
+    """
+
+    device: Device
+    m: Slot
+    n: Slot
+    k: Slot
+    batch: Slot
+    a: Matrices
+    b: Matrices
+    c: Matrices
+    transpose_a: bool
+    transpose_b: bool
+    location: str
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class Read:
+    """The one element of the CPU buffer `source`, as an int64 or a float64, for a kernel to take by value."""
+
+    slot: Slot
+    source: Slot
+    dtype: DType
+
+
+Step = Allocate | Copy | CpuLaunch | CudaLaunch | Gemm | Read
 
 
 @dataclass(frozen=True)
@@ -178,9 +247,23 @@ class CpuCode:
 
 
 @dataclass(frozen=True)
+class CudaCode:
+    """`ptx` are modules that together define every kernel. If it is empty, `no_ptx` says why.
+
+    `emulated` are the same kernels as relocatable objects for the host that `Executable.cpu` describes.
+    Only `devir.runtime.cuda.emulator.kernels` knows their form.
+    """
+
+    ptx: tuple[str, ...]
+    no_ptx: str
+    emulated: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
 class Executable:
     """Everything that the compiler hands to the runtime."""
 
     plan: Plan
     cpu: CpuCode
     weights: dict[str, NDArray[Any]] = field(repr=False)
+    cuda: CudaCode | None = None

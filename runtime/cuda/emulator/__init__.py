@@ -1,0 +1,1 @@
+"""Emulated GPUs, which are strict so as to find bugs."""
