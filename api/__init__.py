@@ -18,6 +18,7 @@ from devir.runtime.tensor import tensor
 if TYPE_CHECKING:
     from devir.compiler import compile
     from devir.dialect.builder import Builder
+    from devir.runtime.loading import load
 
 __all__ = [
     "Builder",
@@ -28,13 +29,14 @@ __all__ = [
     "get_default_device_ordinal",
     "get_default_device_type",
     "get_include",
+    "load",
     "set_default_device_ordinal",
     "set_default_device_type",
     "tensor",
 ]
 
-# These import MLIR, which a process that only runs programs never needs.
-_LAZY = {"Builder": "devir.dialect.builder", "compile": "devir.compiler"}
+# These import LLVM, and all but `load` MLIR too, which a process that only runs programs never needs.
+_LAZY = {"Builder": "devir.dialect.builder", "compile": "devir.compiler", "load": "devir.runtime.loading"}
 
 
 def __getattr__(name: str) -> Any:

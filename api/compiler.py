@@ -43,7 +43,7 @@ def compile(
         copies: "insert" repairs a mismatch of devices with a copy, and "error" reports it.
         threads: The most CPU threads that a call uses. The default is the cores that this process may use.
     """
-    threads = thread_count(threads)
+    thread_count(threads)  # A bad value is refused before the long work.
     placement = placement_passes(device, device_map, copies)
     module, convention = _read_ir(model), None
     if module is None:

@@ -5,14 +5,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import secrets
-import shutil
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from typing import BinaryIO, NoReturn
 
 from devir.runtime.errors import ArgumentError, Error
+from devir.runtime.files import replacing
 
 
 class Parser(argparse.ArgumentParser):
@@ -60,23 +59,5 @@ def writing(path: str) -> Iterator[BinaryIO]:
     if path == "-":
         yield sys.stdout.buffer
         return
-    try:
-        if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe cannot be replaced
-            with open(path, "wb") as stream:
-                yield stream
-            return
-        target = os.path.realpath(path)
-        scratch = os.path.join(os.path.dirname(target), f".devir-{secrets.token_hex(8)}")
-        try:
-            with open(scratch, "xb") as stream:
-                yield stream
-            if os.path.exists(target):
-                shutil.copymode(target, scratch)
-            os.replace(scratch, target)
-        finally:
-            if os.path.exists(scratch):
-                os.unlink(scratch)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise ArgumentError(f"cannot write '{path}': {error.strerror or error}") from None
+    with replacing(path) as stream:
+        yield stream

@@ -30,7 +30,12 @@ def tree_of(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     if spec.type is dict:
         return Tree.of(fields)
     unflatten, context = pytree.SUPPORTED_NODES[spec.type].unflatten_fn, spec.context
-    return Tree.custom(spec.type.__name__, fields, lambda items: unflatten(list(items.values()), context))
+    return Tree.custom(
+        spec.type.__name__,
+        fields,
+        lambda items: unflatten(list(items.values()), context),
+        spec.type.__module__,
+    )
 
 
 def _keys(spec: pytree.TreeSpec) -> Sequence[Any]:

@@ -72,8 +72,8 @@ def profile(executor: Executor, values: Sequence[Any]) -> Profile:
 
     plan, words = executor.plan, frame.words
     peak_bytes = dict.fromkeys(["cpu", *map(str, devices(plan))], 0)
-    for device, block in executor.weights.blocks.items():
-        peak_bytes[str(device)] += block.nbytes
+    for device, nbytes in executor.weights.nbytes.items():
+        peak_bytes[str(device)] += nbytes
     for entry in (*plan.bindings, *plan.steps):
         if isinstance(entry, Arena | Allocate):
             peak_bytes[str(entry.device)] += words[entry.nbytes]

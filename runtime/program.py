@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import io
+import os
+from dataclasses import replace
 from typing import Any
 
+from devir.runtime import program_file
 from devir.runtime.convention import CallingConvention
 from devir.runtime.errors import Error
 from devir.runtime.executor import Executor
+from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Executable, Plan
 from devir.runtime.profile import Profile, profile
 from devir.runtime.results import KINDS
@@ -23,6 +28,8 @@ class Program:
         self.plan = executable.plan
         self.convention = convention or CallingConvention.of(self.plan)
         self.threads = thread_count(threads)
+        self._stated_threads = None if threads is None else self.threads
+        self._code = replace(executable, weights={})
         _check_convention(self.convention, self.plan)
         self._executor = Executor(executable, self.threads, self.convention.kind)
         self._idle = self._executor.idle
@@ -48,8 +55,31 @@ class Program:
         """The time, copies and memory of one warm run on these arguments."""
         return profile(self._executor, self.convention.flatten(args, kwargs))
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `devir.load`. If that fails, a file that was at `path` stays as it was."""
+        contents = self._contents()
+        with replacing(path_text(path)) as stream:
+            program_file.write(stream, contents)
+
+    def _contents(self) -> program_file.Contents:
+        self.convention.result.check_savable()
+        weights: Any = self._executor.weights.residents()
+        return program_file.Contents(
+            replace(self._code, weights=weights), self.convention, self._stated_threads
+        )
+
+    def __reduce__(self) -> Any:
+        stream = io.BytesIO()
+        program_file.write(stream, self._contents())
+        return _unpickle, (stream.getvalue(),)
+
     def __repr__(self) -> str:
         return f"<devir.Program {self.plan.name}{self.convention}>"
+
+
+def _unpickle(data: bytes) -> Program:
+    contents = program_file.read(io.BytesIO(data), "<pickled program>")
+    return Program(contents.executable, contents.convention, contents.threads)
 
 
 def _check_convention(convention: CallingConvention, plan: Plan) -> None:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import reprlib
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,8 +18,9 @@ from devir.runtime.errors import ArgumentError
 class Tree:
     """A leaf, which is an argument or result of the plan, a constant, or a container of trees.
 
-    Only `build` is not data. It makes a container from a dict of its children by key. Without it a
-    "namedtuple" is rebuilt as a new class of the same name, and a "dict" as a plain dict.
+    Only `build` is not data. It makes a container from a dict of its children by key. Without it, as in
+    a saved program, the container's class is used if its module is already imported. Failing that, a
+    "namedtuple" is rebuilt as a new class of the same name, and a named "dict" as `Fields`.
     """
 
     kind: Literal["leaf", "constant", "tuple", "list", "dict", "namedtuple"]
@@ -26,6 +29,7 @@ class Tree:
     name: str = ""  # of the container's class
     value: Any = None
     build: Callable[[dict[Any, Any]], Any] | None = field(default=None, compare=False, repr=False)
+    module: str = ""  # that defines the container's class
 
     @staticmethod
     def of(example: Any) -> Tree:
@@ -39,15 +43,28 @@ class Tree:
             return Tree("constant", value=example)
         children = tuple(map(Tree.of, example))
         if hasattr(cls, "_fields"):
-            return Tree("namedtuple", children, cls._fields, cls.__name__, build=lambda fields: cls(**fields))
+            return Tree(
+                "namedtuple",
+                children,
+                cls._fields,
+                cls.__name__,
+                None,
+                lambda fields: cls(**fields),
+                cls.__module__,
+            )
         return Tree("list" if isinstance(example, list) else "tuple", children)
 
     @staticmethod
     def custom(
-        name: str, fields: Mapping[Any, Any], build: Callable[[dict[Any, Any]], Any] | None = None
+        name: str,
+        fields: Mapping[Any, Any],
+        build: Callable[[dict[Any, Any]], Any] | None = None,
+        module: str = "",
     ) -> Tree:
         """A container of the class `name`, such as a ModelOutput. An input is read by key or attribute."""
-        return Tree("dict", tuple(map(Tree.of, fields.values())), tuple(fields), name, build=build)
+        return Tree(
+            "dict", tuple(map(Tree.of, fields.values())), tuple(fields), name, build=build, module=module
+        )
 
     @property
     def leaves(self) -> int:
@@ -90,14 +107,68 @@ class Tree:
         items = [child.unflatten(leaves) for child in self.children]
         if self.build is not None:
             return self.build(dict(zip(self.keys or range(len(items)), items, strict=True)))
-        if self.kind == "dict":
-            return dict(zip(self.keys, items, strict=True))
+        if self.kind in ("list", "tuple"):
+            return items if self.kind == "list" else tuple(items)
+        cls: Any = getattr(sys.modules.get(self.module), "__dict__", {}).get(self.name)
         if self.kind == "namedtuple":
-            return _namedtuple(self.name, self.keys)(*items)
-        return items if self.kind == "list" else tuple(items)
+            is_same = getattr(cls, "_fields", None) == self.keys
+            return (cls if is_same else _namedtuple(self.name, self.keys))(*items)
+        fields = dict(zip(self.keys, items, strict=True))
+        return _rebuilt(cls, fields) if self.name else fields
+
+    def check_savable(self) -> None:
+        """Raise if `unflatten` would give a constant that a file can only describe."""
+        if not _is_plain((self.value, self.keys)):
+            raise ArgumentError(
+                f"cannot save a program whose result holds {reprlib.repr(self.keys or self.value)}; "
+                "return only tensors, numbers, strings and None"
+            )
+        for child in self.children:
+            child.check_savable()
 
 
 LEAF = Tree("leaf")
+
+
+class Fields(dict[Any, Any]):
+    """Stands for a container whose class is not imported. It is read by key, attribute or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"there is no field '{name}'; the fields are {list(self)}")
+        return self[name]
+
+    def __missing__(self, key: Any) -> Any:
+        if not isinstance(key, int):
+            raise KeyError(key)
+        return tuple(self.values())[key]
+
+
+@dataclass(frozen=True, repr=False)
+class Opaque:
+    """A constant argument that a file cannot hold, such as a `torch.dtype`. It is known by its `repr`."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, str) or isinstance(value, float)
+
+
+def _rebuilt(cls: Any, fields: dict[Any, Any]) -> Any:
+    if cls is collections.OrderedDict:
+        return cls(fields)
+    if isinstance(cls, type) and dataclasses.is_dataclass(cls):
+        # Fields that were None are not among the children.
+        absent = {each.name: None for each in dataclasses.fields(cls) if each.init}
+        if fields.keys() <= absent.keys():
+            return cls(**absent | fields)
+    return Fields(fields)
 
 
 @functools.cache
@@ -107,6 +178,8 @@ def _namedtuple(name: str, fields: tuple[str, ...]) -> Any:
 
 def _same_constant(value: Any, constant: Any) -> bool:
     """Stricter than `==`, since 2, 2.0 and True promote differently and -0.0 is not 0.0; NaN is itself."""
+    if isinstance(constant, Opaque):
+        return repr(value) == constant.text
     if isinstance(constant, float):
         return isinstance(value, float) and value.hex() == constant.hex()
     return value is constant or (type(value) is type(constant) and value == constant)
