@@ -9,6 +9,7 @@ import argparse
 import itertools
 import random
 import statistics
+import time
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from devir.dialect.mlir import func
 from devir.dialect.module import Module
 from devir.dialect.reader import parse
 from devir.lowering.base import Pass
-from devir.lowering.manager import Timing, run_passes
+from devir.lowering.manager import run_passes
 from devir.lowering.passes.assign_devices import AssignDevices
 from devir.lowering.passes.elide_device_copies import ElideDeviceCopies
 from devir.lowering.passes.insert_device_copies import InsertDeviceCopies
@@ -112,16 +113,18 @@ def compare_with_brute_force(trials: int = 500, free: int = 8, fixed: int = 12) 
 
 
 def time_growth(largest: int) -> None:
-    print("\nSeconds\n    ops  devices  objective  assign  insert  elide  total")
+    print("\nSeconds of CPU time\n    ops  devices  objective  assign  insert  elide  total")
     run_passes(parse(network(100, TWO, 0.3)), [AssignDevices()])  # imports the solver
     cases = ((TWO, AssignDevices("bytes")), (TWO, AssignDevices("time")), (THREE, AssignDevices("bytes")))
     for ops in (size for size in (1_000, 10_000, 100_000) if size <= largest):
         for devices, assign in cases:
-            timing = Timing()
-            passes = [assign, InsertDeviceCopies(), ElideDeviceCopies()]
-            run_passes(parse(network(ops, devices, 0.02)), passes, [timing])
-            seconds = [*timing.seconds.values(), sum(timing.seconds.values())]
-            print(f"{ops:7}  {len(devices):7}  {assign.objective:>9}", *(f"{part:6.2f}" for part in seconds))
+            module, seconds = parse(network(ops, devices, 0.02)), []
+            for step in assign, InsertDeviceCopies(), ElideDeviceCopies():
+                start = time.process_time()
+                run_passes(module, [step])
+                seconds.append(time.process_time() - start)
+            parts = (f"{part:6.2f}" for part in (*seconds, sum(seconds)))
+            print(f"{ops:7}  {len(devices):7}  {assign.objective:>9}", *parts)
 
 
 if __name__ == "__main__":

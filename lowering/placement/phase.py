@@ -44,10 +44,14 @@ def placement_passes(
         passes.append(PinDevices(pinned, entries, check=copies == "error"))
     elif copies == "error":
         passes.append(VerifyDevices())
-    passes.append(
-        AssignDevices("time", candidates, os.fspath(calibration or "")) if auto else AssignDevices()
-    )
-    return [*passes, InsertDeviceCopies(), ElideDeviceCopies(), VerifyDevices(placed=True)]
+    return [
+        *passes,
+        ElideDeviceCopies(),  # so that a round trip does not draw ops to a device that nothing needs
+        AssignDevices("time", candidates, os.fspath(calibration or "")) if auto else AssignDevices(),
+        InsertDeviceCopies(),
+        ElideDeviceCopies(),
+        VerifyDevices(placed=True),
+    ]
 
 
 def _entries(device_map: Mapping[str, Any] | None) -> dict[str, Device]:

@@ -202,3 +202,10 @@ def test_open_arguments_and_results_take_the_default_device():
     with devir.default_device("cuda:2"):
         module = after(product(8), placement_passes())
     assert placed(module, "matmul") == [("", "cuda:2")] and not copies(module)
+
+
+def test_a_round_trip_draws_no_op_to_its_device():
+    b = Builder()
+    x = b.input("x", (4,))
+    module = b.finish(x.to("cuda").to("cpu"), x.tanh().to("cuda").to("cpu"))
+    assert copies(after(module, placement_passes())) == []
