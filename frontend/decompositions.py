@@ -46,10 +46,10 @@ def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMo
         args, kwargs = nesting.unflatten(
             [next(remaining) if isinstance(x, TRACED) else _on_host(x) for x in leaves]
         )
-        result = definition(*args, **kwargs)
+        result = definition(*(list(x) if isinstance(x, list) else x for x in args), **kwargs)
         if result is NotImplemented:
             raise NotImplementedError("it does not cover these arguments")
-        return result
+        return tuple(result) if isinstance(result, tuple) else result
 
     try:
         with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -58,12 +58,19 @@ def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMo
                 isinstance(node.target, OpOverload) and node.target._schema.is_mutable
                 for node in module.graph.nodes
             ):
-                module = make_fx(torch.func.functionalize(module))(*_fresh(leaves))
+                module = make_fx(torch.func.functionalize(_without_prims(module)))(*_fresh(leaves))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise Unsupported(f"is not supported, and PyTorch's decomposition of it fails ({cause})") from error
     module.graph.eliminate_dead_code()
     return module
+
+
+def _without_prims(module: fx.GraphModule) -> Callable[..., Any]:
+    """Functionalization knows only ATen's views."""
+    for node in module.graph.nodes:
+        node.target = getattr(node.target, "impl_aten", node.target)
+    return fx.Interpreter(module).run
 
 
 def _on_host(leaf: Any) -> Any:

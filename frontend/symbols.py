@@ -158,6 +158,10 @@ class Symbols:
         if high is not None:
             self.require(at_most(value, high), f"argument '{name}' must be at most {high}")
 
+    def free(self) -> set[str]:
+        """The names of the sizes that tracing has not fixed to one value."""
+        return {name for root, name in self._names.items() if not self._shape_env.replace(root).is_number}
+
     def knows(self, expr: Any) -> bool:
         """Whether `expr` follows from the arguments' sizes, rather than from data or strides."""
         return expr.free_symbols <= self._sizes.keys()

@@ -107,13 +107,16 @@ class Translator:
                     failures.append(failure)
         finally:
             self._open.pop()
-        if failures and not (isinstance(failures[0], Lacking) and failures[0].op.namespace == "prims"):
+        if failures and not (isinstance(failures[0], Lacking) and str(failures[0].op).startswith("prims.")):
             raise failures[0]
         raise Unsupported(RANDOM) if torch.Tag.nondeterministic_seeded in op.tags else Lacking(op)
 
     def _trace(self, signature: str, choice: int, definition: Any, examples: Any) -> fx.GraphModule:
         if (signature, choice) not in self._traces:
+            free = self._symbols.free()
             self._traces[signature, choice] = decompositions.trace(definition, examples, self._fake_mode)
+            if fixed := sorted(free - self._symbols.free()):
+                raise Unsupported(f"is supported only for a fixed size of {fixed[0]}; make that size static")
         return self._traces[signature, choice]
 
     def _run(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from devir.dialect import sizes
-from devir.dialect.array import Array
+from devir.dialect.array import Array, Operand
 from devir.dialect.ops.indexing import CheckedIndex
 from devir.dialect.sizes import Size
+from devir.dialect.types import promote
 from devir.frontend.rules.registry import Call, Unsupported, rule
 from devir.runtime.dtypes import DType
 
@@ -73,6 +74,28 @@ def index_put(
     values = values.reshape(values.shape[max(values.rank - after, 0) :]).cast(x.dtype)
     mask = mask.cast(DType.bool).reshape(mask.shape + (1,) * after)
     return call.writer.where(mask, x + values if accumulate else values, x)
+
+
+@rule("searchsorted")
+def searchsorted(
+    call: Call, edges: Array, x: Operand, _int32: bool, right: bool, side: str | None = None, *_: Any
+) -> Array:
+    """Counts the edges before each value, which needs them in no order. NaN comes after every number."""
+    x = (
+        x
+        if isinstance(x, Array)
+        else call.writer.full((), x, DType.float64 if isinstance(x, float) else None)
+    )
+    common = promote([edges.type, x.type])
+    x, edges = x.cast(common).unsqueeze(-1), edges.cast(common)
+    edges = edges.unsqueeze(-2) if edges.rank > 1 else edges
+    is_before = (edges <= x if right or side == "right" else edges < x) | x.ne(x)
+    return is_before.sum(-1).cast(call.dtype)
+
+
+@rule("bucketize")
+def bucketize(call: Call, x: Operand, edges: Array, int32: bool, right: bool) -> Array:
+    return searchsorted(call, edges, x, int32, right)
 
 
 @rule("one_hot")

@@ -31,6 +31,19 @@ def addmm(call: Call, bias: Array, a: Array, b: Array, beta: Operand, alpha: Ope
     )  # At 0, NaNs in `bias` are ignored.
 
 
+@rule("addbmm")
+def addbmm(call: Call, bias: Array, a: Array, b: Array, beta: Operand, alpha: Operand) -> Array:
+    batch, rows, depth = a.shape
+    a, b = a.transpose(0, 1).reshape(rows, batch * depth), b.reshape(batch * depth, b.shape[2])
+    return addmm(call, bias, a, b, beta, alpha)
+
+
+@rule("bilinear")
+def bilinear(call: Call, a: Array, b: Array, weight: Array, bias: Array | None) -> Array:
+    pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).reshape(*a.shape[:-1], a.shape[-1] * b.shape[-1])
+    return linear(call, pairs, weight.reshape(weight.shape[0], pairs.shape[-1]), bias)
+
+
 @rule("scaled_dot_product_attention")
 def attention(
     call: Call,

@@ -137,6 +137,18 @@ def clamp(call: Call, x: Array, low: Operand | None, high: Operand | None) -> Ar
     return x
 
 
+def _ignoring_nan(op: pointwise.Pointwise) -> Callable[..., Array]:
+    def choose(call: Call, a: Array, b: Array) -> Array:
+        a, b = call.converted(a), call.converted(b)
+        return call.writer.where(a.ne(a), b, call.writer.where(b.ne(b), a, call.writer.pointwise(op, a, b)))
+
+    return choose
+
+
+rule("fmax")(_ignoring_nan(pointwise.Maximum()))
+rule("fmin")(_ignoring_nan(pointwise.Minimum()))
+
+
 @rule("sign", "sgn")
 def sign(call: Call, x: Array) -> Array:
     return x if x.dtype is DType.bool else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 from devir.dialect import sizes
@@ -62,6 +63,16 @@ rule("max.dim")(_with_index(Array.amax))
 rule("min.dim")(_with_index(Array.amin))
 rule("argmax")(_index_only(Array.amax))
 rule("argmin")(_index_only(Array.amin))
+
+
+@rule("_cdist_forward")
+def distances(call: Call, a: Array, b: Array, p: float, *_: object) -> Array:
+    gaps = abs(call.widened(a).unsqueeze(-2) - call.widened(b).unsqueeze(-3))
+    if p == 0:
+        return gaps.ne(0).sum(-1).cast(call.dtype)
+    if p == math.inf:
+        return gaps.amax(-1, allow_empty=True).maximum(0).cast(call.dtype)
+    return ((gaps * gaps).sum(-1).sqrt() if p == 2 else (gaps**p).sum(-1) ** (1 / p)).cast(call.dtype)
 
 
 def moments(x: Array, dims: Dims, correction: float = 0) -> tuple[Array, Array]:

@@ -27,6 +27,7 @@ def test_arithmetic():
             [x**exponent for exponent in (0, 1, 2, 3, 0.5, -0.5, -1, -2, 1.7)],
             [n**2, 2**x, n.square(), x.sign(), n.sign(), x.round(decimals=1), x.reciprocal(), n // 2],
             [x.clamp(-1, 1), n.clamp(max=2.5), x.clamp(min=n), torch.max(x, -x), x.relu(), F.silu(x)],
+            [x.fmax(n), x.fmin(x.flip(0)), torch.bucketize(x, torch.tensor([-1.0, 0, 1.5]), right=True)],
             [x.isnan(), x.isinf(), n.isinf(), x > n, n == 7, x.logical_and(n), ~n, n & 5, (n > 0) | (x > 0)],
             [torch.where(n > 0, x, 2), torch.where(n > 0, 1, 2.5), x.masked_fill(n < 0, -math.inf)],
             [x.bool(), n.to(torch.uint8), n.type_as(x), F.gelu(x[:4], approximate="tanh"), n.sqrt()],
@@ -87,6 +88,7 @@ def test_reductions():
                 torch.var_mean(x, (0, 2)),
             ],
             [x.norm(dim=1), x.logsumexp(-1), x.cumsum(1)],
+            [torch.cdist(x, x + 1, p) for p in (0, 1, 2, 2.5, math.inf)],
         ]
 
     check(model, floats(2, 3, 4), INTEGERS, torch.tensor([[1, 3, 3, 1], [0, math.nan, 5, math.nan]]))
@@ -172,7 +174,15 @@ def test_products():
         return [
             [a @ b, a[0] @ v, v @ b, v @ v, F.linear(a, b.T, b[0]), F.linear(v, b.T), torch.outer(v, v)],
             [torch.addmm(b[0], a[0], b, beta=2, alpha=3), torch.addmm(b[0] * math.nan, a[0], b, beta=0)],
-            [torch.einsum("bij,jk->kbi", a, b), torch.baddbmm(a[..., :3], a, a.mT)],
+            [
+                torch.einsum("bij,jk->kbi", a, b),
+                torch.baddbmm(a[..., :3], a, a.mT),
+                torch.addbmm(v[:3], a, a.mT),
+            ],
+            [
+                F.bilinear(a, a[..., :3], a.mT, v[:2]),
+                torch.searchsorted(torch.arange(6).view(2, 3), a[:, 0] * 3),
+            ],
         ]
 
     check(model, floats(2, 3, 4), floats(4, 5), floats(4))
@@ -207,6 +217,7 @@ def test_ops_without_a_rule_are_decomposed():
                 x.lerp(-x, 0.3),
             ],
             [F.mse_loss(x, -x), F.pixel_shuffle(x, 2), F.interpolate(x, scale_factor=2), x.nan_to_num()],
+            [F.logsigmoid(x), x.aminmax(), F.cross_entropy(x[0, :, 0], ROWS.flatten() % 2)],
         ]
 
     check(model, floats(1, 4, 3, 2))

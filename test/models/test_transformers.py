@@ -3,8 +3,9 @@
 import pytest
 import torch
 import transformers
-from frontend.eager import imported
 from torch.export import Dim
+
+from frontend.eager import imported
 
 pytestmark = pytest.mark.models
 
@@ -19,7 +20,9 @@ def tokens(batch, length):
 
 
 def compare(model, example, shapes, calls):
-    program = imported(model, kwargs=example, dynamic_shapes={name: shapes.get(name) for name in example})
+    program = devir.compile(
+        model, kwargs=example, dynamic_shapes={name: shapes.get(name) for name in example}
+    )
     for inputs in calls:
         with torch.no_grad():
             got, expected = program(**inputs), model(**inputs)
