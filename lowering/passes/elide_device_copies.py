@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
+from devir.dialect.traversal import nested_operations
 from devir.lowering.base import Pass
 from devir.lowering.placement import flow
 from devir.lowering.placement.copies import BY_VALUE
@@ -33,7 +34,7 @@ class ElideDeviceCopies(Pass, name="elide-device-copies"):
         Forwarding().apply(function)
         while Narrowing().apply(function):
             Forwarding().apply(function)
-        for operation in flow.operations(function.operation):
+        for operation in nested_operations(function.operation):
             if operation.name != flow.COPY:
                 continue
             if _goes_by_value(operation):

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from devir.dialect.mlir import func, ir, rewrite
 from devir.dialect.module import Module
+from devir.dialect.traversal import nested_operations
 from devir.lowering.base import Pass
 from devir.lowering.placement import flow
 from devir.lowering.placement.copies import make_copy
@@ -23,7 +24,7 @@ class InsertDeviceCopies(Pass, name="insert-device-copies"):
     stable = True
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
-        operations = flow.operations(function.operation)
+        operations = nested_operations(function.operation)
         copies: dict[tuple[ir.Value, ir.Type, ir.Block], ir.Value] = {}
         for copy in operations:
             if copy.name == flow.COPY:

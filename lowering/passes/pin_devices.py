@@ -6,6 +6,7 @@ from dataclasses import field
 from devir.dialect.diagnostics import CompileError, module_path_of
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
+from devir.dialect.traversal import nested_operations
 from devir.lowering.base import Pass
 from devir.lowering.placement import flow
 from devir.lowering.placement.defaults import close_boundaries
@@ -46,4 +47,4 @@ def _paths(function: func.FuncOp) -> list[str]:
     listed = function.attributes.get("devir.modules")
     if isinstance(listed, ir.ArrayAttr):
         return [path.value for path in listed if isinstance(path, ir.StringAttr)]
-    return [module_path_of(operation.location) for operation in flow.operations(function.operation)]
+    return [module_path_of(operation.location) for operation in nested_operations(function.operation)]

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.op import OPS
+from devir.dialect.traversal import nested_operations
 from devir.lowering.placement import flow
 from devir.lowering.placement.copies import make_copy
 from devir.runtime.device import Device
@@ -20,7 +21,7 @@ def resolve_ordinals(module: Module, ordinal: int) -> None:
         bare = device is not None and device.index is None
         return flow.on_device(mlir_type, device.resolved(ordinal)) if device and bare else mlir_type
 
-    for operation in flow.operations(module.mlir.operation):
+    for operation in nested_operations(module.mlir.operation):
         _retype_signature(operation, resolved)
         for value in flow.defined_by(operation):
             _retype(value, resolved)
@@ -37,7 +38,7 @@ def close_boundaries(module: Module, device: Device) -> None:
         return flow.on_device(mlir_type, device) if is_open else mlir_type
 
     returns = []
-    for operation in flow.operations(module.mlir.operation):
+    for operation in nested_operations(module.mlir.operation):
         name = operation.name
         if name == "func.return":
             returns.append(operation)

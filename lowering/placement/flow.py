@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from devir.dialect.diagnostics import Invalid, module_path_of
 from devir.dialect.mlir import func, ir
+from devir.dialect.traversal import blocks_of, nested_operations
 from devir.dialect.types import context_cache, device_of, with_device
 from devir.runtime.device import CPU, Device
 
@@ -35,24 +36,11 @@ def device_in(mlir_type: ir.Type) -> Device | None:
 on_device = context_cache(with_device)
 
 
-def operations(root: ir.Operation) -> list[ir.Operation]:
-    """`root` and all that it holds, in program order."""
-    found: list[ir.Operation] = []
-
-    def visit(operation: ir.Operation) -> ir.WalkResult:
-        found.append(operation)
-        return ir.WalkResult.ADVANCE
-
-    root.walk(visit, ir.WalkOrder.PRE_ORDER)
-    return found
-
-
 def defined_by(operation: ir.Operation) -> Iterator[ir.Value]:
     """Its results, and the arguments of its blocks."""
     yield from operation.results
-    for region in operation.regions:
-        for block in region:
-            yield from block.arguments
+    for block in blocks_of(operation):
+        yield from block.arguments
 
 
 def producer(value: ir.Value) -> ir.Operation | None:
@@ -105,7 +93,7 @@ class Site:
 def sites_of(function: func.FuncOp) -> list[Site]:
     """The function's tensors, in program order."""
     sites: dict[ir.Value, Site] = {}
-    for operation in operations(function.operation):
+    for operation in nested_operations(function.operation):
         for value in defined_by(operation):
             mlir_type = value.type
             if not is_placeable(mlir_type):

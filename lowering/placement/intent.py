@@ -65,7 +65,9 @@ class Intent:
         follows = followed is not None and len(firm_homes) == len(operands)
         device = stated or (followed if follows else asked)
         expected = device or followed
-        if site.name != COPY and any(home.device != expected for home in firm_homes):
+        if stated:
+            operands |= _stated_operands(operands)
+        if site.name != COPY and any(home.firm and home.device != expected for home in operands.values()):
             self.mismatches.append(self._mismatch(site, expected, operands, entry))
         device = device or self._beside_weight(site)
         if device and not stated:
@@ -128,6 +130,15 @@ class Intent:
             'or have copies inserted (copies="insert", --insert-device-copies)'
         )
         return Diagnostic.error(site.value.location, message, notes)
+
+
+def _stated_operands(operands: dict[Site, Home]) -> dict[Site, Home]:
+    """Where the program states both ends of a use, no request excuses a difference."""
+    return {
+        source: replace(home, device=source.device.resolved(), firm=True)
+        for source, home in operands.items()
+        if source.device and not home.firm and not source.is_host_scalar(source.device)
+    }
 
 
 def _cause(origin: Site) -> str:

@@ -209,3 +209,13 @@ def test_a_round_trip_draws_no_op_to_its_device():
     x = b.input("x", (4,))
     module = b.finish(x.to("cuda").to("cpu"), x.tanh().to("cuda").to("cpu"))
     assert copies(after(module, placement_passes())) == []
+
+
+@pytest.mark.parametrize("device", [None, "auto", "cuda:0"])
+def test_a_request_does_not_excuse_a_stated_mismatch(device):
+    b = Builder()
+    x, y = b.input("x", (4,), device="cuda:0"), b.input("y", (4,), device="cpu")
+    with b.on("cuda:0"):
+        module = b.finish(x + y)
+    with pytest.raises(CompileError, match="operand 1 is on cpu because of argument 'y'"):
+        after(module, placement_passes(device, copies="error"))
