@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from devir.dialect.array import Array, Operand
 from devir.dialect.op import OPS
 from devir.dialect.ops import pointwise
@@ -45,7 +47,7 @@ def _comparison(op: pointwise.Pointwise) -> Callable[..., Array]:
 
 # A pointwise op of the dialect means the same as ATen's op of that name, unless a rule below says otherwise.
 for _declaration in OPS.values():
-    if issubclass(_declaration, pointwise.Pointwise) and _declaration is not pointwise.Cast:
+    if issubclass(_declaration, pointwise.Pointwise) and hasattr(torch.ops.aten, _declaration.name):
         _make = _comparison if issubclass(_declaration, pointwise.Comparison) else _direct
         rule(_declaration.name)(_make(_declaration()))
 
