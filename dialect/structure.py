@@ -10,7 +10,9 @@ from devir.dialect.diagnostics import Invalid
 from devir.dialect.encoding import check_readable, read_attribute
 from devir.dialect.mlir import ext, ir
 from devir.dialect.op import checked_dim
-from devir.dialect.types import ScalarType, from_mlir
+from devir.dialect.types import ScalarType, device_of, from_mlir
+from devir.runtime.device import CPU
+from devir.runtime.dtypes import DType
 
 _KINDS = {"t": "tensor", "b": "buffer", "n": "index", "c": "i1", "i": "i64", "f": "f64"}
 
@@ -79,6 +81,46 @@ class _Fused(Form):
             raise Invalid("needs the result type that its body yields")
 
 
+class _GpuLaunch(Form):
+    def verify(self, operation: ir.Operation) -> None:
+        super().verify(operation)
+        buffers, kinds = _gpu_buffers(operation), "".join(_kind(value.type) for value in operation.operands)
+        if not kinds.startswith("n" + "b" * buffers + "n" * buffers):
+            raise Invalid("needs the size of each buffer after the buffers")
+
+
+class _Gemm(Form):
+    def verify(self, operation: ir.Operation) -> None:
+        super().verify(operation)
+        _gpu_buffers(operation)
+        if not stated_dtype(operation).is_float:
+            raise Invalid("needs a floating-point dtype")
+
+
+class _Read(Form):
+    def verify(self, operation: ir.Operation) -> None:
+        super().verify(operation)
+        if device_of(operation.operands[0].type) != CPU:
+            raise Invalid("needs a buffer on the CPU")
+        if stated_dtype(operation).is_float != (self.results == "f"):
+            raise Invalid(f"cannot read {stated_dtype(operation)}")
+
+
+def _gpu_buffers(operation: ir.Operation) -> int:
+    """How many buffers it has."""
+    devices = [device_of(value.type) for value in operation.operands if _kind(value.type) == "b"]
+    if len(set(devices)) != 1 or devices[0] in (CPU, None):
+        raise Invalid("needs buffers that are all on one GPU")
+    return len(devices)
+
+
+def stated_dtype(operation: ir.Operation) -> DType:
+    name = read_attribute(operation, "dtype", "str")
+    if name not in DType.__members__:
+        raise Invalid(f"has the unknown dtype {name!r}; use one of {', '.join(DType.__members__)}")
+    return DType[name]
+
+
 def message_parts(check: ir.Operation) -> list[str]:
     return read_attribute(check, "message", "str").split("{}")
 
@@ -116,5 +158,27 @@ FORMS = {
         "and the kernel's arguments. It writes its first buffer. `faults` describes each way it can fail.",
         "nnb*n*f*",
         attributes={"kernel": "str"},
+    ),
+    "devir_host.gpu_launch": _GpuLaunch(
+        "Runs the GPU kernel `kernel` on blocks of `threads`, given the number of blocks, the buffers, the "
+        "bytes in each, and the other arguments. It writes its first buffer. `faults` is as for a `launch`.",
+        "nb*n*f*",
+        attributes={"kernel": "str", "threads": "int"},
+    ),
+    "devir_host.gemm": _Gemm(
+        "cuBLAS's strided-batched `c = op(a) op(b)` on column-major matrices of `dtype`. It is given m, n, k "
+        "and the batch count, and then for each of c, a and b the buffer, its bytes, and in elements the "
+        "offset, the leading dimension and the stride between matrices.",
+        "nnnn" + "bnnnn" * 3,
+        attributes={"dtype": "str", "transpose_a": "bool", "transpose_b": "bool"},
+    ),
+    "devir_host.read_integer": _Read(
+        "The one integer or bool of `dtype` in a CPU buffer, for a kernel to take by value.",
+        "b",
+        "n",
+        {"dtype": "str"},
+    ),
+    "devir_host.read_float": _Read(
+        "The one float of `dtype` in a CPU buffer, for a kernel to take by value.", "b", "f", {"dtype": "str"}
     ),
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from devir.dialect.diagnostics import CompileError, Invalid, describe
@@ -10,7 +11,7 @@ from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
 from devir.dialect.reference import scalar_operation
 from devir.dialect.signature import Signature
-from devir.dialect.structure import message_parts
+from devir.dialect.structure import message_parts, stated_dtype
 from devir.dialect.types import device_of, from_mlir, is_tensor
 from devir.dialect.values import Weights, from_attribute
 from devir.lowering.backend import backend_for
@@ -31,6 +32,10 @@ def _device(buffer: ir.Value) -> Device:
     if device is None or device.index is None:
         raise Invalid("needs a definite device")
     return device
+
+
+def _faults(launch: ir.Operation) -> tuple[str, ...]:
+    return tuple(fault.value for fault in launch.attributes.get("faults") or ())
 
 
 class _Exporter:
@@ -132,8 +137,40 @@ class _Exporter:
     def on_launch(
         self, operation: ir.Operation, items: plan.Slot, grain: plan.Slot, *arguments: plan.Slot
     ) -> None:
-        kernel, faults = operation.attributes["kernel"].value, operation.attributes.get("faults") or ()
-        messages = tuple(fault.value for fault in faults)
-        self.steps.append(
-            plan.CpuLaunch(kernel, items, grain, arguments, messages, describe(operation.location))
+        kernel, where = operation.attributes["kernel"].value, describe(operation.location)
+        self.steps.append(plan.CpuLaunch(kernel, items, grain, arguments, _faults(operation), where))
+
+    def on_gpu_launch(self, operation: ir.Operation, blocks: plan.Slot, *operands: plan.Slot) -> None:
+        count = sum(isinstance(value.type, ir.MemRefType) for value in operation.operands)
+        launch = plan.CudaLaunch(
+            kernel=operation.attributes["kernel"].value,
+            device=_device(operation.operands[1]),
+            grid=(blocks, self.one, self.one),
+            block=(operation.attributes["threads"].value, 1, 1),
+            arguments=operands[:count] + operands[2 * count :],
+            extents=operands[count : 2 * count],
+            faults=_faults(operation),
+            location=describe(operation.location),
         )
+        self.steps.append(launch)
+
+    @functools.cached_property
+    def one(self) -> plan.Slot:
+        self.bindings.append(plan.Literal(self.count, 1))
+        self.count += 1
+        return self.count - 1
+
+    def on_gemm(self, operation: ir.Operation, *operands: plan.Slot) -> None:
+        def matrices(buffer: plan.Slot, extent: plan.Slot, *layout: plan.Slot) -> plan.Matrices:
+            return plan.Matrices(buffer, extent, stated_dtype(operation), *layout)
+
+        m, n, k, batch = operands[:4]
+        c, a, b = (matrices(*operands[at : at + 5]) for at in (4, 9, 14))
+        transpose_a, transpose_b = (operation.attributes[f"transpose_{name}"].value for name in "ab")
+        device, where = _device(operation.operands[4]), describe(operation.location)
+        self.steps.append(plan.Gemm(device, m, n, k, batch, a, b, c, transpose_a, transpose_b, where))
+
+    def on_read_integer(self, operation: ir.Operation, source: plan.Slot) -> None:
+        self.steps.append(plan.Read(self.define(operation.result), source, stated_dtype(operation)))
+
+    on_read_float = on_read_integer

@@ -54,6 +54,8 @@ class HostWriter(Writer):
         self.module = module
         # The buffer that holds each tensor.
         self.buffers: dict[ir.Value, ir.Value] = {}
+        # The scalar that holds each tensor that kernels take by value.
+        self.values: dict[ir.Value, ir.Value] = {}
 
     def kernels(self, device_type: str, kind: str = "builtin.module") -> ir.Operation:
         found = find_kernels(self.module, device_type)
@@ -83,22 +85,39 @@ class HostWriter(Writer):
     ) -> ir.Operation:
         """`counts` are the op's leading operands, and the region's parameters follow."""
         buffers = [output, *(self.buffers[value] for value in region.buffers)]
-        integers, floats = [self.index(symbol.expr) for symbol in region.symbols], []
-        for value in region.scalars:
-            dtype = self.graph.type_of(value).dtype
-            if dtype.is_float:
-                floats.append(value)
-            else:
-                cast = "arith.index_castui" if dtype is DType.bool else "arith.index_cast"
-                integers.append(self.create(cast, [ir.IndexType.get()], [value]).result)
-        failing = [(region.nodes[position], message) for position, message in faults]
-        messages = [f"{describe(node.location)}: 'devir.{node.op.name}' op: {text}" for node, text in failing]
+        integers, floats = self.scalar_arguments(region)
         segments = [1] * len(counts) + [len(buffers), len(integers), len(floats)]
         return self.create(
             op_name,
             [],
             [*map(self.index, counts), *buffers, *integers, *floats],
             kernel=ir.StringAttr.get(kernel),
-            faults=ir.ArrayAttr.get([ir.StringAttr.get(message) for message in messages]),
+            faults=fault_messages(region, faults),
             operandSegmentSizes=ir.DenseI32ArrayAttr.get(segments),
         )
+
+    def scalar_arguments(self, region: Region) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The integers and the floats that follow a kernel's buffers."""
+        integers, floats = [self.index(symbol.expr) for symbol in region.symbols], []
+        for value in region.scalars:
+            dtype = self.graph.type_of(value).dtype
+            if dtype.is_float:
+                floats.append(self.values.get(value, value))
+            elif value in self.values:
+                integers.append(self.values[value])
+            else:
+                cast = "arith.index_castui" if dtype is DType.bool else "arith.index_cast"
+                integers.append(self.create(cast, [ir.IndexType.get()], [value]).result)
+        return integers, floats
+
+    def read(self, buffer: ir.Value, dtype: DType) -> ir.Value:
+        """The one element of a CPU buffer."""
+        kind, result = ("float", ir.F64Type.get()) if dtype.is_float else ("integer", ir.IndexType.get())
+        stated = ir.StringAttr.get(dtype.name)
+        return self.create(f"devir_host.read_{kind}", [result], [buffer], dtype=stated).result
+
+
+def fault_messages(region: Region, faults: Sequence[tuple[int, str]]) -> ir.Attribute:
+    failing = [(region.nodes[position], message) for position, message in faults]
+    messages = [f"{describe(node.location)}: 'devir.{node.op.name}' op: {text}" for node, text in failing]
+    return ir.ArrayAttr.get([ir.StringAttr.get(message) for message in messages])

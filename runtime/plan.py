@@ -182,11 +182,11 @@ class Matrices:
 
 @dataclass(frozen=True)
 class Gemm:
-    """cuBLAS's strided-batched `c = op(a) op(b)`, summed in float32, where op(a) is m x k and op(b) k x n.
+    """cuBLAS's strided-batched `c = op(a) op(b)`, where op(a) is m x k and op(b) k x n.
 
-    `a` and `b` are both float32, float16 or bfloat16, and `c` is the same or float32. With `accumulate` the
-    product is added to `c`. The runtime skips an empty `c`, takes k = 0 as an empty sum, and raises a
-    leading dimension of 0 to 1; cuBLAS's other rules are the compiler's to keep.
+    `a` and `b` have one float dtype, and `c` has the same or its compute type, which is that of the sums.
+    With `accumulate` the product is added to `c`. The runtime skips an empty `c`, takes k = 0 as an empty
+    sum, and raises a leading dimension of 0 to 1; cuBLAS's other rules are the compiler's to keep.
     """
 
     device: Device
@@ -250,8 +250,8 @@ class CpuCode:
 class CudaCode:
     """`ptx` are modules that together define every kernel. If it is empty, `no_ptx` says why.
 
-    `emulated` are the same kernels as relocatable objects for the host that `Executable.cpu` describes.
-    Only `devir.runtime.cuda.emulator.kernels` knows their form.
+    `emulated` are the same modules as the LLVM IR text that the PTX is made from, in UTF-8. An emulated GPU
+    compiles them for the host when it first needs them.
     """
 
     ptx: tuple[str, ...]

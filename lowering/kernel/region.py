@@ -17,6 +17,8 @@ from devir.dialect.ops.pointwise import Pointwise
 from devir.dialect.ops.views import Index, Rearrangement
 from devir.dialect.sizes import Symbol
 from devir.lowering.kernel.access import Access, reads
+from devir.lowering.placement.copies import BY_VALUE
+from devir.runtime.device import CPU
 
 
 class Region:
@@ -35,8 +37,10 @@ class Region:
         self.root = self.nodes[-1]
         self._members = {node.result: node for node in self.nodes}
         outside = dict.fromkeys(v for node in self.nodes for v in node.inputs if v not in self._members)
-        self.buffers = [value for value in outside if not graph.is_scalar(value)]
-        given = [value for value in outside if graph.is_scalar(value) and graph.constant(value) is None]
+        self.buffers = [
+            value for value in outside if not graph.is_scalar(value) and not by_value(graph, value)
+        ]
+        given = [value for value in outside if value not in self.buffers and graph.constant(value) is None]
         passed = [value for value in given if not isinstance(value.type, ir.IndexType)]
         self.scalars = sorted(passed, key=lambda value: graph.type_of(value).dtype.is_float)
         found = [graph.size_of(value) for value in given if value not in self.scalars]
@@ -62,7 +66,11 @@ class Region:
             return str(value.type), known
 
         parameters = tuple(dataclasses.replace(graph.type_of(value), device=None) for value in numbers)
-        return parameters, tuple((node.op, *map(source, node.inputs)) for node in self.nodes)
+        return (
+            len(self.buffers),
+            parameters,
+            tuple((node.op, *map(source, node.inputs)) for node in self.nodes),
+        )
 
     def walk(self, start: Access, stop: Callable[[Access], bool] = lambda _: False) -> Iterator[Access]:
         """Every access that `start` needs, each after its own needs. It does not look behind a `stop`."""
@@ -97,6 +105,14 @@ class Region:
                     else:
                         indices[node.result] = (0,) * (node.type.rank - source.rank) + index
         return indices[self.root.result]
+
+
+def by_value(graph: Graph, value: ir.Value) -> bool:
+    """Whether it is the copy of a rank-0 CPU tensor, which kernels take as one of their `scalars`."""
+    node = graph.node(value)
+    if node is None or not isinstance(node.op, Copy) or BY_VALUE not in node.operation.attributes:
+        return False
+    return node.type.rank == 0 and graph.type_of(node.inputs[0]).device == CPU
 
 
 def carries_over(graph: Graph, node: Node, value: ir.Value) -> bool:

@@ -26,11 +26,11 @@ from devir.runtime.dtypes import DType
 
 
 def parameters_of(region: Region) -> list[Parameter]:
-    """The fault word, the result and the region's own parameters. Integers and bools come as int64."""
+    """The fault word, the result and the region's own parameters. Scalars come as int64 or float64."""
     dtypes = [region.graph.type_of(value).dtype for value in (region.root.result, *region.buffers)]
     scalars = [region.graph.type_of(value).dtype for value in region.scalars]
     integers = len(region.symbols) + sum(not dtype.is_float for dtype in scalars)
-    floats = [dtype for dtype in scalars if dtype.is_float]
+    floats = [DType.float64 for dtype in scalars if dtype.is_float]
     return [Buffer(DType.int64), *map(Buffer, dtypes), *[DType.int64] * integers, *floats]
 
 
@@ -143,7 +143,8 @@ class Scope:
         if access.is_void:
             return self.code.constant(0, self.graph.type_of(access.value).dtype)
         if node is None:
-            return self.load(self.inputs[access.value], access)
+            given = self.inputs[access.value]
+            return given if isinstance(given, Lanes) else self.load(given, access)
         op, dtype = node.op, node.type.dtype
         needs = reads(self.graph, node, access)
         inputs = [self.known[needed] for needed in needs]

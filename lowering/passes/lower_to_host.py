@@ -15,7 +15,7 @@ from devir.dialect.types import is_tensor
 from devir.lowering.backend import Launcher, backend_of
 from devir.lowering.base import Pass
 from devir.lowering.host import LOWERED, HostWriter, is_lowered
-from devir.lowering.kernel.region import Region
+from devir.lowering.kernel.region import Region, by_value
 from devir.lowering.passes.resolve_sizes import add_checks, detach_sizes
 from devir.runtime.device import Device, DeviceType
 
@@ -104,6 +104,10 @@ def _lower_kernel(host: HostWriter, region: Region, launchers: dict[DeviceType, 
 def _lower_standalone(host: HostWriter, operation: ir.Operation) -> None:
     node, device = host.graph.node(operation.result), _device(host, operation.result)
     assert node is not None
+    if by_value(host.graph, node.result):
+        host.values[node.result] = host.read(host.buffers[node.inputs[0]], node.type.dtype)
+        if all(use.owner.operation.parent.name == "devir.fused" for use in node.result.uses):
+            return
     if isinstance(node.op, Constant):
         buffer = host.buffer("constant", device, value=operation.attributes["value"])
     elif isinstance(node.op, Weight):
