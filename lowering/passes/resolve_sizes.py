@@ -87,4 +87,6 @@ def detach_sizes(writer: Writer) -> None:
     for operation in list(writer.graph.block):
         if operation.operation.name in ("devir.dim", "tensor.dim"):
             writer.position, writer.location = operation.operation, operation.location
-            operation.result.replace_all_uses_with(writer.index(writer.graph.size_of(operation.result)))
+            size = writer.index(writer.graph.size_of(operation.result))
+            if size != operation.result:  # MLIR never finishes replacing a value with itself.
+                operation.result.replace_all_uses_with(size)
