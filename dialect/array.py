@@ -11,6 +11,7 @@ from devir.dialect.mlir import ir
 from devir.dialect.op import OPS, replaced
 from devir.dialect.ops import creation, indexing, linear, normalization, pointwise, reductions, views
 from devir.dialect.sizes import Expr, Size
+from devir.dialect.subscripts import subscript
 from devir.dialect.types import Shape, TensorType
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
@@ -116,7 +117,9 @@ class Array:
         return self if wanted == self.shape else self.writer.emit(views.Reshape(wanted), self)
 
     def unsqueeze(self, dim: int) -> Array:
-        dim = dim + self.rank + 1 if dim < 0 else dim
+        if not -self.rank - 1 <= dim <= self.rank:
+            raise self.writer.error(f"dimension {dim} is out of range for a new one in {self.type}")
+        dim %= self.rank + 1
         return self.reshape(*self.shape[:dim], 1, *self.shape[dim:])
 
     def broadcast(self, *shape: Size | Sequence[Size]) -> Array:
@@ -187,33 +190,8 @@ class Array:
         return flat
 
     def __getitem__(self, key: Any) -> Array:
-        """Integers, slices, None, `...`, and one run of integer tensors."""
-        items = list(key) if isinstance(key, tuple) else [key]
-        taken = sum(item is not None and item is not ... for item in items)
-        result, dim = self, 0
-        tensors: dict[int, Array] = {}
-        for item in items:
-            if item is ...:
-                dim += self.rank - taken
-            elif isinstance(item, int | Expr):
-                result = result.select(dim, item)
-            else:
-                if item is None:
-                    result = result.unsqueeze(dim)
-                elif isinstance(item, slice):
-                    result = result.slice(dim, item.start, item.stop, 1 if item.step is None else item.step)
-                else:
-                    tensors[dim] = item
-                dim += 1
-        if not tensors:
-            return result
-        if max(tensors) - min(tensors) >= len(tensors) or not all(
-            isinstance(t, Array) for t in tensors.values()
-        ):
-            raise self.writer.error(
-                "an index must be an integer, a slice, None, ..., or tensors side by side"
-            )
-        return result.gather(*tensors.values(), dim=min(tensors), wrap=True)
+        """As in NumPy: integers, slices, None, `...` and integer tensors."""
+        return subscript(self, key)
 
     def __iter__(self) -> Any:
         length = self.shape[self.axis(0)]
@@ -243,6 +221,10 @@ class Array:
         return self.writer.emit(normalization.LayerNorm(self.axes(dims), eps), self)
 
     def __matmul__(self, other: Array) -> Array:
+        if not isinstance(other, Array):
+            raise self.writer.error(
+                f"a {type(other).__name__} is not a tensor of this builder; make it a constant"
+            )
         if other.rank == 1:
             result = self @ other.unsqueeze(1)
             return result.reshape(result.shape[:-1])

@@ -19,7 +19,7 @@ from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.signature import make_symbol, sync_type
 from devir.dialect.sizes import Expr, Size
-from devir.dialect.types import ScalarType, TensorType, to_mlir
+from devir.dialect.types import ScalarType, TensorType, check_limits, to_mlir
 from devir.dialect.values import convert
 from devir.dialect.writer import Writer
 from devir.runtime.device import Device
@@ -56,6 +56,10 @@ class FunctionWriter(Writer):
         signature = self.graph.signature
         if name in signature.names:
             raise self.error(f"there is already an input named {name!r}; choose another name")
+        try:
+            check_limits(tensor.shape, tensor.dtype)
+        except Invalid as error:
+            raise self.error(str(error)) from None
         with self.inserting():
             value = self.graph.block.add_argument(to_mlir(tensor), ir.Location.current)
         signature.names.append(name)

@@ -77,6 +77,8 @@ def check_readable(attributes: ir.OpAttributeMap) -> None:
                 pending += container
     except TypeError:
         raise Invalid("cannot take a location, or data of an unsupported type, as an attribute") from None
+    except KeyError:
+        raise Invalid("cannot have a NUL character in an attribute's name") from None
 
 
 def read_attribute(operation: ir.Operation, name: str, kind: str) -> Any:

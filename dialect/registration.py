@@ -56,7 +56,7 @@ def _verify_tensor_op(operation: ir.Operation) -> None:
     if len(attributes):
         try:
             key += tuple(part for name in attributes for part in (name, attributes[name]))
-        except TypeError:
+        except (TypeError, KeyError):
             encoding.check_readable(attributes)
             raise
     valid = _known_valid(operation.context)

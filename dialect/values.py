@@ -121,6 +121,7 @@ class Weights(Mapping[str, Data]):
 
     def keep_only(self, names: set[str]) -> None:
         self._named = {name: data for name, data in self._named.items() if name in names}
+        self._clashes = {key: name for key, name in self._clashes.items() if name in names}
 
     def __getitem__(self, name: str) -> Data:
         return self._named[name]

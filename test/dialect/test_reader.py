@@ -1,0 +1,94 @@
+import codecs
+import os
+import pickle
+
+import pytest
+
+import devir
+from devir.dialect import reader
+from devir.dialect.diagnostics import CompileError, Position, position_of
+
+TEXT = """// café
+!t = tensor<4xf32, #devir.device<"cuda:0">>
+func.func @main(%x: !t) -> !t {
+  %0 = "devir.neg"(%x) : (!t) -> !t
+  return %0 : !t
+}
+"""
+SAVED = {
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no final newline": lambda text: text.rstrip().encode(),
+    "utf-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "utf-16 with a mark and crlf": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be with a mark": lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+    "utf-16-le": lambda text: text.encode("utf-16-le"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "upper-case device": lambda text: text.replace("cuda", "CUDA").encode(),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_saved_file_reads_like_the_clean_one(form):
+    assert reader.parse(SAVED[form](TEXT)).text(locations=True) == reader.parse(TEXT).text(locations=True)
+    with pytest.raises(CompileError) as caught:
+        reader.parse(SAVED[form](TEXT.replace("(%x) ", "(%y) ")), "a.mlir")
+    assert str(caught.value).split("\n") == [
+        "a.mlir:4:20: error: use of undeclared SSA value name",
+        '  %0 = "devir.neg"(%y) : (!t) -> !t',
+        "                   ^",
+    ]
+
+
+@pytest.mark.parametrize("name", ["two words é.mlir", 'a"b\\c:1.mlir', os.fsdecode(b"\xff.mlir")], ids=ascii)
+def test_locations_name_the_file(tmp_path, name):
+    (tmp_path / name).write_text(TEXT, "utf-8")
+    module = reader.read_file(tmp_path / name)
+    shown = str(tmp_path / name).replace("\udcff", "\\xff")
+    assert module.sources == {shown: TEXT}
+    for read in (module, reader.parse(module.bytecode()), reader.parse(module.text(locations=True))):
+        block = read.entry().entry_block
+        assert position_of(block.operations[0].location) == Position(shown, 4, 8)
+        assert position_of(block.arguments[0].location) == Position(shown, 3, 17)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("missing.mlir", "No such file"), (".", "Is a directory"), ("a\0", "null")]
+)
+def test_unreadable_paths(tmp_path, name, cause):
+    with pytest.raises(devir.Error, match=f"cannot read .*{cause}"):
+        reader.read_file(tmp_path / name)
+
+
+def test_brackets_in_comments_and_strings_do_not_nest():
+    many = "[{(<" * 300
+    assert many in str(reader.parse(f'// {many}\nmodule attributes {{test.text = "\\"{many}"}} {{}}'))
+
+
+def test_what_is_within_the_limits_reads():
+    comparisons = ", ".join(["affine_set<(i) : (i <= 4, i - 1 >= 0)>"] * 300)
+    reader.parse(f"module attributes {{test.sets = [{comparisons}], test.t = tensor<{'1x' * 64}f32>}} {{}}")
+    reader.parse("module {" * 256 + "}" * 256)
+
+
+def test_a_long_line_is_shown_only_around_the_caret():
+    with pytest.raises(CompileError) as caught:
+        reader.parse("module {} " * 1000 + "?" + " module {}" * 1000)
+    _, line, caret = str(caught.value).split("\n")
+    assert len(line) <= 2000
+    assert line[len(caret) - 1 :].lstrip().startswith("?")
+
+
+def test_a_location_that_names_a_pipe_is_not_read(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(CompileError) as caught:
+        reader.parse(f'"func.return"() : () -> () loc("{tmp_path}/pipe":1:1)')
+    assert str(caught.value).startswith(f"{tmp_path}/pipe:1:1: error:")
+
+
+def test_an_error_can_cross_to_another_process():
+    with pytest.raises(CompileError) as caught:
+        reader.parse("?")
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
