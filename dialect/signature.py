@@ -75,7 +75,7 @@ class Signature:
                 raise Invalid(
                     f"devir.sizes of argument {position} is {show_shape(shape)}, but it is {stated}"
                 )
-            signature.types.append(stated.with_shape(shape))
+            signature.types.append(stated.with_shape(shape) if shape else stated)  # a scalar stays one
         for name, times in Counter(signature.names).items():
             if times > 1:
                 raise Invalid(f"{times} arguments have the name '{name}'; give each its own")
