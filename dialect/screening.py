@@ -17,7 +17,7 @@ MAX_EXPANSION = 2**24
 
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _TOKEN = re.compile(
-    rf"""(?P<string>{_STRING}) | //.* | ->
+    rf"""(?P<generic>"[\w.]++"(?=\s*+\()) | (?P<string>{_STRING}) | //.* | ->
     | (?P<open>[(\[{{<]) | (?P<close>[)\]}}>]) | (?P<separator>[,=:])
     | (?P<alias>[#!][\w$.-]++)(?P<defined>(?:\s|//.*)*+=)?
     | (?P<operation>[%@]|\bmodule\b)
@@ -61,10 +61,12 @@ def screen(text: str, name: str) -> None:
             defining = aliases[token["alias"]] = _Alias()
             position = token.end()
         elif kind in ("alias", "defined") and (used := aliases.get(token["alias"])):
+            # An alias cannot hold itself, so its use shows that its definition has ended.
+            defining = None if used is defining else defining
             depth += used.depth
             if defining:
                 defining.length += used.length
-        elif kind == "operation" and not brackets:
+        elif kind in ("operation", "generic") and not brackets:
             defining = None
         elif kind == "operator":
             operators += 1

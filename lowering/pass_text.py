@@ -51,6 +51,13 @@ def options_of(declaration: type[Pass]) -> dict[str, dataclasses.Field[Any]]:
     return {field.name.replace("_", "-"): field for field in fields if field.init}
 
 
+def shown_default(field: dataclasses.Field[Any]) -> str:
+    """Empty if the field is unset by default."""
+    if field.default in (None, (), dataclasses.MISSING):
+        return ""
+    return str(field.default).lower() if isinstance(field.default, bool) else str(field.default)
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     return "".join(f"; did you mean '{close}'?" for close in difflib.get_close_matches(name, list(known), 1))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import importlib.metadata
 import inspect
 import re
@@ -18,6 +17,7 @@ from devir.lowering.pass_text import (
     parse_bool,
     parse_flag,
     parse_pipeline,
+    shown_default,
     suggestion,
 )
 
@@ -138,7 +138,7 @@ def boolean(text: str) -> bool:
 def _list_of_passes() -> str:
     lines = []
     for stable, heading in (
-        (True, "passes:"),
+        (True, "passes, with their options and defaults:"),
         (False, "internal passes, which may change between releases:"),
     ):
         lines.append(heading)
@@ -149,12 +149,9 @@ def _list_of_passes() -> str:
                     f"  --{name}",
                     *textwrap.wrap(summary, 100, initial_indent=" " * 6, subsequent_indent=" " * 6),
                 ]
-                lines += [f"      {key}={_default(field)}" for key, field in options_of(declaration).items()]
+                lines += [
+                    f"      {key}={shown_default(field) or '...'}"
+                    for key, field in options_of(declaration).items()
+                ]
         lines.append("")
     return "\n".join([*lines, "MLIR's own passes, such as --cse and --canonicalize, are flags too."])
-
-
-def _default(field: dataclasses.Field[object]) -> str:
-    if field.default in (None, "", (), dataclasses.MISSING):
-        return "..."
-    return f"... (default: {str(field.default).lower()})"

@@ -7,6 +7,7 @@ import pytest
 import devir
 from devir.dialect import reader
 from devir.dialect.diagnostics import CompileError, Position, position_of
+from devir.dialect.screening import screen
 
 TEXT = """// café
 !t = tensor<4xf32, #devir.device<"cuda:0">>
@@ -92,3 +93,8 @@ def test_an_error_can_cross_to_another_process():
     with pytest.raises(CompileError) as caught:
         reader.parse("?")
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+@pytest.mark.parametrize("opening", ['"builtin.module"() ({', "other.op {", '"other-op"() ({'])
+def test_an_alias_ends_where_an_op_starts(opening):
+    screen("#a = [1]\n" + opening + "[#a] " * 1000, "a.mlir")
