@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from devir.runtime.cuda.drivers import emulate_cuda
 from devir.runtime.device import (
     default_device,
     get_default_device_ordinal,
@@ -25,6 +26,7 @@ __all__ = [
     "Error",
     "compile",
     "default_device",
+    "emulate_cuda",
     "from_dlpack",
     "get_default_device_ordinal",
     "get_default_device_type",

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from devir.runtime import layout
 from devir.runtime.device import Device, DeviceType
 from devir.runtime.errors import DeviceError
 from devir.runtime.plan import ALIGNMENT
@@ -21,6 +22,13 @@ HUGE_PAGE = 2 << 20
 
 class Allocator(abc.ABC):
     """One device's memory. Any thread may call it, and `free` may be called by the garbage collector."""
+
+    # Whether other libraries can use its addresses.
+    is_real = True
+
+    def is_current(self) -> bool:
+        """Whether its device's name still stands for this memory, which emulation changes."""
+        return True
 
     @abc.abstractmethod
     def allocate(self, nbytes: int) -> int:
@@ -37,6 +45,16 @@ class Allocator(abc.ABC):
     @abc.abstractmethod
     def download(self, target: int, source: int, nbytes: int) -> None:
         """Copy this device's memory to the host."""
+
+    @abc.abstractmethod
+    def gather(self, target: int, source: int, view: layout.View) -> None:
+        """Make a dense copy, within this device, of the elements of a view that is not empty."""
+
+    def receive(self, target: int, peer: Allocator, source: int, nbytes: int) -> None:
+        """Copy the memory of another device that is not the CPU to this one."""
+        staging = np.empty(nbytes, np.uint8)
+        peer.download(staging.ctypes.data, source, nbytes)
+        self.upload(target, staging.ctypes.data, nbytes)
 
 
 class CpuAllocator(Allocator):
@@ -59,6 +77,18 @@ class CpuAllocator(Allocator):
 
     download = upload
 
+    def gather(self, target: int, source: int, view: layout.View) -> None:
+        dense = layout.View(view.shape, layout.dense_strides(view.shape), view.itemsize)
+        np.copyto(host_words(target, dense), host_words(source, view))
+
+
+def host_words(address: int, view: layout.View) -> NDArray[Any]:
+    """Host memory as unsigned integers, for a view that is not empty."""
+    start, nbytes = view.span()
+    memory = (ctypes.c_char * nbytes).from_address(address + start)
+    strides = [stride * view.itemsize for stride in view.strides]
+    return np.ndarray(view.shape, f"u{view.itemsize}", memory, -start, strides)
+
 
 def _small_block(nbytes: int) -> NDArray[Any]:
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
@@ -80,8 +110,18 @@ def _huge_block(nbytes: int) -> NDArray[Any]:
 
 AllocatorLookup = Callable[[Device], Allocator]
 
+
+def _cuda_allocator(device: Device) -> Allocator:
+    from devir.runtime.cuda.drivers import allocator_of  # It builds on this module.
+
+    return allocator_of(device)
+
+
 _cpu_allocator = CpuAllocator()
-_lookups: dict[DeviceType, AllocatorLookup] = {DeviceType.CPU: lambda device: _cpu_allocator}
+_lookups: dict[DeviceType, AllocatorLookup] = {
+    DeviceType.CPU: lambda device: _cpu_allocator,
+    DeviceType.CUDA: _cuda_allocator,
+}
 
 
 def register_allocator(device_type: DeviceType, lookup: AllocatorLookup | None) -> AllocatorLookup | None:

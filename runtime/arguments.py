@@ -16,10 +16,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from devir.runtime.dlpack import from_dlpack
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
-from devir.runtime.foreign import DATA_POINTERS, is_torch_type, plain_array, torch_address
-from devir.runtime.plan import Argument
+from devir.runtime.foreign import DATA_POINTERS, is_cupy_type, is_torch_type, plain_array, torch_address
+from devir.runtime.plan import GPU_ALIGNMENT, Argument
 from devir.runtime.tensor import Tensor, tensor
 from devir.runtime.words import to_word
 
@@ -49,8 +50,12 @@ class Readers(dict[type, Reader]):
             reader = _read_tensor
         elif is_torch_type(cls):
             reader = _read_torch
+        elif is_cupy_type(cls):
+            reader = _read_cupy
+        elif hasattr(cls, "__dlpack__"):
+            reader = _read_dlpack
         else:
-            raise ArgumentError(f"a value of type {cls.__name__}; pass a NumPy, PyTorch or devir tensor")
+            raise ArgumentError(f"a value of type {cls.__name__}; pass a NumPy, PyTorch, CuPy or devir tensor")
         self[cls] = reader
         return reader
 
@@ -67,21 +72,33 @@ def _read_array_like(value: Any) -> tuple[Signature, int, object]:
 
 
 def _read_tensor(value: Tensor) -> tuple[Signature, int, object]:
-    if not value.is_dense or value.address % value.dtype.itemsize:
+    value.storage.check_current()
+    if not value.is_dense or value.address % (value.dtype.itemsize if value.device.is_cpu else GPU_ALIGNMENT):
         value = tensor(value, value.device)
     return ("devir", str(value.device), value.dtype, value.shape), value.address, value
 
 
+def _read_dlpack(value: Any) -> tuple[Signature, int, object]:
+    return _read_tensor(from_dlpack(value))
+
+
+def _read_cupy(value: Any) -> tuple[Signature, int, object]:
+    if not value.flags.c_contiguous or value.data.ptr % GPU_ALIGNMENT:
+        with value.device:
+            value = value.copy(order="C")
+    return ("cupy", f"cuda:{value.device.id}", value.dtype, value.shape), value.data.ptr, value
+
+
 def _read_torch(value: Any) -> tuple[Signature, int, object]:
-    address, dtype = torch_address(value), value.dtype
+    address, dtype, is_cpu = torch_address(value), value.dtype, value.is_cpu
     # The conjugate bit is only ever set on complex tensors, which are refused for their dtype.
-    if not value.is_contiguous() or value.is_neg() or address % dtype.itemsize:
+    if not value.is_contiguous() or value.is_neg() or address % (dtype.itemsize if is_cpu else GPU_ALIGNMENT):
         try:
             value = value.detach().clone(memory_format=sys.modules["torch"].contiguous_format)
         except RuntimeError as error:
             raise ArgumentError(f"a tensor that PyTorch could not copy to dense memory ({error})") from None
         address = value.data_ptr()
-    return ("torch", "cpu" if value.is_cpu else str(value.device), dtype, value.shape), address, value
+    return ("torch", "cpu" if is_cpu else str(value.device), dtype, value.shape), address, value
 
 
 def _read_scalar(dtype: DType, value: Any) -> tuple[Signature, int, object]:

@@ -11,6 +11,7 @@ from devir.runtime.arguments import Signature
 from devir.runtime.errors import ArgumentError
 from devir.runtime.plan import Allocate, Arena, Arithmetic, Check, Dim, Literal, Plan, Slot, View, Weight
 from devir.runtime.scalars import OPERATIONS
+from devir.runtime.storage import Storage
 from devir.runtime.words import from_word, to_word
 
 
@@ -56,7 +57,8 @@ def _checker(check: Check) -> Callable[..., Any]:
 class Bindings:
     """A plan's bindings, sorted once so that a new set of sizes costs one pass over its arithmetic."""
 
-    def __init__(self, plan: Plan, weights: Mapping[Slot, int]) -> None:
+    def __init__(self, plan: Plan, weights: Mapping[Slot, Storage]) -> None:
+        self._weights = weights  # Frames point into them.
         self.arenas = [binding for binding in plan.bindings if isinstance(binding, Arena)]
         self._views = [binding for binding in plan.bindings if isinstance(binding, View)]
         self._dims = [binding for binding in plan.bindings if isinstance(binding, Dim)]
@@ -71,7 +73,7 @@ class Bindings:
                 case Literal(slot, value):
                     self._values[slot] = value
                 case Weight(slot):
-                    self._values[slot] = weights[slot]
+                    self._values[slot] = weights[slot].address
                 case Arithmetic(slot, name, operands):
                     operations = _SIZE_OPERATIONS if slot in sizes else OPERATIONS
                     self._operations.append((slot, operations[name], operands))

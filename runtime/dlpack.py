@@ -8,6 +8,7 @@ integers on the CPU, and the true dtype and device are swapped in and out of the
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from devir.runtime import layout
 from devir.runtime.device import CPU, Device, DeviceType
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, Error
-from devir.runtime.foreign import is_torch_type, plain_array
+from devir.runtime.foreign import is_cupy_type, is_torch_type, plain_array
 from devir.runtime.storage import Storage
 from devir.runtime.tensor import Tensor, tensor
 
@@ -107,6 +108,9 @@ def export(
     if copy is False and device != source.device:
         raise ExportError(f"cannot share a tensor on {source.device} with {device}; allow a copy")
     source = tensor(source, device) if copy else source.to(device)
+    if not (source.storage.allocator is None or source.storage.allocator.is_real):
+        raise ExportError(f"other libraries cannot use the emulated {device}; export its .to('cpu')")
+    source.storage.share()
     if any(stride < 0 for stride in source.strides):
         # PyTorch aborts the process when it is given one.
         raise ExportError("cannot export a tensor with a negative stride; export its .contiguous()")
@@ -143,6 +147,12 @@ def _capsule(source: Any) -> object:
         if source.is_neg():  # PyTorch would export the memory, without the sign.
             raise BufferError("its negation is still pending")
         source = source.detach()
+        if source.is_cuda:  # PyTorch exports only from its current device.
+            with sys.modules["torch"].cuda.device(source.device):
+                return _capsule_of(source)
+    if is_cupy_type(type(source)):  # CuPy orders us after the stream of its current device.
+        with source.device:
+            return _capsule_of(source)
     if isinstance(source, np.ndarray):
         array = plain_array(source)
         if array.dtype == DType.bfloat16.numpy:
@@ -153,6 +163,7 @@ def _capsule(source: Any) -> object:
 
 
 def _capsule_of(source: Any) -> object:
+    """Naming no stream orders CUDA's default stream, in which devir's tensors are used, after the producer."""
     try:
         return source.__dlpack__(max_version=_VERSION)
     except TypeError:  # The protocol's way of saying that the producer predates versions.

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import time
 import threading
 import weakref
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from devir.runtime import arguments, loader, results, steps
-from devir.runtime.allocator import allocator_for
 from devir.runtime.bindings import Bindings
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError, Error
-from devir.runtime.plan import FAULT_SLOT, Allocate, CpuLaunch, Executable, Plan, Slot
+from devir.runtime.plan import FAULT_SLOT, Allocate, CpuLaunch, Executable, Plan, Slot, Step
 from devir.runtime.storage import Recycler, Storage
 from devir.runtime.weights import Weights
 from devir.runtime.words import from_word
@@ -48,6 +49,11 @@ class Executor:
             loader.check_target(self.code)
             self.library = loader.link(self.code.kernels, kernels)
         self.weights = Weights(self.plan, executable.weights)
+        self._installer = None
+        if any(not device.is_cpu for device in devices(self.plan)):
+            from devir.runtime.cuda.installation import Installer  # It builds on this module.
+
+            self._installer = Installer(executable, self.weights)
         # A loop that rebinds a name holds one call's results while it makes the next, hence two sets.
         self.recycler = Recycler(2 * len(self.plan.results))
         # Popping and appending are atomic, so a call takes no lock.
@@ -56,15 +62,18 @@ class Executor:
         self._lock = threading.Lock()
         _executors.add(self)
 
-    def new_lane(self, group: Callable[..., Any] = steps.batched) -> Lane:
+    def new_lane(self, one_by_one: bool = False) -> Lane:
         """Devices are first needed here, so that a program can be compiled on a machine that lacks them."""
+        schedule = functools.partial(steps.Schedule, code=self.code, library=self.library, threads=self.threads)
+        if self._installer is not None:
+            from devir.runtime.cuda.lane import CudaLane
+
+            return CudaLane(self._installer, schedule, self.kind, one_by_one)
         with self._lock:
             if self._bindings is None:
-                for device in devices(self.plan):
-                    allocator_for(device)
                 self._bindings = Bindings(self.plan, self.weights.upload())
-        schedule = steps.Schedule(group(self.plan.steps), self.code, self.library, self.threads)
-        return Lane(self.plan, self._bindings, schedule, self.recycler, self.kind)
+        group = steps.one_by_one if one_by_one else steps.batched
+        return Lane(self.plan, self._bindings, schedule(group(self.plan.steps)), self.recycler, self.kind)
 
     def _after_fork(self) -> None:
         self.idle.clear()  # Lanes point to a pool whose threads stayed in the parent.
@@ -73,6 +82,8 @@ class Executor:
 
 class Lane:
     """What one call at a time may use: an arena for each device, and the frames that point into them."""
+
+    is_emulated = False
 
     def __init__(
         self, plan: Plan, bindings: Bindings, schedule: steps.Schedule, recycler: Recycler, kind: str
@@ -120,7 +131,7 @@ class Lane:
 
         for action, group in frame.actions:
             if failed := action():
-                raise steps.fault(group[failed - 1], words)
+                raise steps.fault(group[failed - 1], words[FAULT_SLOT])
         for position, slot, dtype in frame.scalars:
             outputs.insert(position, from_word(words[slot], dtype))
         return outputs
@@ -129,22 +140,37 @@ class Lane:
         for argument, signature in zip(self._plan.arguments, key, strict=True):
             arguments.check(argument, signature)
         words = self._bindings.evaluate(key)
-        frame = Frame(words, [], [], self._schedule.actions(words))
+        frame = Frame(words, [], [], [])
         kind = self._result_kind(key)
         for position, result in enumerate(self._plan.results):
             if result.device is None:
                 frame.scalars.append((position, result.slot, result.dtype))
             else:
                 shape, nbytes = tuple(words[slot] for slot in result.shape), words[self._nbytes[result.slot]]
-                make = results.maker(kind, result.dtype, shape, result.device, nbytes, self._recycler)
+                make = self._maker(kind, result.dtype, shape, result.device, nbytes)
                 frame.tensors.append((result.slot, make))
         for arena in self._bindings.arenas:
             words[arena.slot] = self._reserve(arena.slot, words[arena.nbytes], arena.device)
         self._bindings.place_views(words)
+        frame.actions = self._actions(words, key)
         if len(self.frames) >= MAX_FRAMES:
             del self.frames[next(iter(self.frames))]
         self.frames[key] = frame
         return frame
+
+    def _maker(self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int) -> results.Maker:
+        return results.maker(kind, dtype, shape, device, nbytes, self._recycler)
+
+    def _actions(self, words: array[int], key: tuple[arguments.Signature, ...]) -> list[tuple[steps.Action, Sequence[Any]]]:
+        return self._schedule.actions(words)
+
+    def _allocate_arena(self, nbytes: int, device: Device) -> Storage:
+        return Storage.allocate(nbytes, device)
+
+    def timed(self, action: steps.Action, step: Step) -> tuple[int | None, float]:
+        """What the action of one step returns, and its seconds."""
+        start = time.perf_counter()
+        return action(), time.perf_counter() - start
 
     def _result_kind(self, key: tuple[arguments.Signature, ...]) -> str:
         """That of the first tensor argument that is not NumPy's, since NumPy values mix with any kind."""
@@ -157,7 +183,7 @@ class Lane:
         if slot not in self._arenas or self._arenas[slot].nbytes < nbytes:
             self.frames.clear()  # They point into the old arena, which is freed first to lower the peak.
             self._arenas.pop(slot, None)
-            self._arenas[slot] = Storage.allocate(nbytes, device)
+            self._arenas[slot] = self._allocate_arena(nbytes, device)
         return self._arenas[slot].address
 
 

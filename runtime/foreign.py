@@ -1,4 +1,4 @@
-"""The memory of NumPy's and PyTorch's tensors. PyTorch is used only if the caller has imported it."""
+"""The memory of other libraries' tensors. PyTorch and CuPy are used only if the caller has imported them."""
 
 from __future__ import annotations
 
@@ -20,6 +20,11 @@ DATA_POINTERS = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_int64)
 def is_torch_type(cls: type) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and issubclass(cls, torch.Tensor)
+
+
+def is_cupy_type(cls: type) -> bool:
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and issubclass(cls, cupy.ndarray)
 
 
 def torch_address(tensor: Any) -> int:

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import math
 import numbers
-from typing import Any
+from typing import Any, NamedTuple
 
 from devir.runtime.errors import ArgumentError
 
 Sizes = tuple[int, ...]
 
 MAX_RANK = 64  # NumPy's
+
+
+class View(NamedTuple):
+    shape: Sizes
+    strides: Sizes
+    itemsize: int
+
+    def span(self) -> tuple[int, int]:
+        """In bytes: where its memory starts, from its first element, and how long it is. It is not empty."""
+        first, last = extent(self.shape, self.strides)
+        return first * self.itemsize, (last - first + 1) * self.itemsize
 
 
 def check_shape(shape: Sizes, itemsize: int) -> None:

@@ -20,6 +20,8 @@ Slot = int
 FAULT_SLOT: Slot = 0
 # Of arenas, weights and the offsets within an arena.
 ALIGNMENT = 256
+# Of every buffer that a GPU's kernel is given.
+GPU_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,45 @@ class Allocate:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """A queue whose work runs in order. A GPU has one for each of ROLES, and the CPU's is the host itself."""
+
+    device: Device
+    role: str = "compute"
+
+    def __str__(self) -> str:
+        return str(self.device) if self.role == "compute" else f"{self.device}/{self.role}"
+
+    @staticmethod
+    def of_copy(source: Device, target: Device) -> Stream:
+        if not target.is_cpu:
+            return Stream(target, "upload")
+        return Stream(source) if source.is_cpu else Stream(source, "download")
+
+
+ROLES = ("compute", "upload", "download")
+
+
+@dataclass(frozen=True)
+class Record:
+    """The event happens once the work that is now in a GPU's `stream` has ended."""
+
+    event: int
+    stream: Stream
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Later work in `stream` starts after the event."""
+
+    event: int
+    stream: Stream
+
+
+@dataclass(frozen=True)
 class Copy:
+    """It runs in `Stream.of_copy`, and only `Record` and `Wait` order it with other streams."""
+
     source: Slot
     target: Slot
     nbytes: Slot
@@ -212,7 +252,7 @@ class Read:
     dtype: DType
 
 
-Step = Allocate | Copy | CpuLaunch | CudaLaunch | Gemm | Read
+Step = Allocate | Copy | CpuLaunch | CudaLaunch | Gemm | Read | Record | Wait
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import functools
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from devir.runtime import steps
+from devir.runtime.device import CPU
 from devir.runtime.executor import Executor, devices
-from devir.runtime.plan import Allocate, Arena, Copy, CpuLaunch
+from devir.runtime.plan import Allocate, Arena, Copy, CpuLaunch, CudaLaunch, Gemm, Stream
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,37 @@ class KernelTime:
     kernel: str
     location: str
     seconds: float
+    device: str
+
+
+@dataclass(frozen=True)
+class CopyTime:
+    source: str
+    target: str
+    nbytes: int
+    location: str
+    seconds: float
 
 
 @dataclass(frozen=True)
 class Profile:
     kernels: tuple[KernelTime, ...]  # one for each launch, in order
-    copies: int  # between devices
-    bytes_copied: int
+    transfers: tuple[CopyTime, ...]  # one for each copy between devices, in order
     peak_bytes: dict[str, int]  # by device name: weights, arena and results, but not the arguments
-    seconds: float  # in kernels and copies
+    device_seconds: dict[str, float]  # by device name, in kernels and copies
+    emulated: bool  # If so, the times of GPUs are those of their emulation.
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.device_seconds.values())
+
+    @property
+    def copies(self) -> int:
+        return len(self.transfers)
+
+    @property
+    def bytes_copied(self) -> int:
+        return sum(copy.nbytes for copy in self.transfers)
 
     @property
     def launches(self) -> int:
@@ -34,15 +56,20 @@ class Profile:
 
     def __str__(self) -> str:
         peaks = ", ".join(f"{nbytes:,} bytes on {device}" for device, nbytes in self.peak_bytes.items())
-        lines = [
-            f"time: {self.seconds * 1e3:.3f} ms",
+        shares = ", ".join(f"{each * 1e3:.3f} on {device}" for device, each in self.device_seconds.items())
+        lines = ["the GPUs are emulated: their times say nothing about real ones"] if self.emulated else []
+        lines += [
+            f"time: {self.seconds * 1e3:.3f} ms" + (f" ({shares})" if len(self.device_seconds) > 1 else ""),
             f"launches: {self.launches}",
             f"copies: {self.copies} ({self.bytes_copied:,} bytes)",
             f"peak memory: {peaks}",
         ]
         times: dict[tuple[str, str], list[float]] = {}
         for entry in self.kernels:
-            times.setdefault((entry.kernel, entry.location), []).append(entry.seconds)
+            name = entry.kernel if entry.device == "cpu" else f"{entry.kernel} on {entry.device}"
+            times.setdefault((name, entry.location), []).append(entry.seconds)
+        for copy in self.transfers:
+            times.setdefault((f"copy {copy.source} to {copy.target}", copy.location), []).append(copy.seconds)
         width = max([len("kernel"), *(len(kernel) for kernel, _ in times)])
         if times:
             lines.append(f"\n{'ms':>9}  {'share':>5}  {'calls':>5}  {'kernel':<{width}}  location")
@@ -56,18 +83,19 @@ class Profile:
 
 def profile(executor: Executor, values: Sequence[Any]) -> Profile:
     """Run twice, one step at a time: first to warm caches and map memory, then under the clock."""
-    lane = executor.new_lane(steps.one_by_one)
+    lane = executor.new_lane(one_by_one=True)
     lane.run(values)
     (frame,) = lane.frames.values()
     timings: list[tuple[Any, float]] = []
 
     def timed(action: steps.Action, step: Any) -> int | None:
-        start = time.perf_counter()
-        failed = action()
-        timings.append((step, time.perf_counter() - start))
+        failed, seconds = lane.timed(action, step)
+        timings.append((step, seconds))
         return failed
 
-    frame.actions = [(functools.partial(timed, action, *group), group) for action, group in frame.actions]
+    frame.actions = [
+        (functools.partial(timed, action, *group) if group else action, group) for action, group in frame.actions
+    ]
     lane.run(values)
 
     plan, words = executor.plan, frame.words
@@ -77,17 +105,18 @@ def profile(executor: Executor, values: Sequence[Any]) -> Profile:
     for entry in (*plan.bindings, *plan.steps):
         if isinstance(entry, Arena | Allocate):
             peak_bytes[str(entry.device)] += words[entry.nbytes]
-    copies = [
-        step for step in plan.steps if isinstance(step, Copy) and step.source_device != step.target_device
-    ]
-    return Profile(
-        kernels=tuple(
-            KernelTime(step.kernel, step.location, seconds)
-            for step, seconds in timings
-            if isinstance(step, CpuLaunch)
-        ),
-        copies=len(copies),
-        bytes_copied=sum(words[copy.nbytes] for copy in copies),
-        peak_bytes=peak_bytes,
-        seconds=sum(seconds for _, seconds in timings),
-    )
+    kernels, transfers, device_seconds = [], [], dict.fromkeys(peak_bytes, 0.0)
+    for step, seconds in timings:
+        if isinstance(step, Copy):
+            device = Stream.of_copy(step.source_device, step.target_device).device
+            if step.source_device != step.target_device:
+                ends = str(step.source_device), str(step.target_device)
+                transfers.append(CopyTime(*ends, words[step.nbytes], step.location, seconds))
+        elif isinstance(step, CpuLaunch | CudaLaunch | Gemm):
+            device = CPU if isinstance(step, CpuLaunch) else step.device
+            name = "cublas_gemm" if isinstance(step, Gemm) else step.kernel
+            kernels.append(KernelTime(name, step.location, seconds, str(device)))
+        else:
+            continue
+        device_seconds[str(device)] += seconds
+    return Profile(tuple(kernels), tuple(transfers), peak_bytes, device_seconds, lane.is_emulated)

@@ -20,7 +20,7 @@ from devir.runtime.trees import LEAF
 
 
 class Program:
-    """Takes PyTorch, NumPy or devir tensors and returns the same kind. Any threads may call it at once."""
+    """Takes PyTorch, NumPy, CuPy or devir tensors and returns the same kind. Threads may call it at once."""
 
     def __init__(
         self, executable: Executable, convention: CallingConvention | None = None, threads: int | None = None

@@ -30,7 +30,7 @@ Maker = Callable[[], tuple[Any, int]]
 def maker(
     kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int, recycler: Recycler
 ) -> Maker:
-    """A result that is not in host memory is a devir tensor, whatever the `kind`."""
+    """A result that is not in host memory is a devir tensor. One that is, for a CuPy caller, is NumPy's."""
     layout.check_shape(shape, dtype.itemsize)
     numpy_dtype, strides = dtype.numpy, layout.dense_strides(shape)
 
@@ -53,7 +53,7 @@ def maker(
     if kind == "devir" or not device.is_cpu:
         return devir_tensor
     make_array = small_array if math.prod(shape) * dtype.itemsize == nbytes < RECYCLED_BYTES else large_array
-    if kind == "numpy":
+    if kind in ("numpy", "cupy"):
         return make_array
     _require_torch()
     return torch_tensor

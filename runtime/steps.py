@@ -9,17 +9,20 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from devir.runtime.errors import ExecutionError
-from devir.runtime.plan import FAULT_SLOT, Allocate, Copy, CpuCode, CpuLaunch, Step
+from devir.runtime.plan import Allocate, Copy, CpuCode, CpuLaunch, CudaLaunch, Read, Step
 from devir.runtime.pool import pool
 from devir.runtime.storage import copy_bytes
+from devir.runtime.words import to_word
 
 # Runs some steps on one frame. Returns 0, or the position among them, from 1, of a launch that met a fault.
 Action = Callable[[], int | None]
 
 
 class Schedule:
-    """Steps in groups that each take one call: a run of CPU launches, or one copy.
+    """The host's steps in groups that each take one call: a run of CPU launches, a copy or a read.
 
     Results are allocated before the first group, so an Allocate belongs to none and splits none.
     """
@@ -43,9 +46,9 @@ class Schedule:
         """Each group's action on the frame `words`, with the group. Both must outlive the actions."""
         return [
             (
-                functools.partial(_copy, group[0], words)
-                if isinstance(group[0], Copy)
-                else functools.partial(self._run, _pointer(words), _pointer(commands)),
+                functools.partial(self._run, _pointer(words), _pointer(commands))
+                if isinstance(group[0], CpuLaunch)
+                else functools.partial(_copy if isinstance(group[0], Copy) else _read, group[0], words),
                 group,
             )
             for group, commands in self._groups
@@ -66,13 +69,19 @@ def one_by_one(steps: Iterable[Step]) -> list[list[Step]]:
     return [[step] for step in steps if not isinstance(step, Allocate)]
 
 
-def fault(launch: CpuLaunch, words: array[int]) -> ExecutionError:
-    message = launch.faults[words[FAULT_SLOT] - 1]
+def fault(launch: CpuLaunch | CudaLaunch, number: int) -> ExecutionError:
+    message = launch.faults[number - 1]
     return ExecutionError(f"{launch.location}: {message}" if launch.location else message)
 
 
 def _pointer(words: array[int]) -> ctypes.c_void_p:
     return ctypes.c_void_p(words.buffer_info()[0])
+
+
+def _read(step: Read, words: array[int]) -> None:
+    data = ctypes.string_at(words[step.source], step.dtype.itemsize)
+    value = np.frombuffer(data, step.dtype.numpy)[0]
+    words[step.slot] = to_word(float(value) if step.dtype.is_float else int(value))
 
 
 def _copy(step: Copy, words: array[int]) -> None:

@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devir.runtime import layout
+from devir.runtime.allocator import allocator_for
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
-from devir.runtime.foreign import host_array
+from devir.runtime.foreign import host_array, is_cupy_type
 from devir.runtime.shim import TensorStruct
 from devir.runtime.storage import Storage, copy_bytes
 
@@ -95,17 +96,25 @@ class Tensor:
 
     def contiguous(self) -> Tensor:
         """This tensor if it is dense and row-major, else such a copy on the same device."""
-        return self if self.is_dense else tensor(self, self.device)
+        return self if self.is_dense else self._gathered()
+
+    def _gathered(self) -> Tensor:
+        """A dense copy, made on this tensor's device."""
+        self.storage.check_current()
+        copy = Tensor.empty(self.shape, self.dtype, self.device)
+        if self.numel:
+            view = layout.View(self.shape, self.strides, self.dtype.itemsize)
+            allocator_for(self.device).gather(copy.address, self.address, view)
+        return copy
 
     def to(self, device: Any) -> Tensor:
         """This tensor if it is on `device`, else a dense copy there."""
         device = Device.of(device).resolved()
         if device == self.device:
             return self
-        if not self.is_dense:
-            return tensor(self, device)
-        moved = Tensor.empty(self.shape, self.dtype, device)
-        copy_bytes(moved.address, device, self.address, self.device, moved.storage_size)
+        self.storage.check_current()
+        source, moved = self.contiguous(), Tensor.empty(self.shape, self.dtype, device)
+        copy_bytes(moved.address, device, source.address, self.device, moved.storage_size)
         return moved
 
     def numpy(self) -> NDArray[Any]:
@@ -113,15 +122,15 @@ class Tensor:
         if self.numel == 0:
             return np.empty(self.shape, self.dtype.numpy)
         itemsize = self.dtype.itemsize
-        first, last = layout.extent(self.shape, self.strides)
-        start, nbytes = self.address + first * itemsize, (last - first + 1) * itemsize
+        start, nbytes = layout.View(self.shape, self.strides, itemsize).span()
         if self.device.is_cpu:
-            span = Storage(start, nbytes, CPU, owner=self.storage, readonly=self.storage.readonly)
+            span = Storage(self.address + start, nbytes, CPU, owner=self.storage, readonly=self.storage.readonly)
         else:
+            self.storage.check_current()
             span = Storage.allocate(nbytes, CPU)
-            copy_bytes(span.address, CPU, start, self.device, nbytes)
+            copy_bytes(span.address, CPU, self.address + start, self.device, nbytes)
         strides = [stride * itemsize for stride in self.strides]
-        return np.ndarray(self.shape, self.dtype.numpy, span.bytes(), -first * itemsize, strides)
+        return np.ndarray(self.shape, self.dtype.numpy, span.bytes(), -start, strides)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         if copy is False and not self.device.is_cpu:
@@ -140,9 +149,14 @@ class Tensor:
 
 
 def tensor(array: Any, device: Any = "cpu") -> Tensor:
-    """A dense copy on `device` of a NumPy, PyTorch or devir tensor, or of nested lists of numbers."""
-
+    """A dense copy on `device` of a NumPy, PyTorch, CuPy or devir tensor, or of nested lists of numbers."""
     device = Device.of(device).resolved()
+    if is_cupy_type(type(array)):
+        from devir.runtime.dlpack import from_dlpack
+
+        array = from_dlpack(array)
+    if isinstance(array, Tensor) and not array.device.is_cpu:
+        return array._gathered() if array.device == device else array.to(device)
     source = host_array(array)
     copy = Tensor.empty(source.shape, DType.of(source.dtype))
     np.copyto(copy.numpy(), source)

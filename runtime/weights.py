@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from devir.runtime.allocator import Allocator, allocator_for
 from devir.runtime.device import CPU, Device
 from devir.runtime.plan import ALIGNMENT, Plan, Slot, Weight
-from devir.runtime.storage import Storage, copy_bytes
+from devir.runtime.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -25,11 +25,14 @@ class Resident:
     digest: str
 
     def on_host(self) -> NDArray[np.uint8]:
-        storage = self.storage
-        if not storage.device.is_cpu:
-            storage = Storage.allocate(storage.nbytes, CPU)
-            copy_bytes(storage.address, CPU, self.storage.address, self.storage.device, storage.nbytes)
-        return storage.bytes()
+        """It goes through the weight's own allocator, which need not be its device's any longer."""
+        source = self.storage
+        if source.device.is_cpu:
+            return source.bytes()
+        copy = Storage.allocate(source.nbytes, CPU)
+        assert source.allocator is not None
+        source.allocator.download(copy.address, source.address, source.nbytes)
+        return copy.bytes()
 
 
 class Weights:
@@ -47,12 +50,18 @@ class Weights:
             rest = {name: each for name, each in named.items() if not isinstance(each, Resident)}
             self._placed[device] = residents | _from_arrays(rest)
 
-    def upload(self) -> dict[Slot, int]:
-        """The address of each weight on its device."""
-        for device, named in self._placed.items():
-            if any(each.storage.device != device for each in named.values()):
-                self._placed[device] = _moved(named, device)
-        return {each.slot: self._placed[each.device][each.name].storage.address for each in self._bindings}
+    def upload(self) -> dict[Slot, Storage]:
+        """Each weight on its device, as that is now."""
+        for device in self._placed:
+            if not device.is_cpu:
+                self.move(device, self._placed[device], allocator_for(device))
+        return {each.slot: self._placed[each.device][each.name].storage for each in self._bindings}
+
+    def move(self, device: Device, names: Iterable[str], allocator: Allocator) -> None:
+        """Put these weights of `device` in the memory of `allocator`."""
+        placed = self._placed.get(device, {})
+        if stray := {name: placed[name] for name in names if placed[name].storage.allocator is not allocator}:
+            self._placed[device] = placed | _moved(stray, device, allocator)
 
     def residents(self) -> dict[str, Resident]:
         return {name: each for named in self._placed.values() for name, each in named.items()}
@@ -78,17 +87,22 @@ def _from_arrays(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Resident]:
     digests = {name: hashlib.sha256(_dense(array).data).hexdigest() for name, array in arrays.items()}
     sources = {digests[name]: array for name, array in arrays.items()}
     sizes = {digest: array.nbytes for digest, array in sources.items()}
-    found = _gather(CPU, sizes, lambda digest, target: np.copyto(target.bytes(), _dense(sources[digest])))
+
+    def fill(digest: str, target: Storage) -> None:
+        np.copyto(target.bytes(), _dense(sources[digest]))
+
+    found = _gather(CPU, allocator_for(CPU), sizes, fill)
     return {name: found[digest] for name, digest in digests.items()}
 
 
-def _moved(named: Mapping[str, Resident], device: Device) -> dict[str, Resident]:
-    sources = {each.digest: each.storage for each in named.values()}
+def _moved(named: Mapping[str, Resident], device: Device, allocator: Allocator) -> dict[str, Resident]:
+    sources = {each.digest: each for each in named.values()}
 
     def fill(digest: str, target: Storage) -> None:
-        copy_bytes(target.address, device, sources[digest].address, sources[digest].device, target.nbytes)
+        source = sources[digest].on_host()
+        allocator.upload(target.address, source.ctypes.data, target.nbytes)
 
-    found = _gather(device, {digest: source.nbytes for digest, source in sources.items()}, fill)
+    found = _gather(device, allocator, {digest: each.storage.nbytes for digest, each in sources.items()}, fill)
     return {name: found[each.digest] for name, each in named.items()}
 
 
@@ -102,7 +116,7 @@ class _Block:
 
     def resident(self, digest: str, nbytes: int) -> Resident:
         address = self.storage.address + self.offsets[digest]
-        return Resident(Storage(address, nbytes, self.storage.device, owner=self), digest)
+        return Resident(Storage(address, nbytes, self.storage.device, owner=self, allocator=self.allocator), digest)
 
 
 # Not a WeakSet, which cannot be read while another thread adds to it.
@@ -110,10 +124,10 @@ _blocks: set[weakref.ref[_Block]] = set()
 
 
 def _gather(
-    device: Device, sizes: Mapping[str, int], fill: Callable[[str, Storage], object]
+    device: Device, allocator: Allocator, sizes: Mapping[str, int], fill: Callable[[str, Storage], object]
 ) -> dict[str, Resident]:
     """The weights with these digests on `device`. `fill` writes each one that is not there yet."""
-    allocator, missing = allocator_for(device), dict(sizes)
+    missing = dict(sizes)
     found: dict[str, Resident] = {}
     for reference in _blocks.copy():
         block = reference()
@@ -126,7 +140,7 @@ def _gather(
         offsets, end = {}, 0
         for digest, nbytes in missing.items():
             offsets[digest], end = end, end + padded(nbytes)
-        block = _Block(allocator, Storage.allocate(end, device), offsets)
+        block = _Block(allocator, Storage.allocate(end, device, allocator), offsets)
         for digest, nbytes in missing.items():
             found[digest] = block.resident(digest, nbytes)
             fill(digest, found[digest].storage)

@@ -1,0 +1,260 @@
+"""The driver of emulated GPUs. It refuses whatever CUDA refuses, or leaves undefined."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import math
+import threading
+import time
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from devir.runtime.allocator import CpuAllocator
+from devir.runtime.cuda.driver import DEFAULT_STREAM, Direction, Driver, Handle, Properties, Triple
+from devir.runtime.cuda.emulator import blas
+from devir.runtime.cuda.emulator.interface import KernelRunner
+from devir.runtime.cuda.emulator.memory import PINNED, Memory, violation
+from devir.runtime.cuda.emulator.streams import Mark, Stream, Task, Timeline
+from devir.runtime.layout import View
+from devir.runtime.plan import GPU_ALIGNMENT, CudaCode, Gemm
+
+MAX_GRID, MAX_BLOCK, MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
+MAX_PARAMETER_BYTES = 4096
+
+
+@dataclass
+class _Event:
+    ordinal: int
+    is_timed: bool
+    mark: Mark | None = None
+    time: float | None = None
+
+
+class _Kernel(NamedTuple):
+    ordinal: int
+    name: str
+    runner: KernelRunner
+
+
+class _Graph(NamedTuple):
+    ordinal: int
+    tasks: list[Task]
+
+
+class _ThreadState(threading.local):
+    ordinal: int | None = None  # Unlike CUDA, it starts with none, so that nothing lands on cuda:0 by default.
+    is_capturing = False
+
+
+def _locked(method: Any) -> Any:
+    @functools.wraps(method)
+    def call(self: EmulatedDriver, *args: Any) -> Any:
+        with self._lock:
+            return method(self, *args)
+
+    return call
+
+
+def _kernel_runner(code: CudaCode) -> KernelRunner:
+    from devir.runtime.cuda.emulator.kernels import Kernels  # It needs LLVM, which tensors alone do not.
+
+    return Kernels(code)
+
+
+class EmulatedDriver(Driver):
+    is_emulated = True
+
+    def __init__(self, count: int, capacity: int) -> None:
+        self.count, self._capacity = count, capacity
+        self.memory, self._timeline = Memory(count, capacity), Timeline()
+        self.started: set[int] = set()  # the devices on which CUDA would have made a context
+        self.replays = 0
+        self._lock, self._thread = threading.RLock(), _ThreadState()
+        self._default_streams = [Stream(ordinal) for ordinal in range(count)]
+        self._streams: dict[int, Stream] = {}
+        self._stream_numbers = itertools.count(3)  # CUDA keeps 1 and 2 for its default streams.
+
+    def properties(self, ordinal: int) -> Properties:
+        return Properties("emulated GPU", self._capacity, None)
+
+    def select(self, ordinal: int) -> None:
+        if not 0 <= ordinal < self.count:
+            raise violation(f"there is no cuda:{ordinal}")
+        self.started.add(ordinal)
+        self._thread.ordinal = ordinal
+
+    def selection(self) -> int | None:
+        return self._thread.ordinal
+
+    def restore(self, selection: int | None) -> None:
+        self._thread.ordinal = selection
+
+    def _current(self, what: str = "", ordinal: int | None = None) -> int:
+        """The current device, which must be `ordinal` if that is given."""
+        current = self._thread.ordinal
+        if current is None:
+            raise violation("no device was selected")
+        if ordinal not in (None, current):
+            raise violation(f"{what} belongs to cuda:{ordinal}, but was used on cuda:{current}")
+        return current
+
+    def _stream(self, handle: int) -> Stream:
+        stream = self._default_streams[self._current()] if handle == DEFAULT_STREAM else self._streams.get(handle)
+        if stream is None:
+            raise violation(f"stream {handle} does not exist")
+        self._current("a stream", stream.ordinal)
+        if self._thread.is_capturing and stream.captured is None:
+            raise violation("work went to another stream during a capture, so the graph would lack it")
+        return stream
+
+    def _refuse_in_capture(self, what: str) -> None:
+        if self._thread.is_capturing:
+            raise violation(f"{what} is not allowed while a graph is being captured")
+
+    @_locked
+    def allocate(self, nbytes: int, pinned: bool) -> Handle:
+        self._refuse_in_capture("allocating")
+        return Handle(self.memory.allocate(nbytes, PINNED if pinned else self._current()), self.memory.free)
+
+    @_locked
+    def new_stream(self) -> Handle:
+        number = next(self._stream_numbers)
+        self._streams[number] = Stream(self._current())
+        return Handle(number, self._streams.pop)
+
+    def new_event(self, timed: bool = False) -> _Event:
+        return _Event(self._current(), timed)
+
+    @_locked
+    def record(self, event: _Event, stream: int) -> None:
+        self._current("an event", event.ordinal)
+        if event.is_timed:
+            stamp = Task("an event", (), lambda: setattr(event, "time", time.perf_counter()))
+            self._timeline.enqueue(self._stream(stream), stamp)
+        event.mark = self._timeline.mark(self._stream(stream))
+
+    @_locked
+    def wait(self, event: _Event, stream: int) -> None:
+        waiting = self._stream(stream)
+        if event.mark is not None:
+            self._timeline.wait(waiting, event.mark)
+
+    @_locked
+    def finish_event(self, event: _Event) -> None:
+        self._refuse_in_capture("making the host wait")
+        if event.mark is not None:
+            self._timeline.finish(event.mark)
+
+    @_locked
+    def finish_stream(self, stream: int) -> None:
+        self._refuse_in_capture("making the host wait")
+        self._timeline.finish(self._timeline.mark(self._stream(stream)))
+
+    def seconds_between(self, start: _Event, end: _Event) -> float:
+        if start.time is None or end.time is None:
+            raise violation("only timed events that have happened can be compared")
+        return end.time - start.time
+
+    @_locked
+    def copy(self, target: int, source: int, nbytes: int, direction: Direction, stream: int) -> None:
+        what, ordinal = f"a copy of {nbytes:,} bytes", self._current()
+        host = {Direction.UPLOAD: source, Direction.DOWNLOAD: target}.get(direction)
+        is_pageable = host is not None and self.memory.find(host) is None
+        accesses = []
+        for address, writes in ((source, False), (target, True)):
+            is_host = direction == (Direction.DOWNLOAD if writes else Direction.UPLOAD)
+            if not (is_host and is_pageable):
+                accesses += self.memory.access(what, PINNED if is_host else ordinal, address, nbytes, writes)
+        if host is None and abs(target - source) < nbytes:
+            raise violation(f"{what} overlaps itself")
+        if is_pageable:
+            self._refuse_in_capture("a copy of host memory that is not pinned")
+        data = ctypes.string_at(source, nbytes) if is_pageable and direction == Direction.UPLOAD else source
+        self._enqueue(stream, Task(what, accesses, functools.partial(ctypes.memmove, target, data, nbytes)))
+        if is_pageable and direction == Direction.DOWNLOAD:
+            self.finish_stream(stream)
+
+    @_locked
+    def copy_from_peer(self, target: int, source: int, peer: int, nbytes: int, stream: int) -> None:
+        what = f"a copy of {nbytes:,} bytes from cuda:{peer}"
+        accesses = self.memory.access(what, peer, source, nbytes)
+        accesses += self.memory.access(what, self._current(), target, nbytes, writes=True)
+        self._enqueue(stream, Task(what, accesses, functools.partial(ctypes.memmove, target, source, nbytes)))
+
+    @_locked
+    def clear(self, address: int, nbytes: int, stream: int) -> None:
+        accesses = self.memory.access("a fill", self._current(), address, nbytes, writes=True)
+        self._enqueue(stream, Task("a fill", accesses, functools.partial(ctypes.memset, address, 0, nbytes)))
+
+    @_locked
+    def gather(self, target: int, source: int, view: View, stream: int) -> None:
+        what, ordinal, (start, nbytes) = "a dense copy", self._current(), view.span()
+        accesses = self.memory.access(what, ordinal, source + start, nbytes)
+        accesses += self.memory.access(what, ordinal, target, math.prod(view.shape) * view.itemsize, writes=True)
+        self._enqueue(stream, Task(what, accesses, functools.partial(CpuAllocator().gather, target, source, view)))
+
+    def _enqueue(self, stream: int, task: Task) -> None:
+        self._timeline.enqueue(self._stream(stream), task)
+
+    def load(self, code: CudaCode, names: Sequence[str]) -> dict[str, Any]:
+        runner = _kernel_runner(code)
+        return {name: _Kernel(self._current(), name, runner) for name in names}
+
+    @_locked
+    def launch(
+        self, kernel: _Kernel, grid: Triple, block: Triple, pointers: array[int], extents: Sequence[int], stream: int
+    ) -> None:
+        what = f"kernel {kernel.name}"
+        ordinal = self._current(what, kernel.ordinal)
+        _check_launch(what, grid, block, 8 * len(pointers))
+        parameters = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
+        buffers = list(zip(parameters, (8, *extents), strict=False))
+        accesses = []
+        for position, (address, nbytes) in enumerate(buffers):
+            accesses += self.memory.access(what, ordinal, address, nbytes, writes=position < 2)
+            if nbytes and address % (GPU_ALIGNMENT if position else 8):
+                raise violation(f"{what} was given the address {address:#x}, which is not aligned")
+        run = functools.partial(kernel.runner.launch, kernel.name, grid, block, parameters, buffers)
+        self._enqueue(stream, Task(what, accesses, run))
+
+    def new_blas(self) -> int:
+        self._refuse_in_capture("starting cuBLAS")
+        return self._current()
+
+    @_locked
+    def gemm(self, ordinal: int, product: Gemm, stream: int) -> None:
+        self._enqueue(stream, blas.gemm(self.memory, self._current("a cuBLAS handle", ordinal), product))
+
+    def capture(self, enqueue: Callable[[int], object]) -> _Graph:
+        self._refuse_in_capture("another capture")
+        handle, graph = self.new_stream(), _Graph(self._current(), [])
+        self._streams[handle.value].captured = graph.tasks
+        self._thread.is_capturing = True
+        try:
+            enqueue(handle.value)
+        finally:
+            self._thread.is_capturing = False
+        return graph
+
+    @_locked
+    def replay(self, graph: _Graph, stream: int) -> None:
+        self._refuse_in_capture("launching a graph")
+        self._current("a graph", graph.ordinal)
+        self.memory.collect()
+        self.replays += 1
+        for task in graph.tasks:
+            self._enqueue(stream, task)
+
+
+def _check_launch(what: str, grid: Triple, block: Triple, parameter_bytes: int) -> None:
+    for name, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
+        if not all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
+            raise violation(f"{what} has the {name} {sizes}, but CUDA allows from (1, 1, 1) to {limits}")
+    if math.prod(block) > MAX_THREADS:
+        raise violation(f"{what} has {math.prod(block)} threads in a block, but CUDA allows {MAX_THREADS}")
+    if parameter_bytes > MAX_PARAMETER_BYTES:
+        raise violation(f"{what} has {parameter_bytes} bytes of parameters, but CUDA allows {MAX_PARAMETER_BYTES}")
