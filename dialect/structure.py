@@ -11,7 +11,8 @@ from devir.dialect.encoding import check_readable, read_attribute
 from devir.dialect.mlir import ext, ir
 from devir.dialect.op import checked_dim
 from devir.dialect.types import ScalarType, device_of, from_mlir
-from devir.runtime.device import CPU
+from devir.runtime.device import CPU, MAX_INDEX, Device
+from devir.runtime.plan import Stream
 from devir.runtime.dtypes import DType
 
 _KINDS = {"t": "tensor", "b": "buffer", "n": "index", "c": "i1", "i": "i64", "f": "f64"}
@@ -106,6 +107,21 @@ class _Read(Form):
             raise Invalid(f"cannot read {stated_dtype(operation)}")
 
 
+class _Event(Form):
+    def verify(self, operation: ir.Operation) -> None:
+        super().verify(operation)
+        if stated_stream(operation).device.is_cpu and operation.name == "devir_host.record":
+            raise Invalid("needs a GPU's stream")
+
+
+def stated_stream(operation: ir.Operation) -> Stream:
+    name = read_attribute(operation, "stream", "str")
+    match = re.fullmatch(r"cpu|(cuda:[0-9]{1,3})(?:/(upload|download))?", name)
+    if not match or (match[1] and int(match[1].partition(":")[2]) > MAX_INDEX):
+        raise Invalid(f"has the unknown stream {name!r}; use cpu, cuda:N, cuda:N/upload or cuda:N/download")
+    return Stream(Device.of(match[1] or "cpu"), match[2] or "compute")
+
+
 def _gpu_buffers(operation: ir.Operation) -> int:
     """How many buffers it has."""
     devices = [device_of(value.type) for value in operation.operands if _kind(value.type) == "b"]
@@ -158,6 +174,17 @@ FORMS = {
         "and the kernel's arguments. It writes its first buffer. `faults` describes each way it can fail.",
         "nnb*n*f*",
         attributes={"kernel": "str"},
+    ),
+    "devir_host.record": _Event(
+        "The event `event` happens once the work that is now in `stream` has ended. A GPU's kernels run in "
+        "`cuda:N`, copies to it in `cuda:N/upload`, and copies from it to the CPU in `cuda:N/download`.",
+        "",
+        attributes={"event": "int", "stream": "str"},
+    ),
+    "devir_host.wait": _Event(
+        "Later work in `stream`, which is `cpu` for the host, starts after the event `event`.",
+        "",
+        attributes={"event": "int", "stream": "str"},
     ),
     "devir_host.gpu_launch": _GpuLaunch(
         "Runs the GPU kernel `kernel` on blocks of `threads`, given the number of blocks, the buffers, the "

@@ -11,7 +11,7 @@ from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
 from devir.dialect.reference import scalar_operation
 from devir.dialect.signature import Signature
-from devir.dialect.structure import message_parts, stated_dtype
+from devir.dialect.structure import message_parts, stated_dtype, stated_stream
 from devir.dialect.types import device_of, from_mlir, is_tensor
 from devir.dialect.values import Weights, from_attribute
 from devir.lowering.backend import backend_for
@@ -49,6 +49,7 @@ class _Exporter:
         self.steps: list[plan.Step] = []
         self.results: dict[ir.Value, plan.Result] = {}
         self.weights = Weights()
+        self.events: set[int] = set()
 
     def define(self, value: ir.Value) -> plan.Slot:
         self.slots[value], self.count = self.count, self.count + 1
@@ -133,6 +134,19 @@ class _Exporter:
     ) -> None:
         devices = _device(operation.operands[0]), _device(operation.operands[1])
         self.steps.append(plan.Copy(source, target, nbytes, *devices, describe(operation.location)))
+
+    def on_record(self, operation: ir.Operation) -> None:
+        event = operation.attributes["event"].value
+        if event in self.events:
+            raise Invalid(f"records event {event} again; give each record a number of its own")
+        self.events.add(event)
+        self.steps.append(plan.Record(event, stated_stream(operation)))
+
+    def on_wait(self, operation: ir.Operation) -> None:
+        event = operation.attributes["event"].value
+        if event not in self.events:
+            raise Invalid(f"waits for event {event}, which no earlier op records")
+        self.steps.append(plan.Wait(event, stated_stream(operation)))
 
     def on_launch(
         self, operation: ir.Operation, items: plan.Slot, grain: plan.Slot, *arguments: plan.Slot

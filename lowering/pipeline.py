@@ -12,6 +12,8 @@ from devir.lowering.passes.dedup_constants import DedupConstants
 from devir.lowering.passes.fuse import Fuse
 from devir.lowering.passes.inline_calls import InlineCalls
 from devir.lowering.passes.lower_to_host import LowerToHost
+from devir.lowering.passes.overlap_copies import OverlapCopies
+from devir.lowering.passes.schedule_streams import ScheduleStreams
 from devir.lowering.passes.plan_memory import PlanMemory
 from devir.lowering.passes.prepare_layouts import PrepareLayouts
 from devir.lowering.passes.replace_mul_tensor_with_mul_and_full import ReplaceMulTensorWithMulAndFull
@@ -23,7 +25,7 @@ from devir.lowering.passes.unfuse import Unfuse
 def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
     """What is left to do for `module`, which may come from any stage."""
     if is_lowered(module.entry()):
-        return [PlanMemory()]
+        return _host_passes()
     return [
         InlineCalls(),
         Unfuse(),
@@ -37,5 +39,9 @@ def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
         Simplify(),
         Fuse(),
         LowerToHost(),
-        PlanMemory(),
+        *_host_passes(),
     ]
+
+
+def _host_passes() -> list[Pass]:
+    return [OverlapCopies(), PlanMemory(), ScheduleStreams()]

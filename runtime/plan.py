@@ -125,10 +125,10 @@ class Allocate:
 
 @dataclass(frozen=True)
 class Stream:
-    """A queue whose work runs in order. A GPU has one for each of ROLES, and the CPU's is the host itself."""
+    """A queue whose work runs in order. The CPU has one, which is the host itself."""
 
     device: Device
-    role: str = "compute"
+    role: str = "compute"  # or, on a GPU, "upload" or "download"
 
     def __str__(self) -> str:
         return str(self.device) if self.role == "compute" else f"{self.device}/{self.role}"
@@ -138,9 +138,6 @@ class Stream:
         if not target.is_cpu:
             return Stream(target, "upload")
         return Stream(source) if source.is_cpu else Stream(source, "download")
-
-
-ROLES = ("compute", "upload", "download")
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,19 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from devir.dialect import sizes
-from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.sizes import Size
 from devir.dialect.types import device_of
 from devir.lowering.base import Pass
-from devir.lowering.host import HostWriter, is_lowered
+from devir.lowering.effects import SCHEDULED, hoist_scalars, host_operations, is_background_copy
+from devir.lowering.host import HostWriter
 from devir.runtime.device import Device
 from devir.runtime.plan import ALIGNMENT
+
+# For how many ops a copy's source is kept beyond the copy, at most.
+_COPY_SHADOW = 16
 
 
 class PlanMemory(Pass, name="plan-memory"):
@@ -25,24 +28,13 @@ class PlanMemory(Pass, name="plan-memory"):
     """
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
-        if not is_lowered(function):
-            raise CompileError.at(function.location, "there are no buffers yet; run --lower-to-host first")
-        _hoist_scalars(function.entry_block)
+        if SCHEDULED in function.attributes:
+            return
+        hoist_scalars(function)
         host = HostWriter(Graph(function), module)
         for device, arena in _assign_slots(host.graph).items():
             _write_arena(host, device, arena.slots)
         host.finish()
-
-
-def _hoist_scalars(block: ir.Block) -> None:
-    """No scalar depends on a tensor's data, and an arena needs every size from the start."""
-    scalars = ("arith.", "devir.dim", "devir.check")
-    first_other = None
-    for operation in list(block):
-        if not operation.operation.name.startswith(scalars):
-            first_other = first_other or operation
-        elif first_other is not None:
-            operation.move_before(first_other)
 
 
 @dataclass(eq=False)
@@ -74,19 +66,40 @@ class _Arena:
         bisect.insort_left(self.free, slot, key=lambda slot: slot.example)
 
 
+def _ends_of_lifetimes(operations: list[ir.Operation]) -> dict[int, list[ir.Value]]:
+    """The values that are free after each position.
+
+    A GPU's copy runs in the background, and whoever took over its source at once would have to wait for it.
+    So the source lives on towards the target's next use, where that wait is due anyway.
+    """
+    last_use = {value: position for position, op in enumerate(operations) for value in op.operands}
+    if any(map(is_background_copy, operations)):
+        next_use: dict[ir.Value, int] = {}
+        for position, operation in reversed(list(enumerate(operations))):
+            if is_background_copy(operation):
+                source, target, _ = operation.operands
+                held = min(next_use.get(target, position), position + _COPY_SHADOW)
+                last_use[source] = max(last_use[source], held)
+            next_use |= dict.fromkeys(operation.operands, position)
+    ending = defaultdict(list)
+    for value, position in last_use.items():
+        ending[position].append(value)
+    return ending
+
+
 def _assign_slots(graph: Graph) -> dict[Device, _Arena]:
-    operations = [operation.operation for operation in graph.block]
-    last_use = {value: operation for operation in operations for value in operation.operands}
+    operations = host_operations(graph.function)
+    ending = _ends_of_lifetimes(operations)
     exported = {operation.operands[0] for operation in operations if operation.name == "devir_host.export"}
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
     live: dict[ir.Value, tuple[_Arena, _Slot]] = {}
-    for operation in operations:
+    for position, operation in enumerate(operations):
         if operation.name == "devir_host.alloc" and operation.result not in exported:
             nbytes, device = graph.size_of(operation.operands[0]), device_of(operation.result.type)
             assert device is not None
             live[operation.result] = arenas[device], arenas[device].take(operation.result, nbytes)
-        for value in operation.operands:
-            if value in live and last_use[value] == operation:
+        for value in ending.get(position, ()):
+            if value in live:
                 arena, slot = live.pop(value)
                 arena.release(slot)
     return arenas

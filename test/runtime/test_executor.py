@@ -11,9 +11,9 @@ import pytest
 import devir
 from devir.runtime import executor, steps
 from devir.runtime import plan as p
-from devir.runtime.allocator import register_allocator
+from devir.runtime.cuda import drivers
 from devir.runtime.convention import CallingConvention, Parameter
-from devir.runtime.device import CPU, Device, DeviceType
+from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
 from devir.runtime.program import Program
@@ -22,6 +22,12 @@ from devir.runtime.trees import LEAF, Tree
 NO_CODE = p.CpuCode((), b"", llvm.get_process_triple(), ())
 GPU = Device.of("cuda:1")
 LAUNCH = p.CpuLaunch("kernel", 1, 1, (), (), "")
+
+
+@pytest.fixture
+def cuda():
+    with devir.emulate_cuda(2):
+        yield drivers.machine().driver.memory
 
 
 def program(arguments, results, bindings=(), steps=(), weights=None, code=NO_CODE, convention=None):
@@ -36,7 +42,7 @@ def round_trip():
         [p.Argument(x, "x", DType.uint8, (None,), CPU)],
         [p.Result(y, DType.uint8, (size,), CPU)],
         [p.Dim(size, 0, 0), p.Literal(zero, 0), p.Arena(arena, size, GPU), p.View(view, arena, zero)],
-        [p.Copy(x, view, size, CPU, GPU, ""), p.Allocate(y, size, CPU), p.Copy(view, y, size, GPU, CPU, "")],
+        [p.Copy(x, view, size, CPU, GPU, ""), p.Record(0, p.Stream(GPU, "upload")), p.Wait(0, p.Stream(GPU, "download")), p.Allocate(y, size, CPU), p.Copy(view, y, size, GPU, CPU, "")],
     )
 
 
@@ -56,22 +62,20 @@ def weight_reader(array, device=CPU, convention=None):
 
 
 def test_a_missing_device_is_reported_by_the_call_which_may_be_tried_again(cuda):
-    lookup = register_allocator(DeviceType.CUDA, None)
     run = round_trip()
-    with pytest.raises(DeviceError, match="cannot use cuda:1"):
+    with devir.emulate_cuda(1), pytest.raises(DeviceError, match="cannot use cuda:1: there is only cuda:0"):
         run(np.ones(1, np.uint8))
-    register_allocator(DeviceType.CUDA, lookup)
     assert run(np.ones(1, np.uint8)).tolist() == [1]
 
 
 def test_the_arena_grows_is_reused_and_goes_with_the_program(cuda):
     run = round_trip()
-    for size in (10, 5, 10, 200, 5, 10, 0):
-        x = np.arange(size, dtype=np.uint8)
+    for size, held in ((10, 256), (5, 256), (1000, 1024), (10, 1024), (0, 1024)):
+        x = np.arange(size).astype(np.uint8)
         np.testing.assert_array_equal(run(x), x)
-    assert (cuda[1].sizes, cuda[1].live) == ([10, 200], 1)
+        assert cuda.used(1) == held
     del run
-    assert cuda[1].live == 0
+    assert cuda.used(1) == 0
 
 
 def test_a_profile_counts_copies_and_memory_by_device(cuda):
@@ -93,7 +97,7 @@ def test_weights_are_copied_once_and_the_original_is_dropped(cuda, device):
     del array
     assert original() is None
     assert run().tolist() == run().tolist() == [0, 3, 1, 4, 2, 5]
-    assert len(cuda[1].sizes) == (device == GPU)
+    assert cuda.used(1) == p.ALIGNMENT * (device == GPU)
     assert run.profile().peak_bytes[str(device)] >= p.ALIGNMENT
 
 
