@@ -12,8 +12,8 @@ from devir.dialect.mlir import ext, ir
 from devir.dialect.op import checked_dim
 from devir.dialect.types import ScalarType, device_of, from_mlir
 from devir.runtime.device import CPU, MAX_INDEX, Device
-from devir.runtime.plan import Stream
 from devir.runtime.dtypes import DType
+from devir.runtime.plan import Stream
 
 _KINDS = {"t": "tensor", "b": "buffer", "n": "index", "c": "i1", "i": "i64", "f": "f64"}
 

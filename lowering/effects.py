@@ -44,7 +44,9 @@ def is_background_copy(operation: ir.Operation) -> bool:
 def place_of(buffer: ir.Value) -> Device:
     device = device_of(buffer.type)
     if device is None or device.index is None:
-        raise CompileError.at(buffer.location, "a buffer has no definite device; give it one, such as 'cuda:0'")
+        raise CompileError.at(
+            buffer.location, "a buffer has no definite device; give it one, such as 'cuda:0'"
+        )
     return device
 
 

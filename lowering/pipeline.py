@@ -13,11 +13,11 @@ from devir.lowering.passes.fuse import Fuse
 from devir.lowering.passes.inline_calls import InlineCalls
 from devir.lowering.passes.lower_to_host import LowerToHost
 from devir.lowering.passes.overlap_copies import OverlapCopies
-from devir.lowering.passes.schedule_streams import ScheduleStreams
 from devir.lowering.passes.plan_memory import PlanMemory
 from devir.lowering.passes.prepare_layouts import PrepareLayouts
 from devir.lowering.passes.replace_mul_tensor_with_mul_and_full import ReplaceMulTensorWithMulAndFull
 from devir.lowering.passes.resolve_sizes import ResolveSizes
+from devir.lowering.passes.schedule_streams import ScheduleStreams
 from devir.lowering.passes.simplify import Simplify
 from devir.lowering.passes.unfuse import Unfuse
 

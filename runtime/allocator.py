@@ -85,7 +85,7 @@ class CpuAllocator(Allocator):
 def host_words(address: int, view: layout.View) -> NDArray[Any]:
     """Host memory as unsigned integers, for a view that is not empty."""
     start, nbytes = view.span()
-    memory = (ctypes.c_char * nbytes).from_address(address + start)
+    memory: Any = (ctypes.c_char * nbytes).from_address(address + start)
     strides = [stride * view.itemsize for stride in view.strides]
     return np.ndarray(view.shape, f"u{view.itemsize}", memory, -start, strides)
 

@@ -55,7 +55,9 @@ class Readers(dict[type, Reader]):
         elif hasattr(cls, "__dlpack__"):
             reader = _read_dlpack
         else:
-            raise ArgumentError(f"a value of type {cls.__name__}; pass a NumPy, PyTorch, CuPy or devir tensor")
+            raise ArgumentError(
+                f"a value of type {cls.__name__}; pass a NumPy, PyTorch, CuPy or devir tensor"
+            )
         self[cls] = reader
         return reader
 

@@ -163,7 +163,7 @@ def _capsule(source: Any) -> object:
 
 
 def _capsule_of(source: Any) -> object:
-    """Naming no stream orders CUDA's default stream, in which devir's tensors are used, after the producer."""
+    """Naming no stream puts CUDA's default one, where devir's tensors are used, after the producer's."""
     try:
         return source.__dlpack__(max_version=_VERSION)
     except TypeError:  # The protocol's way of saying that the producer predates versions.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import os
-import time
 import threading
+import time
 import weakref
 from array import array
 from collections.abc import Sequence
@@ -64,7 +64,9 @@ class Executor:
 
     def new_lane(self, one_by_one: bool = False) -> Lane:
         """Devices are first needed here, so that a program can be compiled on a machine that lacks them."""
-        schedule = functools.partial(steps.Schedule, code=self.code, library=self.library, threads=self.threads)
+        schedule = functools.partial(
+            steps.Schedule, code=self.code, library=self.library, threads=self.threads
+        )
         if self._installer is not None:
             from devir.runtime.cuda.lane import CudaLane
 
@@ -158,10 +160,14 @@ class Lane:
         self.frames[key] = frame
         return frame
 
-    def _maker(self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int) -> results.Maker:
+    def _maker(
+        self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int
+    ) -> results.Maker:
         return results.maker(kind, dtype, shape, device, nbytes, self._recycler)
 
-    def _actions(self, words: array[int], key: tuple[arguments.Signature, ...]) -> list[tuple[steps.Action, Sequence[Any]]]:
+    def _actions(
+        self, words: array[int], key: tuple[arguments.Signature, ...]
+    ) -> list[tuple[steps.Action, Sequence[Any]]]:
         return self._schedule.actions(words)
 
     def _allocate_arena(self, nbytes: int, device: Device) -> Storage:

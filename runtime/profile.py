@@ -94,7 +94,8 @@ def profile(executor: Executor, values: Sequence[Any]) -> Profile:
         return failed
 
     frame.actions = [
-        (functools.partial(timed, action, *group) if group else action, group) for action, group in frame.actions
+        (functools.partial(timed, action, *group) if group else action, group)
+        for action, group in frame.actions
     ]
     lane.run(values)
 

@@ -22,5 +22,7 @@ def parse_bytes(amount: Any) -> int:
         return int(amount)
     match = isinstance(amount, str) and re.fullmatch(r"\s*([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(\w*)\s*", amount)
     if not match or match[2].lower() not in _UNITS:
-        raise ArgumentError(f"{amount!r} is not an amount of memory; use a number of bytes, or text like '2GiB'")
+        raise ArgumentError(
+            f"{amount!r} is not an amount of memory; use a number of bytes, or text like '2GiB'"
+        )
     return int(Fraction(match[1]) * _UNITS[match[2].lower()])

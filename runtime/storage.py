@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devir.runtime.allocator import Allocator, allocator_for
-from devir.runtime.device import CPU, Device
+from devir.runtime.device import Device
 from devir.runtime.errors import DeviceError
 
 

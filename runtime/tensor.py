@@ -124,7 +124,9 @@ class Tensor:
         itemsize = self.dtype.itemsize
         start, nbytes = layout.View(self.shape, self.strides, itemsize).span()
         if self.device.is_cpu:
-            span = Storage(self.address + start, nbytes, CPU, owner=self.storage, readonly=self.storage.readonly)
+            span = Storage(
+                self.address + start, nbytes, CPU, owner=self.storage, readonly=self.storage.readonly
+            )
         else:
             self.storage.check_current()
             span = Storage.allocate(nbytes, CPU)

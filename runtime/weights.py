@@ -102,7 +102,9 @@ def _moved(named: Mapping[str, Resident], device: Device, allocator: Allocator) 
         source = sources[digest].on_host()
         allocator.upload(target.address, source.ctypes.data, target.nbytes)
 
-    found = _gather(device, allocator, {digest: each.storage.nbytes for digest, each in sources.items()}, fill)
+    found = _gather(
+        device, allocator, {digest: each.storage.nbytes for digest, each in sources.items()}, fill
+    )
     return {name: found[each.digest] for name, each in named.items()}
 
 
@@ -116,7 +118,9 @@ class _Block:
 
     def resident(self, digest: str, nbytes: int) -> Resident:
         address = self.storage.address + self.offsets[digest]
-        return Resident(Storage(address, nbytes, self.storage.device, owner=self, allocator=self.allocator), digest)
+        return Resident(
+            Storage(address, nbytes, self.storage.device, owner=self, allocator=self.allocator), digest
+        )
 
 
 # Not a WeakSet, which cannot be read while another thread adds to it.

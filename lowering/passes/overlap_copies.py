@@ -62,7 +62,9 @@ def _stage(operations: list[ir.Operation]) -> None:
             if buffer not in callers or not place_of(buffer).is_cpu:
                 continue
             with operation.location, ir.InsertionPoint(operation):
-                pinned = ir.Operation.create("devir_host.alloc", [buffer.type], [operation.operands[2]]).result
+                pinned = ir.Operation.create(
+                    "devir_host.alloc", [buffer.type], [operation.operands[2]]
+                ).result
             operation.operands[position] = pinned
             if position == 0:
                 _copy_before(operation, buffer, pinned, operation)
@@ -72,7 +74,9 @@ def _stage(operations: list[ir.Operation]) -> None:
 
 def _start_early(operations: list[ir.Operation]) -> None:
     # For each buffer, the op after which the next copy of it goes.
-    ready: dict[ir.Value, ir.Operation] = {op.result: op for op in operations if op.name == "devir_host.import"}
+    ready: dict[ir.Value, ir.Operation] = {
+        op.result: op for op in operations if op.name == "devir_host.import"
+    }
     uploaded = {op.operands[0] for op in operations if is_background_copy(op)}
     touched: set[ir.Value] = set()
     for operation in operations:
@@ -80,9 +84,8 @@ def _start_early(operations: list[ir.Operation]) -> None:
             continue
         if operation.name == "devir_host.copy":
             (source,), (target,) = effects.reads, effects.writes
-            is_staging = maker_of(source) == "devir_host.import" and target in uploaded
             is_fresh = maker_of(target) == "devir_host.alloc" and target not in touched
-            if (is_staging or is_background_copy(operation)) and is_fresh and source in ready:
+            if (target in uploaded or is_background_copy(operation)) and is_fresh and source in ready:
                 operation.move_after(ready[source])
                 target.owner.move_before(operation)
                 ready[source] = operation

@@ -46,7 +46,9 @@ def library() -> Any:
         loaded = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0][:200]
-        raise DeviceError(f"matrix products need cuBLAS, which was not found ({reason}); install devir[cuda]") from None
+        raise DeviceError(
+            f"matrix products need cuBLAS, which was not found ({reason}); install devir[cuda]"
+        ) from None
     for name, parameters in SIGNATURES.items():
         getattr(loaded, name).argtypes = parameters
     loaded.cublasGetStatusString.restype = ctypes.c_char_p
@@ -59,7 +61,15 @@ def workspace_bytes(major_capability: int) -> int:
 
 
 def check_sizes(product: Gemm) -> None:
-    sizes = product.m, product.n, product.k, product.batch, product.a.leading, product.b.leading, product.c.leading
+    sizes = (
+        product.m,
+        product.n,
+        product.k,
+        product.batch,
+        product.a.leading,
+        product.b.leading,
+        product.c.leading,
+    )
     if max(sizes) >= 2**31:
         raise DeviceError(
             f"{product.location}: cuBLAS cannot take the size {max(sizes):,}, which is 2^31 or more; "
@@ -70,7 +80,9 @@ def check_sizes(product: Gemm) -> None:
 class Blas:
     """A cuBLAS handle. With a workspace of its own it allocates nothing, which suits a graph."""
 
-    def __init__(self, own: Callable[[int, Callable[[int], object]], Handle], workspace: Handle, nbytes: int) -> None:
+    def __init__(
+        self, own: Callable[[int, Callable[[int], object]], Handle], workspace: Handle, nbytes: int
+    ) -> None:
         self._library, self._workspace, self._nbytes = library(), workspace, nbytes
         created = c_void_p()
         self._check(self._library.cublasCreate_v2(ctypes.byref(created)))

@@ -41,7 +41,9 @@ def _reporting(method: Callable[_P, _T]) -> Callable[_P, _T]:
         except RuntimeError as error:
             if not hasattr(error, "status"):
                 raise
-            remedy = _REMEDIES.get(error.status, "run the program under devir.emulate_cuda() to look for a cause")
+            remedy = _REMEDIES.get(
+                error.status, "run the program under devir.emulate_cuda() to look for a cause"
+            )
             raise DeviceError(f"CUDA failed in {method.__name__}: {error}; {remedy}") from None
 
     return call
@@ -68,7 +70,9 @@ class CupyDriver(Driver):
             self.count = self._runtime.getDeviceCount()
         except self._runtime.CUDARuntimeError as error:
             if error.status != _NO_DEVICE:
-                raise DeviceError(f"there is no usable NVIDIA driver ({error}); install or update it") from None
+                raise DeviceError(
+                    f"there is no usable NVIDIA driver ({error}); install or update it"
+                ) from None
             self.count = 0
         if not self.count:
             raise DeviceError("the NVIDIA driver finds no GPU; check CUDA_VISIBLE_DEVICES")
@@ -98,7 +102,7 @@ class CupyDriver(Driver):
         def find() -> None:
             try:
                 self._runtime.setDevice(ordinal)
-                self._runtime.memGetInfo()  # Before CUDA 12, the context is made by the first call that needs it.
+                self._runtime.memGetInfo()  # Before CUDA 12, only a call that needs it makes it.
                 context.set_result(self._driver.ctxGetCurrent())
             except Exception as error:
                 context.set_exception(error)
@@ -115,7 +119,7 @@ class CupyDriver(Driver):
         self._driver.ctxSetCurrent(selection)
 
     def _owned(self, value: int, destroy: Callable[[int], object], when_idle: bool = False) -> Handle:
-        """CUDA itself keeps streams, events and graphs until their work is done. The rest goes `when_idle`."""
+        """CUDA itself keeps streams, events and graphs until their work ends. The rest goes `when_idle`."""
         return Handle(value, functools.partial(self._drop, self.selection(), when_idle, destroy))
 
     def _drop(self, *dropped: Any) -> None:
@@ -147,7 +151,9 @@ class CupyDriver(Driver):
         runtime = self._runtime
         try:
             if pinned:
-                return self._owned(runtime.hostAlloc(nbytes, runtime.hostAllocPortable), runtime.freeHost, True)
+                return self._owned(
+                    runtime.hostAlloc(nbytes, runtime.hostAllocPortable), runtime.freeHost, True
+                )
             return self._owned(runtime.malloc(nbytes), runtime.free, True)
         except runtime.CUDARuntimeError as error:
             if error.status == _OUT_OF_MEMORY:
@@ -210,7 +216,9 @@ class CupyDriver(Driver):
         rank, word, parameters, grid = gather.arguments(target, source, view)
         key = self.selection(), rank, word
         if key not in self._gathers:
-            self._gathers[key] = self.load(CudaCode((gather.ptx(rank, word),), "", ()), [gather.NAME])[gather.NAME]
+            self._gathers[key] = self.load(CudaCode((gather.ptx(rank, word),), "", ()), [gather.NAME])[
+                gather.NAME
+            ]
         first = parameters.buffer_info()[0]
         pointers = array("q", range(first, first + 8 * len(parameters), 8))
         self.launch(self._gathers[key], grid, gather.BLOCK, pointers, (), stream)
@@ -231,7 +239,13 @@ class CupyDriver(Driver):
 
     @_reporting
     def launch(
-        self, kernel: _Kernel, grid: Triple, block: Triple, pointers: array[int], extents: Sequence[int], stream: int
+        self,
+        kernel: _Kernel,
+        grid: Triple,
+        block: Triple,
+        pointers: array[int],
+        extents: Sequence[int],
+        stream: int,
     ) -> None:
         self._driver.launchKernel(kernel.function, *grid, *block, 0, stream, pointers.buffer_info()[0], 0)
 

@@ -130,7 +130,13 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def launch(
-        self, kernel: Any, grid: Triple, block: Triple, pointers: array[int], extents: Sequence[int], stream: int
+        self,
+        kernel: Any,
+        grid: Triple,
+        block: Triple,
+        pointers: array[int],
+        extents: Sequence[int],
+        stream: int,
     ) -> None:
         """`pointers` lead to the parameters, which are read at once.
 

@@ -42,7 +42,9 @@ class Faults:
         for device in self._failing:
             queue, words = self._queues.of[Stream(device)], self._words[device]
             self._driver.select(queue.ordinal)
-            self._driver.copy(fetched.ctypes.data, words.address, words.nbytes, Direction.DOWNLOAD, queue.handle)
+            self._driver.copy(
+                fetched.ctypes.data, words.address, words.nbytes, Direction.DOWNLOAD, queue.handle
+            )
             numbers = numbers | fetched
         if not numbers.any():
             return None

@@ -29,7 +29,12 @@ def arguments(target: int, source: int, view: View) -> tuple[int, int, array[int
 
 def ptx(rank: int, word: int) -> str:
     """Its parameters end with a size and a stride in bytes for each dimension, innermost first."""
-    names = ["target", "source", "count", *(f"{what}{dim}" for dim in range(rank) for what in ("size", "step"))]
+    names = [
+        "target",
+        "source",
+        "count",
+        *(f"{what}{dim}" for dim in range(rank) for what in ("size", "step")),
+    ]
     dimensions = "".join(
         f"""
   ld.param.u64 %size, [size{dim}];

@@ -66,13 +66,17 @@ class Installer:
         pinned = machine.allocator(self.gpus[0], pinned=True) if transfers else None
         if pinned is not None:
             sources = {copy.source for copy in transfers if copy.source_device.is_cpu}
-            streamed = [each.name for each in self.plan.bindings if isinstance(each, Weight) and each.slot in sources]
+            streamed = [
+                each.name for each in self.plan.bindings if isinstance(each, Weight) and each.slot in sources
+            ]
             self._weights.move(CPU, streamed, pinned)
         bindings = Bindings(self.plan, self._weights.upload())
         return Installation(machine, bindings, kernels, Recycler(2 * len(self.plan.results)), pinned)
 
     def _load(self, machine: drivers.Machine, device: Device) -> dict[str, Any]:
-        names = {step.kernel for step in self.plan.steps if isinstance(step, CudaLaunch) and step.device == device}
+        names = {
+            step.kernel for step in self.plan.steps if isinstance(step, CudaLaunch) and step.device == device
+        }
         if not names:
             return {}
         if self._code is None:

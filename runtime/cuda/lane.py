@@ -69,7 +69,9 @@ class CudaLane(Lane):
     def _has_own_tensors(self, kind: str) -> bool:
         return not self.is_emulated and callers.has_gpu_tensors(kind)
 
-    def _maker(self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int) -> results.Maker:
+    def _maker(
+        self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int
+    ) -> results.Maker:
         if not device.is_cpu and self._has_own_tensors(kind):
             return callers.maker(kind, dtype, shape, device, nbytes)
         return super()._maker(kind, dtype, shape, device, nbytes)
@@ -78,7 +80,9 @@ class CudaLane(Lane):
         self._recycler.clear()  # Spare results are worth less than an arena that fits.
         return Storage.allocate(nbytes, device, self._host_memory if device.is_cpu else None)
 
-    def _actions(self, words: array[int], key: tuple[Signature, ...]) -> list[tuple[steps.Action, Sequence[Any]]]:
+    def _actions(
+        self, words: array[int], key: tuple[Signature, ...]
+    ) -> list[tuple[steps.Action, Sequence[Any]]]:
         on_host = iter(self._schedule.actions(words))
         body = [
             next(on_host) if work.is_for_host(group[0]) else (self._work.action(group, words), group)
@@ -97,9 +101,15 @@ class CudaLane(Lane):
 
     def _kinds_on(self, gpu: Device, key: tuple[Signature, ...]) -> list[str]:
         """The kinds of the call's tensors on a GPU."""
-        given = [each[0] for argument, each in zip(self._plan.arguments, key, strict=True) if argument.device == gpu]
+        given = [
+            each[0]
+            for argument, each in zip(self._plan.arguments, key, strict=True)
+            if argument.device == gpu
+        ]
         if self.is_emulated and any(kind != "devir" for kind in given):
-            raise DeviceError(f"{gpu} is emulated, but an argument is on the real one; make it with devir.tensor")
+            raise DeviceError(
+                f"{gpu} is emulated, but an argument is on the real one; make it with devir.tensor"
+            )
         if any(result.device == gpu for result in self._plan.results):
             kind = self._result_kind(key)
             given.insert(0, kind if self._has_own_tensors(kind) else "devir")

@@ -61,7 +61,9 @@ def batched(plan: Plan) -> list[list[Step]]:
 
     def run_of(step: Step) -> Stream | None:
         if isinstance(step, CudaLaunch | Gemm):
-            given = (step.a.buffer, step.b.buffer, step.c.buffer) if isinstance(step, Gemm) else step.arguments
+            given = (
+                (step.a.buffer, step.b.buffer, step.c.buffer) if isinstance(step, Gemm) else step.arguments
+            )
             return stream_of(step) if changing.isdisjoint(given) else None
         return Stream(CPU) if isinstance(step, CpuLaunch) else None
 

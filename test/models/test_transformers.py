@@ -5,8 +5,6 @@ import torch
 import transformers
 from torch.export import Dim
 
-from frontend.eager import imported
-
 pytestmark = pytest.mark.models
 
 BATCH, LENGTH = Dim("batch", min=1, max=64), Dim("length", min=1, max=512)

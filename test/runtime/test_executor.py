@@ -11,8 +11,8 @@ import pytest
 import devir
 from devir.runtime import executor, steps
 from devir.runtime import plan as p
-from devir.runtime.cuda import drivers
 from devir.runtime.convention import CallingConvention, Parameter
+from devir.runtime.cuda import drivers
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
@@ -42,7 +42,13 @@ def round_trip():
         [p.Argument(x, "x", DType.uint8, (None,), CPU)],
         [p.Result(y, DType.uint8, (size,), CPU)],
         [p.Dim(size, 0, 0), p.Literal(zero, 0), p.Arena(arena, size, GPU), p.View(view, arena, zero)],
-        [p.Copy(x, view, size, CPU, GPU, ""), p.Record(0, p.Stream(GPU, "upload")), p.Wait(0, p.Stream(GPU, "download")), p.Allocate(y, size, CPU), p.Copy(view, y, size, GPU, CPU, "")],
+        [
+            p.Copy(x, view, size, CPU, GPU, ""),
+            p.Record(0, p.Stream(GPU, "upload")),
+            p.Wait(0, p.Stream(GPU, "download")),
+            p.Allocate(y, size, CPU),
+            p.Copy(view, y, size, GPU, CPU, ""),
+        ],
     )
 
 

@@ -19,7 +19,9 @@ def gemm(memory: Memory, ordinal: int, product: Gemm) -> Task:
     a, b, c, m, n, k = product.a, product.b, product.c, product.m, product.n, product.k
     check_sizes(product)
     if min(m, n, k, product.batch) < 1:
-        raise violation(f"{what} has m, n, k and batch {m}, {n}, {k} and {product.batch}, which must be positive")
+        raise violation(
+            f"{what} has m, n, k and batch {m}, {n}, {k} and {product.batch}, which must be positive"
+        )
     if a.dtype not in DATA_TYPES or b.dtype != a.dtype or c.dtype not in (a.dtype, a.dtype.compute):
         raise violation(f"{what} cannot multiply {a.dtype} by {b.dtype} into {c.dtype}")
     stored = {
@@ -27,7 +29,9 @@ def gemm(memory: Memory, ordinal: int, product: Gemm) -> Task:
         "b": (b, (n, k) if product.transpose_b else (k, n)),
         "c": (c, (m, n)),
     }
-    views = {name: _view(f"{what}: {name}", each, product.batch, *shape) for name, (each, shape) in stored.items()}
+    views = {
+        name: _view(f"{what}: {name}", each, product.batch, *shape) for name, (each, shape) in stored.items()
+    }
     accesses: list[Access] = []
     for name, (matrices, _) in stored.items():
         address, view = views[name]
@@ -42,7 +46,9 @@ def gemm(memory: Memory, ordinal: int, product: Gemm) -> Task:
 def _view(what: str, matrices: Matrices, batch: int, rows: int, columns: int) -> tuple[int, View]:
     itemsize = matrices.dtype.itemsize
     if matrices.leading < rows:
-        raise violation(f"{what} has the leading dimension {matrices.leading}, but its columns have {rows} rows")
+        raise violation(
+            f"{what} has the leading dimension {matrices.leading}, but its columns have {rows} rows"
+        )
     if matrices.buffer % itemsize:
         raise violation(f"{what} is not aligned to its {itemsize}-byte elements")
     view = View((batch, rows, columns), (matrices.stride, 1, matrices.leading), itemsize)

@@ -46,7 +46,9 @@ class _Graph(NamedTuple):
 
 
 class _ThreadState(threading.local):
-    ordinal: int | None = None  # Unlike CUDA, it starts with none, so that nothing lands on cuda:0 by default.
+    ordinal: int | None = (
+        None  # Unlike CUDA, it starts with none, so that nothing lands on cuda:0 by default.
+    )
     is_capturing = False
 
 
@@ -103,7 +105,9 @@ class EmulatedDriver(Driver):
         return current
 
     def _stream(self, handle: int) -> Stream:
-        stream = self._default_streams[self._current()] if handle == DEFAULT_STREAM else self._streams.get(handle)
+        stream = (
+            self._default_streams[self._current()] if handle == DEFAULT_STREAM else self._streams.get(handle)
+        )
         if stream is None:
             raise violation(f"stream {handle} does not exist")
         self._current("a stream", stream.ordinal)
@@ -194,8 +198,12 @@ class EmulatedDriver(Driver):
     def gather(self, target: int, source: int, view: View, stream: int) -> None:
         what, ordinal, (start, nbytes) = "a dense copy", self._current(), view.span()
         accesses = self.memory.access(what, ordinal, source + start, nbytes)
-        accesses += self.memory.access(what, ordinal, target, math.prod(view.shape) * view.itemsize, writes=True)
-        self._enqueue(stream, Task(what, accesses, functools.partial(CpuAllocator().gather, target, source, view)))
+        accesses += self.memory.access(
+            what, ordinal, target, math.prod(view.shape) * view.itemsize, writes=True
+        )
+        self._enqueue(
+            stream, Task(what, accesses, functools.partial(CpuAllocator().gather, target, source, view))
+        )
 
     def _enqueue(self, stream: int, task: Task) -> None:
         self._timeline.enqueue(self._stream(stream), task)
@@ -206,7 +214,13 @@ class EmulatedDriver(Driver):
 
     @_locked
     def launch(
-        self, kernel: _Kernel, grid: Triple, block: Triple, pointers: array[int], extents: Sequence[int], stream: int
+        self,
+        kernel: _Kernel,
+        grid: Triple,
+        block: Triple,
+        pointers: array[int],
+        extents: Sequence[int],
+        stream: int,
     ) -> None:
         what = f"kernel {kernel.name}"
         ordinal = self._current(what, kernel.ordinal)
@@ -257,4 +271,6 @@ def _check_launch(what: str, grid: Triple, block: Triple, parameter_bytes: int) 
     if math.prod(block) > MAX_THREADS:
         raise violation(f"{what} has {math.prod(block)} threads in a block, but CUDA allows {MAX_THREADS}")
     if parameter_bytes > MAX_PARAMETER_BYTES:
-        raise violation(f"{what} has {parameter_bytes} bytes of parameters, but CUDA allows {MAX_PARAMETER_BYTES}")
+        raise violation(
+            f"{what} has {parameter_bytes} bytes of parameters, but CUDA allows {MAX_PARAMETER_BYTES}"
+        )

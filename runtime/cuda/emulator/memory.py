@@ -83,18 +83,26 @@ class Memory:
         block = self._blocks[self._addresses[position - 1]] if position else None
         return block if block and address < block.storage.address + block.storage.nbytes else None
 
-    def access(self, what: str, ordinal: int, address: int, nbytes: int, writes: bool = False) -> list[Access]:
+    def access(
+        self, what: str, ordinal: int, address: int, nbytes: int, writes: bool = False
+    ) -> list[Access]:
         """Raise unless these bytes are all in one block of the device. Nothing is accessed in 0 bytes."""
         if nbytes == 0:
             return []
         block = self.find(address)
         if block is None or block.ordinal != ordinal:
             wanted = "host memory" if ordinal == PINNED else f"memory on cuda:{ordinal}"
-            found = f"points to {block.place}" if block else "is host memory, freed, or on a GPU that is not in use"
+            found = (
+                f"points to {block.place}"
+                if block
+                else "is host memory, freed, or on a GPU that is not in use"
+            )
             raise violation(f"{what} needs {wanted}, but its address {address:#x} {found}")
         room = block.storage.address + block.storage.nbytes - address
         if not 0 < nbytes <= room:
-            raise violation(f"{what} is out of bounds: it takes {nbytes:,} bytes where {room:,} are allocated")
+            raise violation(
+                f"{what} is out of bounds: it takes {nbytes:,} bytes where {room:,} are allocated"
+            )
         return [Access(block, address, address + nbytes, writes)]
 
 

@@ -121,6 +121,6 @@ def _check_ordered(stream: Stream, task: Task, access: Access) -> None:
             if count > known and (writes or access.writes) and start < access.end and access.start < end:
                 mine, theirs = ("writes" if each else "reads" for each in (access.writes, writes))
                 raise violation(
-                    f"{task.what} {mine} bytes in {access.block.place} that {what} {theirs} in another stream, "
-                    "and no event orders the two; a wait is missing"
+                    f"{task.what} {mine} bytes in {access.block.place} that {what} {theirs} in another "
+                    "stream, and no event orders the two; a wait is missing"
                 )
