@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -52,7 +53,13 @@ def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMo
         return tuple(result) if isinstance(result, tuple) else result
 
     try:
-        with fake_mode, enable_python_dispatcher(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+        with (
+            fake_mode,
+            enable_python_dispatcher(),
+            _ignore_backend_decomps(),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+        ):
             module = make_fx(call)(*_fresh(leaves))
             if any(
                 isinstance(node.target, OpOverload) and node.target._schema.is_mutable

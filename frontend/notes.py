@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 import re
 import sys
-import traceback
 from dataclasses import dataclass
-from types import CodeType
+from types import CodeType, FrameType
 
 import torch
 from torch import fx
@@ -58,23 +56,30 @@ def module_path_of(node: fx.Node) -> str:
 def caller() -> Position:
     """The user's innermost frame on the stack."""
     frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FILES):
+    while frame.f_back and not _is_users(frame):
         frame = frame.f_back
-    return Position(frame.f_code.co_filename, frame.f_lineno, _column(frame.f_code, frame.f_lasti))
+    return _position(frame.f_code, frame.f_lasti)
 
 
-@functools.lru_cache(maxsize=1024)
-def _column(code: CodeType, instruction: int) -> int:
-    _, _, column, _ = next(itertools.islice(code.co_positions(), instruction // 2, None))
-    return (column or 0) + 1
+def _is_users(frame: FrameType) -> bool:
+    # Functions that PyTorch makes with `eval` belong to no module.
+    file = frame.f_code.co_filename
+    return not file.startswith(_LIBRARY_FILES) and (file != "<string>" or "__name__" in frame.f_globals)
+
+
+def _position(code: CodeType, instruction: int) -> Position:
+    line, _, column, _ = next(itertools.islice(code.co_positions(), instruction // 2, None))
+    return Position(code.co_filename, line or code.co_firstlineno, (column or 0) + 1)
 
 
 def raised_at(error: BaseException) -> Position:
     """The user's innermost frame in a traceback."""
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(_LIBRARY_FILES):
-            return Position(frame.filename, frame.lineno or 0, (frame.colno or 0) + 1)
-    return caller()
+    found, entry = caller(), error.__traceback__
+    while entry:
+        if _is_users(entry.tb_frame):
+            found = _position(entry.tb_frame.f_code, entry.tb_lasti)
+        entry = entry.tb_next
+    return found
 
 
 def refusal(message: str, position: Position | None = None) -> CompileError:

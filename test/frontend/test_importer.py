@@ -159,6 +159,11 @@ def test_weights_are_shared_and_ops_are_located():
     assert listed == ["inner", "inner.0", "inner.1", "head"]
 
 
+def test_pytorchs_own_modules_are_located_at_the_call():
+    module, _ = import_model(nn.Tanh(), (X,))
+    assert position_of(operations(module)["devir.tanh"][0].location).file == __file__
+
+
 def test_unshared_writes_need_no_second_trace(monkeypatch):
     def model(x):
         y = (x - 5).relu_()
