@@ -5,6 +5,8 @@ import torch
 import transformers
 from torch.export import Dim
 
+import devir
+
 pytestmark = pytest.mark.models
 
 BATCH, LENGTH = Dim("batch", min=1, max=64), Dim("length", min=1, max=512)
