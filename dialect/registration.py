@@ -118,7 +118,9 @@ def new_context() -> ir.Context:
     """A context frees nothing until it dies, so each module gets its own."""
     for cache in CONTEXT_CACHES:
         cache.cache_clear()
-    context = ir.Context(load_on_create_dialects=["arith", "func", "irdl", "llvm", "math", "scf", "vector"])
+    context = ir.Context(
+        load_on_create_dialects=["arith", "func", "gpu", "irdl", "llvm", "math", "scf", "vector"]
+    )
     # With threads, a nested pipeline over ops that have Python verifiers deadlocks.
     context.enable_multithreading(False)
     with context:

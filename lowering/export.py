@@ -22,9 +22,9 @@ from devir.runtime.device import Device, DeviceType
 def export(module: Module) -> plan.Executable:
     with module.editing():
         exporter = _Exporter(module)
-        return plan.Executable(
-            exporter.run(), backend_for(DeviceType.CPU).compile(module), dict(exporter.weights)
-        )
+        host = exporter.run()
+        cpu, cuda = (backend_for(kind).compile(module) for kind in (DeviceType.CPU, DeviceType.CUDA))
+        return plan.Executable(host, cpu, dict(exporter.weights), cuda)
 
 
 def _device(buffer: ir.Value) -> Device:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from devir.dialect import sizes
 from devir.dialect.sizes import Counter, Size
 from devir.lowering.kernel.lanes import Lanes
-from devir.lowering.kernel.scope import Scope
+from devir.lowering.kernel.scope import Scope, coordinates
 
 # Handing work to another thread costs about as much as this many vector instructions.
 THREAD_COST = 6000
@@ -46,14 +46,6 @@ def runs(
             (begin - offset).greatest(0),
             (end - offset).least(length),
         )
-
-
-def coordinates(scope: Scope, position: Lanes, extents: Sequence[Size]) -> list[Lanes]:
-    found = []
-    for extent in reversed(extents[1:]):
-        found.append(position % scope.integer(extent))
-        position = position // scope.integer(extent)
-    return [position, *reversed(found)][: len(extents)]
 
 
 def vector_loop(

@@ -6,7 +6,7 @@ import copy
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from devir.dialect import sizes
@@ -186,6 +186,14 @@ class Scope:
         active = self.active(access, varying=True)
         with self.code.when((failed & active if active else failed).any()):
             self.fault_word.store(self.faults.index(fault) + 1)
+
+
+def coordinates(scope: Scope, position: Lanes, extents: Sequence[Size]) -> list[Lanes]:
+    found = []
+    for extent in reversed(extents[1:]):
+        found.append(position % scope.integer(extent))
+        position = position // scope.integer(extent)
+    return [position, *reversed(found)][: len(extents)]
 
 
 def stride_of(offset: Size, counter: Counter) -> Size | None:

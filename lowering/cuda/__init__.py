@@ -1,0 +1,1 @@
+"""Kernels for NVIDIA GPUs, through the `gpu` and `nvvm` dialects."""

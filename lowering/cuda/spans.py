@@ -1,0 +1,60 @@
+"""Numbers the points of a loop nest, so that threads with neighbouring numbers touch neighbouring memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from devir.dialect import sizes
+from devir.dialect.sizes import Size
+from devir.lowering.cuda.alignment import Vectors
+from devir.lowering.kernel.lanes import Lanes
+from devir.lowering.kernel.nest import Loop
+from devir.lowering.kernel.scope import Scope, coordinates
+
+
+@dataclass(frozen=True)
+class Span:
+    """The points of `loops` at `steps` vectors of the last loop, from `start` on. An item is one vector."""
+
+    loops: tuple[Loop, ...]
+    start: Size = 0
+    steps: Size = 1
+    width: int = 1
+
+    @property
+    def lines(self) -> Size:
+        return sizes.product(loop.extent for loop in self.loops[:-1])
+
+    @property
+    def items(self) -> Size:
+        return self.lines * self.steps
+
+    def at(self, scope: Scope, item: Lanes) -> Scope:
+        if not self.loops:
+            return scope.inner({})
+        *others, last = self.loops
+        *position, step = coordinates(scope, item, [*(loop.extent for loop in others), self.steps])
+        bound = {counter: scope.code.integer(0) for loop in self.loops for counter in loop.absorbed}
+        scope = scope.inner(bound | {loop.counter: at for loop, at in zip(others, position, strict=True)})
+        first = scope.integer(self.start) + step * self.width
+        return (
+            scope.along(last.counter, first, self.width)
+            if self.width > 1
+            else scope.inner({last.counter: first})
+        )
+
+
+def spans(loops: Sequence[Loop], vectors: Vectors) -> list[Span]:
+    """A wide span and a narrow one, less any that is certain to be empty."""
+    if not loops:
+        return [Span(())]
+    wide = Span(tuple(loops), 0, vectors.covered // vectors.width, vectors.width)
+    narrow = Span(tuple(loops), vectors.covered, loops[-1].extent - vectors.covered)
+    return [span for span in (wide, narrow) if span.items != 0]
+
+
+def vector_count(loops: Sequence[Loop], vectors: Vectors) -> Size:
+    """About as many items as `spans` has, when its vectors are aligned. It is 0 only if there are none."""
+    extents = [loop.extent for loop in loops]
+    return sizes.product([*extents[:-1], *(sizes.ceildiv(last, vectors.width) for last in extents[-1:])])
