@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from devir.dialect import reader
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
+from devir.dialect.registration import COMPILER_LOCK
+from devir.file_kinds import kind_of
+from devir.interrupts import SafeInterrupts
+from devir.lowering.base import Pass
+from devir.lowering.cpu.target import named_target, set_target
 from devir.lowering.export import export
 from devir.lowering.manager import run_passes
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement import placement_passes
+from devir.progress import announce
 from devir.runtime.convention import CallingConvention
 from devir.runtime.errors import ArgumentError
 from devir.runtime.program import Program
@@ -30,30 +36,45 @@ def compile(
     *,
     copies: str = "insert",
     threads: int | None = None,
+    target: str | None = None,
 ) -> Program:
     """Compile `model` into a program, which is called as the model would be.
 
     Args:
         model: An `nn.Module`, a function of tensors, an `ExportedProgram`, MLIR text, a module from
-            `Builder.finish`, or the path of a `.mlir` or `.mlirbc` file.
+            `Builder.finish`, or the path of a `.mlir`, `.mlirbc` or `.pt2` file.
         args, kwargs: Example inputs. IR and an `ExportedProgram` need none.
         dynamic_shapes: The sizes that may vary, as `torch.export` takes them.
         device: Where to compute, or "auto". Inputs and outputs stay where the examples are.
         device_map: Devices for submodules, by path.
         copies: "insert" repairs a mismatch of devices with a copy, and "error" reports it.
         threads: The most CPU threads that a call uses. The default is the cores that this process may use.
+        target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
     """
     thread_count(threads)  # A bad value is refused before the long work.
     placement = placement_passes(device, device_map, copies)
-    module, convention = _read_ir(model), None
-    if module is None:
-        is_open = device is not None or device_map is not None
-        module, convention = _import_from_pytorch(model, args, kwargs, dynamic_shapes, is_open)
-    elif dynamic_shapes is not None:
-        raise ArgumentError("dynamic_shapes is for PyTorch models; in IR, write a dynamic size as ?")
-    with module.editing():
-        run_passes(module, pipeline(module, placement))
-    return Program(export(module), convention, threads)
+    cpu = None if target is None else named_target(target)
+    # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
+    with SafeInterrupts(), COMPILER_LOCK:
+        announce("reading the model")
+        module, convention = _read_ir(model), None
+        if module is None:
+            is_open = device is not None or device_map is not None
+            module, convention = _import_from_pytorch(model, args, kwargs, dynamic_shapes, is_open)
+        elif dynamic_shapes is not None:
+            raise ArgumentError("dynamic_shapes is for PyTorch models; in IR, write a dynamic size as ?")
+        with module.editing():
+            if cpu is not None:
+                set_target(module.entry(), cpu)
+            run_passes(module, _announced(pipeline(module, placement)))
+        announce("generating machine code")
+        return Program(export(module), convention, threads)
+
+
+def _announced(passes: Sequence[Pass]) -> Iterator[Pass]:
+    for number, step in enumerate(passes, 1):
+        announce(f"pass {number} of {len(passes)}, {step.name}")
+        yield step
 
 
 def _read_ir(model: Any) -> Module | None:
@@ -62,26 +83,34 @@ def _read_ir(model: Any) -> Module | None:
         return model.clone()
     if isinstance(model, ir.Module):
         return Module(model).clone()
-    if isinstance(model, os.PathLike) or (isinstance(model, str) and _is_path(model)):
-        return reader.read_file(model)
+    if _is_path(model):
+        kind = kind_of(model)
+        if kind == "saved":
+            raise ArgumentError(f"'{model}' is already compiled; open it with devir.load")
+        return reader.read_file(model) if kind == "ir" else None
     return reader.parse(model) if isinstance(model, str | bytes) else None
 
 
-def _is_path(text: str) -> bool:
+def _is_path(model: Any) -> bool:
+    if not isinstance(model, str):
+        return isinstance(model, os.PathLike)
     # IR that has a function to run has a brace.
-    return "\n" not in text and ("{" not in text or os.path.isfile(text))
+    return "\n" not in model and ("{" not in model or os.path.isfile(model))
 
 
 def _import_from_pytorch(model: Any, *request: Any) -> tuple[Module, CallingConvention]:
-    if not callable(model) and "torch" not in sys.modules:
+    if not callable(model) and not _is_path(model) and "torch" not in sys.modules:
         raise ArgumentError(
             f"cannot compile a {type(model).__name__}; give a PyTorch module, a function, "
             "an ExportedProgram, MLIR text, a module from Builder.finish, or a path"
         )
     try:
+        from devir.frontend.archive import read_archive
         from devir.frontend.importer import import_model
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise ArgumentError("compiling a model or a function needs PyTorch; install devir[torch]") from None
-    return import_model(model, *request)
+        raise ArgumentError(
+            "compiling a model, a function or a .pt2 file needs PyTorch; run: pip install 'devir[torch]'"
+        ) from None
+    return import_model(read_archive(os.fsdecode(model)) if _is_path(model) else model, *request)

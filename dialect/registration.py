@@ -2,6 +2,8 @@
 
 # No `from __future__ import annotations`: the bindings read the annotations of these classes.
 
+import os
+import threading
 import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -114,6 +116,14 @@ for _name, _form in structure.FORMS.items():
     _register(_name, _form.verify, _form)
 
 
+# Held while a dialect is loaded, which goes through global state, and by `devir.compile` throughout.
+COMPILER_LOCK = threading.RLock()
+# A fork waits for other threads' compiles, whose half-made state the child would otherwise inherit.
+os.register_at_fork(
+    before=COMPILER_LOCK.acquire, after_in_parent=COMPILER_LOCK.release, after_in_child=COMPILER_LOCK.release
+)
+
+
 def new_context() -> ir.Context:
     """A context frees nothing until it dies, so each module gets its own."""
     for cache in CONTEXT_CACHES:
@@ -123,7 +133,7 @@ def new_context() -> ir.Context:
     )
     # With threads, a nested pipeline over ops that have Python verifiers deadlocks.
     context.enable_multithreading(False)
-    with context:
+    with COMPILER_LOCK, context:
         DevirDialect.load()
         HostDialect.load()
     return context

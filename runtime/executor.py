@@ -43,11 +43,8 @@ class Executor:
         self.threads = threads
         self.kind = kind
         _check_results(self.plan)
-        kernels = {step.kernel for step in self.plan.steps if isinstance(step, CpuLaunch)}
+        self._kernels = {step.kernel for step in self.plan.steps if isinstance(step, CpuLaunch)}
         self.library = None
-        if kernels:
-            loader.check_target(self.code)
-            self.library = loader.link(self.code.kernels, kernels)
         self.weights = Weights(self.plan, executable.weights)
         self._installer = None
         if any(not device.is_cpu for device in devices(self.plan)):
@@ -64,6 +61,10 @@ class Executor:
 
     def new_lane(self, one_by_one: bool = False) -> Lane:
         """Devices are first needed here, so that a program can be compiled on a machine that lacks them."""
+        with self._lock:
+            if self.library is None and self._kernels:
+                loader.check_target(self.code)
+                self.library = loader.link(self.code.kernels, self._kernels)
         schedule = functools.partial(
             steps.Schedule, code=self.code, library=self.library, threads=self.threads
         )

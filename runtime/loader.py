@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,18 +10,6 @@ import llvmlite.binding as llvm
 
 from devir.runtime.errors import DeviceError, Error
 from devir.runtime.plan import CpuCode
-
-_library_numbers = itertools.count()
-
-
-@functools.cache
-def _jit() -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    jit = llvm.create_lljit_compiler(suppress_errors=True)
-    # Libraries need their JIT in order to unload, whenever that happens, so it is never disposed of.
-    jit._owned = True
-    return jit
 
 
 def check_target(code: CpuCode) -> None:
@@ -48,7 +35,16 @@ def link(objects: Iterable[bytes], symbols: Iterable[str]) -> Any:
         builder.add_object_img(image)
     for symbol in symbols:
         builder.export_symbol(symbol)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     try:
-        return builder.link(_jit(), f"devir{next(_library_numbers)}")
+        # A JIT keeps 9 KB of every library that it ever had. So each has its own, which it keeps alive.
+        with llvm.create_lljit_compiler(suppress_errors=True) as jit:
+            return builder.link(jit, "devir")
     except RuntimeError as error:
         raise Error(f"cannot load this program's code: {error}; compile it again") from None
+
+
+# A child must not inherit llvmlite's lock from a thread that it does not have.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

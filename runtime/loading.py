@@ -10,6 +10,7 @@ from devir.runtime import program_file
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import path_text
+from devir.runtime.loader import check_target
 from devir.runtime.program import Program
 
 
@@ -24,6 +25,14 @@ def load(
             destination is the default ordinal.
         threads: The most CPU threads that a call uses. The default is what the program was compiled with.
     """
+    program = read_program(path, device_map, threads)
+    if program._code.cpu.kernels:
+        check_target(program._code.cpu)
+    return program
+
+
+def read_program(path: Any, device_map: Mapping[Any, Any] | None, threads: int | None) -> Program:
+    """As `load`, but the code may be for another CPU."""
     path, moves = path_text(path), _moves(device_map)
     used: dict[str, Device] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, BinaryIO
 
 from devir.runtime import program_file
 from devir.runtime.convention import CallingConvention
@@ -57,20 +57,26 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `devir.load`. If that fails, a file that was at `path` stays as it was."""
-        contents = self._contents()
         with replacing(path_text(path)) as stream:
-            program_file.write(stream, contents)
+            self._write(stream)
+
+    def _write(self, stream: BinaryIO) -> None:
+        self.convention.result.check_savable()
+        program_file.write(stream, self._contents())
 
     def _contents(self) -> program_file.Contents:
-        self.convention.result.check_savable()
         weights: Any = self._executor.weights.residents()
         return program_file.Contents(
             replace(self._code, weights=weights), self.convention, self._stated_threads
         )
 
+    def _flat(self) -> Program:
+        """The same program, taking the plan's arguments in order and giving its results."""
+        return Program(self._contents().executable, None, self._stated_threads)
+
     def __reduce__(self) -> Any:
         stream = io.BytesIO()
-        program_file.write(stream, self._contents())
+        self._write(stream)
         return _unpickle, (stream.getvalue(),)
 
     def __repr__(self) -> str:

@@ -53,7 +53,7 @@ def read_inputs(words: Sequence[str], arguments: Sequence[Argument]) -> list[Any
             f"{missing}expected {len(names)} inputs, got {len(given) + len(unnamed)}; {takes}"
         )
     given.update(zip(free, unnamed, strict=True))
-    return [_for_argument(given[position], argument) for position, argument in enumerate(arguments)]
+    return [for_argument(given[position], argument) for position, argument in enumerate(arguments)]
 
 
 def _entries(word: str) -> Iterator[tuple[str | None, Any]]:
@@ -80,7 +80,7 @@ def _number(text: str) -> bool | int | float | None:
     return {"true": True, "false": False}.get(text.lower())
 
 
-def _for_argument(value: Any, argument: Argument) -> Any:
+def for_argument(value: Any, argument: Argument) -> Any:
     """The program itself rejects a wrong dtype or shape."""
     if argument.device is None:
         return value.item() if isinstance(value, np.ndarray) and value.ndim == 0 else value

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
+import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import devir
+from devir import progress
+from devir.file_kinds import kind_of
+from devir.runtime.errors import ArgumentError
+from devir.runtime.loading import read_program
 
 if TYPE_CHECKING:
     from devir.dialect.module import Module
@@ -15,16 +22,34 @@ if TYPE_CHECKING:
 
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", metavar="FILE", help="MLIR text or bytecode from any stage; - is standard input"
+        "file",
+        metavar="FILE",
+        help="MLIR text or bytecode from any stage (- is standard input), a .pt2 or a .devir file",
     )
     parser.add_argument(
         "--weights", metavar="FILE", help="a safetensors file with the data of each devir.weight"
     )
     parser.add_argument("--device", help="where to compute, such as cpu or cuda:0")
     parser.add_argument("--threads", type=int, metavar="N", help="(default: one for each available CPU)")
+    parser.add_argument(
+        "--target", metavar="LEVEL", help="a CPU level such as x86-64-v3 (default: this CPU's)"
+    )
 
 
 def load_program(options: argparse.Namespace) -> Program:
+    kind = kind_of(options.file)
+    for name in {"ir": (), "exported": ("weights",), "saved": ("weights", "device", "target")}[kind]:
+        if getattr(options, name) is not None:
+            raise ArgumentError(f"'{options.file}' already has its {name}; leave out --{name}")
+    if kind == "saved":
+        return read_program(options.file, None, options.threads)
+    # Nothing is drawn over a terminal at which the program is being typed.
+    with progress.showing(None if options.file == "-" and os.isatty(0) else sys.stderr):
+        model = _read_module(options) if kind == "ir" else Path(options.file)
+        return devir.compile(model, device=options.device, threads=options.threads, target=options.target)
+
+
+def _read_module(options: argparse.Namespace) -> Module:
     from devir.dialect.reader import read_file
     from devir.weight_files import read_weights
 
@@ -32,7 +57,7 @@ def load_program(options: argparse.Namespace) -> Program:
     if options.weights:
         module.weights = read_weights(options.weights)
     _name_arguments(module)
-    return devir.compile(module, device=options.device, threads=options.threads)
+    return module
 
 
 def _name_arguments(module: Module) -> None:

@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    program = load_program(options)
+    program = load_program(options)._flat()
     count = len(program.plan.results)
     check_outputs(options.output, count)
     returned = program(*read_inputs(options.inputs, program.plan.arguments))

@@ -11,6 +11,7 @@ from devir.dialect.module import Module
 from devir.dialect.ops.linear import Matmul
 from devir.dialect.writer import Writer
 from devir.lowering.backend import Backend, Launcher
+from devir.lowering.cache import cached
 from devir.lowering.cpu import matmul
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.launcher import CpuLauncher
@@ -39,8 +40,14 @@ class CpuBackend(Backend):
 
     def compile(self, module: Module) -> CpuCode:
         target, kernels = target_of(module.entry()), find_kernels(module, "cpu")
-        objects = () if kernels is None else (_object_code(kernels.clone(ip=False).operation, target),)
+        objects = () if kernels is None else (_kernels(kernels, target),)
         return CpuCode(objects, _pool(target), target.triple, target.features)
+
+
+def _kernels(kernels: ir.Operation, target: Target) -> bytes:
+    return cached(
+        lambda: _object_code(kernels.clone(ip=False).operation, target), "cpu", target.name, kernels
+    )
 
 
 def _object_code(kernels: ir.Operation, target: Target) -> bytes:
@@ -52,6 +59,10 @@ def _object_code(kernels: ir.Operation, target: Target) -> bytes:
 
 @functools.cache
 def _pool(target: Target) -> bytes:
+    return cached(lambda: _build_pool(target), "cpu pool", target.name)
+
+
+def _build_pool(target: Target) -> bytes:
     module = ir.Module.create()
     define_pool(KernelModule(module.operation, target))
     return _object_code(module.operation, target)

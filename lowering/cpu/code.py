@@ -19,6 +19,10 @@ class CpuCode(Code):
     target: Target
     returned: Lanes | None = None
 
+    @property
+    def converts_half(self) -> bool:
+        return self.target.architecture != "x86_64" or "f16c" in self.target.features
+
     def function(self, name: str, *operands: Lanes) -> Lanes:
         dtype, width = operands[0].dtype, operands[0].width
         if name in _INSTRUCTIONS:

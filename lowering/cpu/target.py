@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from devir.dialect.mlir import func
+from devir.dialect.mlir import func, ir
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
 
@@ -60,7 +60,7 @@ def host_target() -> Target:
 
 
 def named_target(name: str) -> Target:
-    if name not in TARGETS:
+    if not isinstance(name, str) or name not in TARGETS:
         raise ArgumentError(f"unknown CPU target {name!r}; use one of {', '.join(TARGETS)}")
     return TARGETS[name]
 
@@ -68,6 +68,11 @@ def named_target(name: str) -> Target:
 def target_of(function: func.FuncOp) -> Target:
     stated = function.attributes.get(ATTRIBUTE)
     return host_target() if stated is None else named_target(str(stated).strip('"'))
+
+
+def set_target(function: func.FuncOp, target: Target) -> None:
+    # Lowered kernels stay right on any level, though their vectors keep the width that they have.
+    function.attributes[ATTRIBUTE] = ir.StringAttr.get(target.name)
 
 
 @functools.cache

@@ -40,6 +40,11 @@ class Code:
         # Reports lanes that met bad data. Whoever emits an op points it at that op.
         self.fault: Callable[[Lanes, str], None]
 
+    @property
+    def converts_half(self) -> bool:
+        """Whether the target has instructions that convert float16."""
+        return True
+
     def function(self, name: str, *operands: Lanes) -> Lanes:
         return operands[0].apply("arith.remf" if name == "fmod" else f"math.{name}", *operands[1:])
 

@@ -12,6 +12,7 @@ from devir.dialect.mlir import arith, ir
 from devir.dialect.ops.pointwise import DIVISION_BY_ZERO
 from devir.dialect.types import context_cache
 from devir.dialect.values import conversion_width, convert
+from devir.lowering.kernel import half_precision
 from devir.runtime.dtypes import DType
 
 if TYPE_CHECKING:
@@ -203,10 +204,14 @@ class Lanes:
     def _widened(self) -> Lanes:
         if self.dtype is DType.bfloat16:
             return (self._converted("arith.extui", DType.int32) << 16).bitcast(DType.float32)
+        if not self.code.converts_half:
+            return half_precision.widened(self._converted("arith.extui", DType.int32))
         half = emit("arith.bitcast", vector_type("f16", self.width), self.value)
         return Lanes(self.code, half, self.dtype, self.width)._converted("arith.extf", DType.float32)
 
     def _narrowed(self, dtype: DType) -> Lanes:
+        if dtype is DType.float16 and not self.code.converts_half:
+            return half_precision.narrowed(self)._converted("arith.trunci", dtype)
         if dtype is DType.float16:
             half = emit("arith.truncf", vector_type("f16", self.width), self.value)
             return Lanes(self.code, half, dtype, self.width).bitcast(dtype)

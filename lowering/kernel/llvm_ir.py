@@ -49,7 +49,13 @@ def optimize(module: Any, machine: Any) -> None:
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     options.loop_interleaving = False
     builder = binding.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    try:
+        passes.run(module, builder)
+    finally:
+        # llvmlite never frees a pass manager, since the wrong base class answers for `_dispose`.
+        binding.NewPassManager._dispose(passes)
+        passes.detach()
 
 
 def _hide_float_literals(module: ir.Operation) -> None:

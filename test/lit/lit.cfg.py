@@ -18,6 +18,7 @@ config.excludes = ["Inputs"]
 config.test_source_root = str(here)
 config.test_exec_root = str(here.parent.parent / "build" / "lit")
 config.environment["PATH"] = os.pathsep.join([str(tools), config.environment["PATH"]])
+config.environment["DEVIR_CACHE_DIR"] = str(here.parent.parent / "build" / "cache")
 config.substitutions += [
     # The printed IR must read back, through bytecode too, as the same IR.
     ("%roundtrip", "devir-opt %s --emit-bytecode | devir-opt --mlir-print-op-generic | devir-opt"),

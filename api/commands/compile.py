@@ -1,0 +1,33 @@
+"""Compile a program and save it as a .devir file."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from devir.commands._program import add_program_arguments, load_program
+from devir.runtime.errors import ArgumentError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_program_arguments(parser)
+    parser.add_argument(
+        "-o", "--output", metavar="FILE", help="- is standard output (default: FILE with the suffix .devir)"
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.output is None and options.file == "-":
+        raise ArgumentError("standard input has no name to give the saved program; add -o FILE")
+    output = options.output or os.path.splitext(options.file)[0] + ".devir"
+    if output == "-" and sys.stdout.isatty():
+        raise ArgumentError("a saved program is not text, so it cannot go to a terminal; give -o a file")
+    for source in filter(None, (options.file, options.weights)):
+        if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
+            raise ArgumentError(f"the saved program would replace its input '{source}'; give -o another file")
+    program = load_program(options)
+    if output == "-":
+        program._write(sys.stdout.buffer)
+    else:
+        program.save(output)
