@@ -4,4 +4,22 @@ from torch_mlir import ir, rewrite
 from torch_mlir.dialects import arith, ext, func, gpu, llvm, scf, vector
 from torch_mlir.passmanager import PassManager
 
-__all__ = ["PassManager", "arith", "ext", "func", "gpu", "ir", "llvm", "rewrite", "scf", "vector"]
+__all__ = ["PassManager", "arith", "ext", "func", "gpu", "ir", "llvm", "llvm_text", "rewrite", "scf", "vector"]
+
+
+def llvm_text(module: ir.Operation) -> str:
+    """As `llvm.translate_module_to_llvmir`, which never frees the text that it gets from MLIR's C API."""
+    api = ctypes.PyDLL(str(Path(_mlir_libs.__file__).with_name("libTorchMLIRAggregateCAPI.so")))
+    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    api.mlirTranslateModuleToLLVMIRToString.restype = ctypes.c_void_p
+    capsule = module._CAPIPtr
+    text = api.mlirTranslateModuleToLLVMIRToString(ctypes.c_void_p(pointer_of(capsule, name_of(capsule))))
+    if not text:
+        raise RuntimeError("MLIR could not translate the kernels to LLVM IR")
+    try:
+        return ctypes.string_at(text).decode()
+    finally:
+        api.LLVMDisposeMessage(ctypes.c_void_p(text))

@@ -9,7 +9,7 @@ from typing import Any
 
 import llvmlite.binding as binding
 
-from devir.dialect.mlir import PassManager, ir, llvm
+from devir.dialect.mlir import PassManager, ir, llvm, llvm_text
 
 TO_LLVM = (
     "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-arith-to-llvm,"
@@ -32,7 +32,7 @@ def translate(module: ir.Operation, pipeline: str = TO_LLVM) -> Any:
     passes.enable_verifier(False)
     _hide_float_literals(module)
     passes.run(module)
-    text = llvm.translate_module_to_llvmir(module)
+    text = llvm_text(module)
     # Intrinsics get their attributes anew, and the two LLVMs do not know the same ones.
     text = re.sub(r"^(declare .* @llvm\..*\)) #\d+$", r"\1", text, flags=re.MULTILINE)
     used = set(re.findall(r" #(\d+)", re.sub(r"^attributes .*$", "", text, flags=re.MULTILINE)))

@@ -195,4 +195,4 @@ def test_only_copies_split_a_run_of_launches():
 )
 def test_code_that_cannot_run_here_is_refused(change, message):
     with pytest.raises(devir.Error, match=message):
-        program([], [], steps=[LAUNCH], code=dataclasses.replace(NO_CODE, **change))
+        program([], [], steps=[LAUNCH], code=dataclasses.replace(NO_CODE, **change))()
