@@ -19,8 +19,9 @@ from devir import dialect, lowering, runtime
 from devir.dialect.mlir import ir
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import replacing
+from devir.runtime.quantities import parse_bytes
 
-DEFAULT_MEGABYTES = 512
+DEFAULT_SIZE = "512MiB"
 # Every write lists the folder.
 MAX_ENTRIES = 4096
 # Of the scratch file that a killed process left.
@@ -60,10 +61,10 @@ def _folder() -> Path | None:
 
 
 def _limit() -> int:
-    stated = os.environ.get("DEVIR_CACHE_MB", "").strip() or str(DEFAULT_MEGABYTES)
-    if not re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", stated):
-        raise ArgumentError(f"DEVIR_CACHE_MB={stated!r} is not valid; use megabytes, or 0 for no cache")
-    return int(float(stated) * 1e6)
+    try:
+        return parse_bytes(os.environ.get("DEVIR_CACHE_SIZE") or DEFAULT_SIZE)
+    except ArgumentError as error:
+        raise ArgumentError(f"DEVIR_CACHE_SIZE: {error}") from None
 
 
 def _key(inputs: tuple[str | ir.Operation, ...]) -> bytes:
