@@ -1,10 +1,25 @@
 """The MLIR Python bindings. No other module imports them, so changing the wheel changes this file alone."""
 
-from torch_mlir import ir, rewrite
+import ctypes
+from pathlib import Path
+
+from torch_mlir import _mlir_libs, ir, rewrite
 from torch_mlir.dialects import arith, ext, func, gpu, llvm, scf, vector
 from torch_mlir.passmanager import PassManager
 
-__all__ = ["PassManager", "arith", "ext", "func", "gpu", "ir", "llvm", "llvm_text", "rewrite", "scf", "vector"]
+__all__ = [
+    "PassManager",
+    "arith",
+    "ext",
+    "func",
+    "gpu",
+    "ir",
+    "llvm",
+    "llvm_text",
+    "rewrite",
+    "scf",
+    "vector",
+]
 
 
 def llvm_text(module: ir.Operation) -> str:

@@ -9,14 +9,17 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import json
 import os
 import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from devir import dialect, lowering, runtime
 from devir.dialect.mlir import ir
+from devir.runtime import records
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import replacing
 from devir.runtime.quantities import parse_bytes
@@ -26,6 +29,8 @@ DEFAULT_SIZE = "512MiB"
 MAX_ENTRIES = 4096
 # Of the scratch file that a killed process left.
 _ABANDONED_SECONDS = 3600
+
+Record = TypeVar("Record")
 
 
 def cached(build: Callable[[], bytes], *inputs: str | ir.Operation) -> bytes:
@@ -49,6 +54,12 @@ def cached(build: Callable[[], bytes], *inputs: str | ir.Operation) -> bytes:
             stream.write(_seal(key, content) + content)
         _trim(folder, limit)
     return content
+
+
+def cached_record(cls: type[Record], build: Callable[[], Record], *inputs: str | ir.Operation) -> Record:
+    """As `cached`, for a dataclass of the plan."""
+    text = cached(lambda: json.dumps(records.encode(build(), bytes.hex)).encode(), *inputs)
+    return records.Decoder(bytes.fromhex).decode(json.loads(text), cls)
 
 
 def _folder() -> Path | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import importlib.util
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import llvmlite.binding as binding
 
 from devir.dialect.mlir import ir
+from devir.lowering.cache import cached_record
 from devir.lowering.kernel import llvm_ir
 from devir.runtime.plan import CudaCode
 
@@ -29,6 +31,12 @@ def find_libdevice() -> Path | None:
 
 
 def compile_kernels(kernels: ir.Operation) -> CudaCode:
+    libdevice = find_libdevice()
+    release = hashlib.sha256(libdevice.read_bytes()).hexdigest() if libdevice else ""
+    return cached_record(CudaCode, lambda: _compile(kernels), "cuda", release, kernels)
+
+
+def _compile(kernels: ir.Operation) -> CudaCode:
     parent = ir.Module.create()  # MLIR crashes on converting a gpu.module that has none.
     module = llvm_ir.translate(kernels.clone(ir.InsertionPoint(parent.body)).operation, _TO_NVVM)
     machine = llvm_ir.target_machine(TRIPLE, ARCHITECTURE)
