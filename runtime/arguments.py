@@ -145,12 +145,14 @@ def check(argument: Argument, signature: Signature) -> None:
     raise mismatch(argument, f"{_describe(dtype, shape, device)}; {remedy}")
 
 
-def mismatch(argument: Argument, came: str) -> ArgumentError:
+def expected(argument: Argument) -> str:
     if argument.device is None:
-        expected = f"a Python scalar ({argument.dtype})"
-    else:
-        expected = _describe(argument.dtype, argument.shape, argument.device)
-    return ArgumentError(f"argument '{argument.name}': expected {expected}, got {came}")
+        return f"a Python scalar ({argument.dtype})"
+    return _describe(argument.dtype, argument.shape, argument.device)
+
+
+def mismatch(argument: Argument, came: str) -> ArgumentError:
+    return ArgumentError(f"argument '{argument.name}': expected {expected(argument)}, got {came}")
 
 
 def _describe(dtype: object, shape: tuple[int | None, ...], device: object) -> str:

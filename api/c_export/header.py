@@ -1,0 +1,122 @@
+"""Writes the header through which C calls one program."""
+
+from __future__ import annotations
+
+import re
+import string
+
+from devir.runtime.dtypes import DType
+from devir.runtime.plan import Argument, CpuCode, Plan, Result
+
+# What both GCC and Clang can test for. Every CPU that has these has the rest of its level.
+_TESTABLE = ("sse4.2", "avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+_TEMPLATE = string.Template("""\
+/* Written by devir export-c for $triple. Link with $name.o, libm and pthreads. */
+#ifndef DEVIR_PROGRAM_${name}_H
+#define DEVIR_PROGRAM_${name}_H
+
+#include "devir/runner.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+extern const DevirProgram ${name}_program;
+
+typedef struct ${name}_model ${name}_model;
+
+/* Checks and maps $name.weights, which is at `path`. A call will use up to `threads` threads. */
+static inline AOTITorchError ${name}_open(
+    const char *path, int threads, ${name}_model **model, DevirError *error) {
+  const char *lacking = NULL;$tests
+  DevirModel *opened = NULL;
+  AOTITorchError status = devir_open(&${name}_program, lacking, path, threads, model ? &opened : NULL, error);
+  if (model) *model = (${name}_model *)opened;
+  return status;
+}
+
+/* Any threads may call this at once. Results are written only on success; give each tensor among them to
+ * devir_release.
+ *$described
+ */
+static inline AOTITorchError ${name}_run(
+    ${name}_model *model,$parameters
+    DevirError *error) {
+  if (!model$nulls)
+    return devir_fail(error, DEVIR_ERROR_INVALID_ARGUMENT, "the model or the address of a result is NULL");
+  DevirValue arguments[$argument_count];
+  DevirOutput outputs[$result_count];
+  memset(arguments, 0, sizeof arguments);
+  memset(outputs, 0, sizeof outputs);$packing
+  AOTITorchError status = devir_call((DevirModel *)model, arguments, outputs, error);
+  if (status) return status;$unpacking
+  return AOTI_TORCH_SUCCESS;
+}
+
+/* Results outlive the model. */
+static inline void ${name}_close(${name}_model *model) { devir_close((DevirModel *)model); }
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
+""")
+
+
+def identifier(text: str) -> str:
+    """The letters and digits of `text`, so that a user's name can never be read as code."""
+    return "_".join(re.findall("[A-Za-z0-9]+", text))
+
+
+def header(name: str, plan: Plan, code: CpuCode) -> str:
+    # The prefix keeps a name from being a keyword or a macro.
+    inputs = [f"in_{identifier(argument.name)}" for argument in plan.arguments]
+    if len(set(inputs)) < len(inputs):
+        inputs = [f"in{position}_{identifier(each.name)}" for position, each in enumerate(plan.arguments)]
+    outputs = [f"out_{position}" for position in range(len(plan.results))]
+    described, parameters, packing, unpacking = [], [], [], []
+    for position, (variable, argument) in enumerate(zip(inputs, plan.arguments, strict=True)):
+        c_type, member = ("const DevirTensor *", "tensor") if argument.device else _scalar(argument.dtype)
+        parameters.append(f"    {c_type}{variable},")
+        packing.append(f"  arguments[{position}].{member} = {variable};")
+        described.append(f" *   {variable}: {_describe(argument)}")
+    for position, (variable, result) in enumerate(zip(outputs, plan.results, strict=True)):
+        c_type, member = ("DevirTensor ", "tensor") if result.device else _scalar(result.dtype)
+        parameters.append(f"    {c_type}*{variable},")
+        unpacking.append(f"  *{variable} = outputs[{position}].{'' if result.device else 'scalar.'}{member};")
+        described.append(f" *   {variable}: {_describe(result)}")
+    tests = [
+        f'  if (!__builtin_cpu_supports("{feature}")) lacking = "{feature}";'
+        for feature in reversed(_TESTABLE)
+        if feature in code.features
+    ]
+    blocks = {
+        "tests": ["  __builtin_cpu_init();", *tests] if tests else [],
+        "described": described,
+        "parameters": parameters,
+        "packing": packing,
+        "unpacking": unpacking,
+    }
+    return _TEMPLATE.substitute(
+        {key: "".join(f"\n{line}" for line in lines) for key, lines in blocks.items()},
+        name=name,
+        triple=identifier(code.triple.partition("-")[0]),
+        nulls="".join(f" || !{variable}" for variable in outputs),
+        argument_count=max(len(inputs), 1),
+        result_count=max(len(outputs), 1),
+    )
+
+
+def _scalar(dtype: DType) -> tuple[str, str]:
+    """Its C type, and its member of DevirValue."""
+    return ("double ", "real") if dtype.is_float else ("int64_t " if dtype.is_integer else "bool ", "integer")
+
+
+def _describe(entry: Argument | Result) -> str:
+    if entry.device is None:
+        return f"a scalar of {entry.dtype}"
+    if isinstance(entry, Result):
+        return f"a dense tensor of {entry.dtype} with rank {len(entry.shape)}"
+    return f"a tensor of {entry.dtype} with shape [{', '.join(map(str, entry.shape)).replace('None', '?')}]"
