@@ -9,6 +9,7 @@ from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.op import OPS
 from devir.dialect.ops.creation import Constant, Copy, Weight
+from devir.dialect.ops.views import Reshape
 from devir.dialect.reference import scalar_operation
 from devir.dialect.sizes import Symbol
 from devir.dialect.types import is_tensor
@@ -94,11 +95,23 @@ def _check_arguments(host: HostWriter) -> None:
 
 def _lower_kernel(host: HostWriter, region: Region, launchers: dict[DeviceType, Launcher]) -> None:
     result, device = region.fused.result, _device(host, region.fused.result)
+    if _only_renames(region):
+        host.buffers[result] = host.buffers[region.buffers[0]]
+        return
     host.buffers[result] = host.allocate(region.root.type.nbytes, device)
     if device.type not in launchers:
         launchers[device.type] = backend_of(region.root).launcher(host)
     if region.root.type.numel != 0:
         launchers[device.type].launch(region, host.buffers[result])
+
+
+def _only_renames(region: Region) -> bool:
+    """Whether it reshapes a kernel's result that nothing else reads."""
+    if not all(isinstance(node.op, Reshape) for node in region.nodes) or not region.buffers:
+        return False
+    (source,) = region.buffers
+    is_computed = isinstance(source, ir.OpResult) and source.owner.name == "devir.fused"
+    return is_computed and len(list(source.uses)) == 1
 
 
 def _lower_standalone(host: HostWriter, operation: ir.Operation) -> None:
