@@ -33,7 +33,10 @@ class GpuCode(Code):
     def function(self, name: str, *operands: Lanes) -> Lanes:
         dtype = operands[0].dtype
         if name in _INSTRUCTIONS:
-            return operands[0].apply(f"llvm.intr.{_INSTRUCTIONS[name]}", *operands[1:])
+            # The conversion to NVVM refuses the LLVM dialect's own ops for these.
+            values, intrinsic = [x.value for x in operands], f"llvm.{_INSTRUCTIONS[name]}"
+            value = llvm.call_intrinsic(values[0].type, intrinsic, values, [], [])
+            return Lanes(self, value, dtype, operands[0].width)
         symbol = "__nv_" + name.replace("powf", "pow") + ("f" if dtype is DType.float32 else "")
         scalar = register_type(dtype)
         if symbol not in ir.SymbolTable(self.module):
@@ -86,6 +89,17 @@ class GpuCode(Code):
             return ((high << 32) | (low & 0xFFFFFFFF)).bitcast(x.dtype)
 
         return each_lane(scalar, value)
+
+    def swap(self, pointer: Pointer, value: Lanes) -> Lanes:
+        """Stores `value` and gives what was there, as one step among all threads."""
+        exchanged = llvm.atomicrmw(
+            llvm.AtomicBinOp.xchg,
+            pointer.value,
+            value.value,
+            llvm.AtomicOrdering.monotonic,
+            syncscope="device",
+        )
+        return Lanes(self, exchanged, value.dtype)
 
     def shared(self, dtype: DType, count: int) -> Pointer:
         """The start of the block's shared memory, which grows to hold `count` elements."""
