@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from devir.dialect import sizes
 from devir.dialect.mlir import ir
 from devir.dialect.op import OPS, replaced
-from devir.dialect.ops import creation, indexing, linear, normalization, pointwise, reductions, views
+from devir.dialect.ops import (
+    convolution,
+    creation,
+    indexing,
+    linear,
+    normalization,
+    ordering,
+    pointwise,
+    reductions,
+    views,
+)
 from devir.dialect.sizes import Expr, Size
 from devir.dialect.subscripts import subscript
 from devir.dialect.types import Shape, TensorType
@@ -162,21 +172,79 @@ class Array:
         return self.narrow(dim, _from_front(at, self.shape[dim]), 1).reshape(replaced(self.shape, dim))
 
     def pad(self, dim: int, before: Size, after: Size, value: Operand = 0) -> Array:
-        def filler(length: Size) -> list[Array]:
-            shape = replaced(self.shape, self.axis(dim), length)
-            return [] if length == 0 else [self.writer.full(shape, value, self.dtype)]
+        """A negative amount cuts elements off."""
+        dim = self.axis(dim)
+        front, back = sizes.maximum(-before, 0), sizes.maximum(-after, 0)
+        if (front, back) != (0, 0):
+            padded = self._padded(dim, sizes.maximum(before, 0), sizes.maximum(after, 0), value)
+            return padded.narrow(dim, front, self.shape[dim] + before + after)
+        return self._padded(dim, before, after, value)
 
-        parts = [*filler(before), self, *filler(after)]
-        return self if len(parts) == 1 else self.writer.concat(parts, dim)
+    def _padded(self, dim: int, before: Size, after: Size, value: Operand) -> Array:
+        if (before, after) == (0, 0):
+            return self
+        if repr(value) in ("0", "0.0", "False"):
+            return self.writer.emit(views.Pad(dim, before, after), self)
+
+        def filler(length: Size) -> list[Array]:
+            return (
+                []
+                if length == 0
+                else [self.writer.full(replaced(self.shape, dim, length), value, self.dtype)]
+            )
+
+        return self.writer.concat([*filler(before), self, *filler(after)], dim)
+
+    def window(self, dim: int, size: int, step: int = 1, dilation: int = 1) -> Array:
+        return self.writer.emit(views.Window(self.axis(dim), size, step, dilation), self)
+
+    def convolution(
+        self,
+        weight: Array,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+    ) -> Array:
+        steps, zeros, gaps = (
+            (each,) * (self.rank - 2) if isinstance(each, int) else tuple(each)
+            for each in (stride, padding, dilation)
+        )
+        return self.writer.emit(convolution.Convolution(steps, zeros, gaps, groups), self, weight)
+
+    def scatter(
+        self,
+        indices: Sequence[Array],
+        updates: Array,
+        dim: int = 0,
+        wrap: bool = False,
+        combine: str = "replace",
+    ) -> Array:
+        """A copy with `updates` where `gather` would read."""
+        flat, index = self._flattened(indices, self.axis(dim), wrap)
+        return self.writer.emit(indexing.Scatter(self.axis(dim), combine), flat, index, updates).reshape(
+            self.shape
+        )
+
+    def scan(self, dim: int, combine: str = "add") -> Array:
+        return self.writer.emit(ordering.Scan(self.axis(dim), combine), self)
+
+    def argsort(self, dim: int = -1, descending: bool = False) -> Array:
+        return self.writer.emit(ordering.Argsort(self.axis(dim), descending), self)
 
     def gather(self, *indices: Array, dim: int = 0, wrap: bool = False) -> Array:
         """The indices, broadcast together, select in the dimensions from `dim` on.
 
         With `wrap`, a negative index counts from the end.
         """
-        dim, end = self.axis(dim), self.axis(self.axis(dim) + len(indices) - 1) + 1
+        return self.writer.emit(
+            indexing.Gather(self.axis(dim)), *self._flattened(indices, self.axis(dim), wrap)
+        )
+
+    def _flattened(self, indices: Sequence[Array], dim: int, wrap: bool) -> tuple[Array, Array]:
+        end = self.axis(dim + len(indices) - 1) + 1
         flat = self.reshape(*self.shape[:dim], sizes.product(self.shape[dim:end]), *self.shape[end:])
-        return self.writer.emit(indexing.Gather(dim), flat, self.flat_index(indices, dim, wrap))
+        return flat, self.flat_index(indices, dim, wrap)
 
     def flat_index(self, indices: Sequence[Array], dim: int, wrap: bool) -> Array:
         """One index into the dimensions from `dim` on, merged, in place of one index into each."""

@@ -24,6 +24,9 @@ class Launcher(Protocol):
 
 
 class Backend:
+    # Whether `reads_in_place` looks through pads as well as views.
+    reads_padding = False
+
     def keeps(self, graph: Graph, node: Node) -> bool:
         """Whether it has a kernel for this composite op, which is otherwise decomposed."""
         return False

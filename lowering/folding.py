@@ -10,13 +10,15 @@ from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
 from devir.dialect.op import fields_of
 from devir.dialect.ops.creation import Copy, Full, Iota, Weight
-from devir.dialect.ops.views import Broadcast
+from devir.dialect.ops.views import Broadcast, Pad
 from devir.dialect.values import Data
 from devir.dialect.writer import Writer
 from devir.runtime.errors import ExecutionError
 
 # Folding may make a constant of this many elements out of smaller ones.
 GROWTH_LIMIT = 1 << 16
+# Packing pads a weight of one column to the width of a vector.
+PADDING_GROWTH = 16
 # These cost a kernel nothing, and would cost memory as constants.
 _IMPLICIT = (Broadcast, Full, Iota)
 
@@ -29,9 +31,8 @@ def fold(writer: Writer, node: Node) -> Array | None:
         return None
     stored = any(writer.data_of(value) is not None for value in node.inputs)
     given = sum(data.size for data in inputs if data is not None)
-    if sizes.example(node.type.numel) > GROWTH_LIMIT + (given if stored else 0) or (
-        given > GROWTH_LIMIT and not stored
-    ):
+    room = GROWTH_LIMIT + stored * given * (PADDING_GROWTH if isinstance(node.op, Pad) else 1)
+    if max(sizes.example(node.type.numel), given) > room:
         return None
     try:
         result = reference.apply(node.op, node.type, inputs)

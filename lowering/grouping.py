@@ -18,7 +18,7 @@ from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
 from devir.dialect.ops.indexing import CheckedIndex, Gather
 from devir.dialect.ops.pointwise import Pointwise
 from devir.dialect.ops.reductions import Reduction
-from devir.dialect.ops.views import Concat, View
+from devir.dialect.ops.views import Concat, Pad, Stored, View
 from devir.dialect.sizes import Counter
 from devir.lowering.backend import backend_of
 from devir.lowering.kernel.access import Access, Lookup, counting, loops_of, reads
@@ -27,8 +27,8 @@ from devir.lowering.kernel.region import carries_over
 
 # These need no kernel.
 STANDALONE = (Constant, Weight, Copy)
-_FREE = (View, Full, Iota)
-_BY_ELEMENT = (*_FREE, Pointwise, CheckedIndex, Gather, Concat)
+_FREE = (View, Pad, Full, Iota)
+_BY_ELEMENT = (*_FREE, Pointwise, CheckedIndex, Gather, Concat, Stored)
 
 # The most elements that one step of a kernel computes. It bounds the time to compile a kernel.
 MAX_ACCESSES = 200
@@ -132,8 +132,9 @@ class _Grouping:
             )
 
     def _groups_to_join(self, node: Node, readers: dict[_Group, _Reads]) -> list[_Group]:
-        must = [group for group, how in readers.items() if how.by_anchor and isinstance(node.op, View)]
-        if node.result in self.stored:
+        in_place = isinstance(node.op, View | Pad if backend_of(node).reads_padding else View)
+        must = [group for group, how in readers.items() if how.by_anchor and in_place]
+        if node.result in self.stored or isinstance(node.op, Stored):
             return must
         able = [
             g

@@ -11,7 +11,7 @@ from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Full
 from devir.dialect.ops.pointwise import Cast
-from devir.dialect.ops.views import View
+from devir.dialect.ops.views import Stored, View
 from devir.dialect.sizes import Size
 from devir.dialect.types import DYNAMIC, device_attribute
 from devir.dialect.writer import Writer
@@ -40,7 +40,7 @@ def find_kernels(module: Module, device_type: str) -> ir.Operation | None:
 
 def kernel_name(region: Region, kernels: ir.Operation) -> str:
     """After its most telling ops, for profiles."""
-    telling = [node.op for node in region.nodes if not isinstance(node.op, View | Full | Cast)] or [
+    telling = [node.op for node in region.nodes if not isinstance(node.op, View | Stored | Full | Cast)] or [
         region.root.op
     ]
     chosen = sorted(telling, key=lambda op: (hasattr(op, "element"), -cost_of(op)))

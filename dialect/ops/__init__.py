@@ -1,14 +1,27 @@
 """The op declarations, a family to a file."""
 
 from devir.dialect.ops import (
+    convolution,
     creation,
     functions,
     indexing,
     linear,
     normalization,
+    ordering,
     pointwise,
     reductions,
     views,
 )
 
-__all__ = ["creation", "functions", "indexing", "linear", "normalization", "pointwise", "reductions", "views"]
+__all__ = [
+    "convolution",
+    "creation",
+    "functions",
+    "indexing",
+    "linear",
+    "normalization",
+    "ordering",
+    "pointwise",
+    "reductions",
+    "views",
+]

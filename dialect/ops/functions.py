@@ -77,6 +77,98 @@ class Cos(Function, name="cos"):
     formula = np.cos
 
 
+class Exp2(Function, name="exp2"):
+    """`2 ** x`."""
+
+    formula = np.exp2
+
+
+class Log2(Function, name="log2"):
+    """The logarithm to base 2."""
+
+    formula = np.log2
+
+
+class Log10(Function, name="log10"):
+    """The logarithm to base 10."""
+
+    formula = np.log10
+
+
+class Tan(Function, name="tan"):
+    """The tangent."""
+
+    formula = np.tan
+
+
+class Asin(Function, name="asin"):
+    """The inverse sine."""
+
+    formula = np.arcsin
+
+
+class Acos(Function, name="acos"):
+    """The inverse cosine."""
+
+    formula = np.arccos
+
+
+class Atan(Function, name="atan"):
+    """The inverse tangent."""
+
+    formula = np.arctan
+
+
+class Sinh(Function, name="sinh"):
+    """The hyperbolic sine."""
+
+    formula = np.sinh
+
+
+class Cosh(Function, name="cosh"):
+    """The hyperbolic cosine."""
+
+    formula = np.cosh
+
+
+class Asinh(Function, name="asinh"):
+    """The inverse hyperbolic sine."""
+
+    formula = np.arcsinh
+
+
+class Acosh(Function, name="acosh"):
+    """The inverse hyperbolic cosine."""
+
+    formula = np.arccosh
+
+
+class Atanh(Function, name="atanh"):
+    """The inverse hyperbolic tangent."""
+
+    formula = np.arctanh
+
+
+class Atan2(Function, name="atan2"):
+    """The angle of the point `(b, a)`."""
+
+    arity = 2
+    formula = np.arctan2
+
+
+class Copysign(Function, name="copysign"):
+    """The magnitude of `a` with the sign of `b`."""
+
+    arity, cost = 2, 1
+    formula = np.copysign
+
+
+class Erfc(Function, name="erfc"):
+    """`1 - erf(x)`, accurate for large `x`."""
+
+    formula = staticmethod(np.vectorize(math.erfc, otypes=[np.float64]))
+
+
 class Tanh(Function, name="tanh"):
     """The hyperbolic tangent."""
 

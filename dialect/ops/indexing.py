@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Constraints, Op, checked_dim, replaced
+from devir.dialect.op import Constraints, Op, checked_dim, common_dtype, replaced
+from devir.dialect.ops.pointwise import combiner
+from devir.dialect.ops.views import Broadcast
 from devir.dialect.sizes import Size
 from devir.dialect.types import TensorType
-from devir.dialect.values import Data
+from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ExecutionError
 
@@ -58,3 +62,34 @@ class Gather(Op, name="gather"):
 
     def reference(self, result: TensorType, x: Data, index: Data) -> Data:
         return x[(slice(None),) * self.dim + (_in_range(index, x.shape[self.dim]),)]
+
+
+class Scatter(Op, name="scatter"):
+    """`x` after `x[:, index] = updates`, the inverse of `gather`.
+
+    `combine` is "replace", where the last of equal indices wins, or one of "add", "mul", "maximum" and
+    "minimum", which is applied to the old value and each update in turn.
+    """
+
+    arity = 3
+    dim: int = 0
+    combine: str = "replace"
+
+    def infer(self, need: Constraints, x: TensorType, index: TensorType, updates: TensorType) -> TensorType:
+        if self.combine != "replace":
+            combiner(self.combine)
+        common_dtype(x, updates)
+        Broadcast(Gather(self.dim).infer(need, x, index).shape).infer(need, updates)
+        return x
+
+    def reference(self, result: TensorType, x: Data, index: Data, updates: Data) -> Data:
+        x, positions = x.copy(), _in_range(index, x.shape[self.dim])
+        updates = np.broadcast_to(updates, replaced(x.shape, self.dim, *index.shape))  # type: ignore[arg-type]
+        leading: tuple[Any, ...] = (slice(None),) * self.dim
+        for source in np.ndindex(index.shape):
+            target: Any = (*leading, positions[source], ...)
+            value = updates[(*leading, *source, ...)]
+            if self.combine != "replace":
+                value = convert(combiner(self.combine).reference(result, x[target], value), result.dtype)
+            x[target] = value
+        return x

@@ -49,18 +49,22 @@ class Matmul(Op, name="matmul"):
 class PackedMatmul(Op, name="packed_matmul"):
     """A matmul whose right input is cut into panels of columns, `[..., panels, k, width]`.
 
-    The result has the first `columns` columns.
+    The result has the first `columns` columns. A row of the left input lies in memory in `segments` equal
+    pieces, as a convolution's windows do.
     """
 
     internal = True
     arity = 2
     columns: Size
+    segments: int = 1
 
     def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
         _require_rank(b, 3)
         *batch, panels, depth, width = b.shape
         if not isinstance(width, int):
             raise Invalid("needs panels of a static width")
+        if self.segments < 1 or depth % self.segments != 0:
+            raise Invalid(f"cannot cut rows of {depth} into {self.segments} segments")
         need.at_most(self.columns, panels * width, "it takes {} columns, but the panels hold {}")
         return Matmul().infer(need, a, b.with_shape(need.sizes((*batch, depth, self.columns))))
 

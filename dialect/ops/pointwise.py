@@ -213,6 +213,14 @@ class Minimum(Binary, name="minimum"):
         return b.ne(b).where(b, (b < a).where(b, a))
 
 
+def combiner(name: str) -> Binary:
+    """The op that a scan or scatter folds with."""
+    known = {op.name: op for op in (Add(), Mul(), Maximum(), Minimum())}
+    if name not in known:
+        raise Invalid(f"cannot combine with '{name}'; use one of {', '.join(known)}")
+    return known[name]
+
+
 class Bitwise(Binary):
     kinds = "bi"
 
@@ -240,6 +248,33 @@ class BitwiseNot(Pointwise, name="bitwise_not"):
 
     kinds = "bi"
     formula, element = np.invert, staticmethod(operator.invert)
+
+
+class Shift(Binary):
+    kinds, cost = "i", 3
+
+    def fits(self, count: Any) -> Any:
+        return (count >= 0) & (count < count.dtype.itemsize * 8)
+
+
+class ShiftLeft(Shift, name="shift_left"):
+    """`a << b`, or 0 if `b` is negative or at least the number of bits."""
+
+    def formula(self, a: Data, b: Data) -> Data:
+        return np.where(self.fits(b), a << np.where(self.fits(b), b, 0), 0)
+
+    def element(self, a: Element, b: Element) -> Element:
+        return self.fits(b).where(a << b, 0)
+
+
+class ShiftRight(Shift, name="shift_right"):
+    """`a >> b`, keeping the sign. A negative `b`, or one of at least the number of bits, shifts all out."""
+
+    def formula(self, a: Data, b: Data) -> Data:
+        return np.where(self.fits(b), a >> np.where(self.fits(b), b, 0), -(a < 0).astype(a.dtype))
+
+    def element(self, a: Element, b: Element) -> Element:
+        return self.fits(b).where(a >> b, -(a < 0).cast(a.dtype))
 
 
 class Comparison(Binary):
@@ -326,6 +361,26 @@ class Cast(Pointwise, name="cast"):
         return x
 
     element = formula
+
+
+class Bitcast(Pointwise, name="bitcast"):
+    """The same bits, read as the result's dtype, which has the same size. Neither dtype may be bool."""
+
+    dtype: DType
+
+    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
+        if inputs[0].dtype.itemsize != self.dtype.itemsize or DType.bool in (inputs[0].dtype, self.dtype):
+            raise Invalid(f"cannot read {inputs[0].dtype} as {self.dtype}; use numbers of one size")
+        return self.dtype
+
+    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
+        return [()]
+
+    def formula(self, x: Data) -> Data:
+        return x.view(self.dtype.numpy)
+
+    def element(self, x: Element) -> Element:
+        return x.bitcast(self.dtype)
 
 
 class Neg(Pointwise, name="neg"):

@@ -179,6 +179,73 @@ class Slice(View, name="slice"):
         return replaced(index, self.dim, self.start + index[self.dim] * self.step)
 
 
+class Window(View, name="window"):
+    """Splits dimension `dim` in two: the windows, which start `step` apart, and each one's `size` elements.
+
+    The elements of a window are `dilation` apart. Pooling is a reduction over windows.
+    """
+
+    dim: int
+    size: int
+    step: int = 1
+    dilation: int = 1
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        length = x.shape[checked_dim(self.dim, x.rank)]
+        if min(self.size, self.step, self.dilation) < 1:
+            raise Invalid(
+                f"needs a positive size, step and dilation, not {self.size}, {self.step}, {self.dilation}"
+            )
+        span = self.dilation * (self.size - 1) + 1
+        need.at_most(span, length, f"a window spans {{}} elements, but dimension {self.dim} has only {{}}")
+        return x.with_shape(
+            replaced(x.shape, self.dim, sizes.floordiv(length - span, self.step) + 1, self.size)
+        )
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        window, element = np.indices(result.extents[self.dim : self.dim + 2])
+        return x.take(window * self.step + element * self.dilation, self.dim)
+
+    def source(self, index: Index, x: TensorType) -> Index:
+        window, element = index[self.dim : self.dim + 2]
+        return (*index[: self.dim], window * self.step + element * self.dilation, *index[self.dim + 2 :])
+
+
+class Relayout(Permute, name="relayout"):
+    """A permute that `--simplify` moves past the ops after it, so that they keep its input's layout."""
+
+    internal = True
+
+
+class Stored(Op, name="stored"):
+    """Its input, written to memory in this shape and not folded into the kernels that read it."""
+
+    internal = True
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        return x
+
+
+class Pad(Op, name="pad"):
+    """The input with `before` zeros before it and `after` zeros after it, in dimension `dim`."""
+
+    dim: int
+    before: Size
+    after: Size
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        length = x.shape[checked_dim(self.dim, x.rank)] + sizes.total(need.sizes((self.before, self.after)))
+        return x.with_shape(replaced(x.shape, self.dim, length))
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        padded = np.zeros(result.extents, x.dtype)
+        padded[(slice(None),) * self.dim + (slice(self.before, self.before + x.shape[self.dim]),)] = x
+        return padded
+
+
 class Concat(Op, name="concat"):
     """`a` and then `b` along dimension `dim`. More parts make a tree of these."""
 

@@ -8,11 +8,12 @@ from devir.dialect.array import Array
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
-from devir.dialect.ops.linear import Matmul
+from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.linear import Matmul, PackedMatmul
 from devir.dialect.writer import Writer
 from devir.lowering.backend import Backend, Launcher
 from devir.lowering.cache import cached
-from devir.lowering.cpu import matmul
+from devir.lowering.cpu import packing
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.launcher import CpuLauncher
 from devir.lowering.cpu.pool import define_pool
@@ -24,16 +25,25 @@ from devir.runtime.plan import CpuCode
 
 
 class CpuBackend(Backend):
+    reads_padding = True
+
+    def keeps(self, graph: Graph, node: Node) -> bool:
+        return isinstance(node.op, Convolution)
+
     def prepare(self, writer: Writer, node: Node) -> Array | None:
+        target = target_of(writer.graph.function)
         if isinstance(node.op, Matmul):
-            return matmul.pack(target_of(writer.graph.function), *inputs_of(writer, node))
+            a, b = inputs_of(writer, node)
+            return packing.pack(target, a, b)
+        if isinstance(node.op, Convolution):
+            return packing.pack_convolution(target, node.op, *inputs_of(writer, node))
         return None
 
     def takes_epilogue(self, node: Node) -> bool:
-        return True
+        return isinstance(node.op, PackedMatmul)
 
     def reads_in_place(self, graph: Graph, node: Node, position: int) -> bool:
-        return matmul.reads_in_place(graph, node, position)
+        return not isinstance(node.op, PackedMatmul) or packing.reads_in_place(graph, node, position)
 
     def launcher(self, host: HostWriter) -> Launcher:
         return CpuLauncher(host)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
 from devir.dialect.diagnostics import CompileError
+from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
+from devir.dialect.op import Op
 from devir.dialect.ops.linear import PackedMatmul
 from devir.lowering.cpu.code import KernelModule
+from devir.lowering.cpu.lines import LinesKernel
 from devir.lowering.cpu.loops import LoopKernel
 from devir.lowering.cpu.matmul import MatmulKernel
 from devir.lowering.cpu.target import target_of
@@ -18,6 +21,7 @@ from devir.lowering.grouping import is_anchor
 from devir.lowering.host import HostWriter, kernel_name
 from devir.lowering.kernel.code import Buffer
 from devir.lowering.kernel.lanes import Lanes
+from devir.lowering.kernel.lines import LINES
 from devir.lowering.kernel.pointers import Pointer
 from devir.lowering.kernel.region import Region
 from devir.lowering.kernel.scope import Scope, parameters_of
@@ -33,7 +37,10 @@ class Kernel(Protocol):
         """Write the code for the work items from `begin` up to `end`, of which there is at least one."""
 
 
-_ANCHORED = {PackedMatmul: MatmulKernel}
+_ANCHORED: dict[type[Op], Callable[[Region, Node, KernelModule], Kernel]] = {
+    PackedMatmul: MatmulKernel,
+    **dict.fromkeys(LINES, LinesKernel),
+}
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class CpuLauncher:
         if type(anchor.op) not in _ANCHORED:
             remedy = "run --decompose and --prepare-layouts before --fuse"
             raise CompileError.at(anchor.location, f"'devir.{anchor.op.name}' op has no CPU kernel; {remedy}")
-        return _ANCHORED[type(anchor.op)](region, anchor, self.module)  # type: ignore[index]
+        return _ANCHORED[type(anchor.op)](region, anchor, self.module)
 
     def _define(self, region: Region) -> _Defined:
         kernel, parameters = self._kernel(region), parameters_of(region)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from devir.dialect import sizes
 from devir.dialect.ops.reductions import Reduction, Sum
 from devir.lowering.cpu.target import Target
-from devir.lowering.cpu.work import Work, runs, vector_loop
+from devir.lowering.cpu.work import Grid, Work, vector_loop
 from devir.lowering.kernel.access import Access
 from devir.lowering.kernel.lanes import Lanes
 from devir.lowering.kernel.nest import Loop, Nest, Sweep, cost_of
@@ -32,12 +32,9 @@ class LoopKernel:
         self.nest = nest = Nest(region)
         self.lanes = target.lanes()
         self.across = self._choose_across()
-        self.grid = [loop for loop in nest.outer if loop is not self.across]
-        extents = [loop.extent for loop in self.grid]
-        if self.across:
-            self.width = self._width(self.across, nest.cost(nest.order) if len(nest.sweeps) > 1 else math.inf)
-            extents.append(sizes.ceildiv(self.across.extent, self.width))
-        self.extents = extents or [1]
+        step_cost = nest.cost(nest.order) if len(nest.sweeps) > 1 else math.inf
+        width = self._width(self.across, step_cost) if self.across else 1
+        self.grid = Grid([loop for loop in nest.outer if loop is not self.across], self.across, width)
         self.kept = self._choose_kept()
 
     @property
@@ -49,10 +46,10 @@ class LoopKernel:
         )
         if self.across:
             scattered = nest.scattered(self.across.counter) * SCATTER_COST * self.lanes
-            cost = (cost + nest.cost(nest.per_row) + scattered) * sizes.ceildiv(self.width, self.lanes)
+            cost = (cost + nest.cost(nest.per_row) + scattered) * sizes.ceildiv(self.grid.width, self.lanes)
         else:
             cost = sizes.floordiv(cost, self.lanes) + nest.cost(nest.per_row) + 10 * len(nest.sweeps)
-        return Work(sizes.product(self.extents), cost)
+        return Work(self.grid.items, cost)
 
     def _choose_across(self) -> Loop | None:
         nest = self.nest
@@ -94,21 +91,9 @@ class LoopKernel:
         return access if cost >= WORTH_KEEPING else None
 
     def emit(self, scope: Scope, begin: Lanes, end: Lanes) -> None:
-        code, zero = scope.code, scope.code.integer(0)
         loops = [*self.nest.outer, *(loop for sweep in self.nest.sweeps.values() for loop in sweep.loops)]
-        scope = scope.inner({counter: zero for loop in loops for counter in loop.absorbed})
-        counters = [loop.counter for loop in self.grid]
-        with runs(scope, begin, end, self.extents) as (position, start, stop):
-            line = scope.inner(dict(zip(counters, position, strict=False)))
-            if self.across:
-                extent = self.across.extent
-                stop = (stop * self.width).least(line.integer(extent))
-                vector_loop(
-                    line, self.across.counter, start * self.width, stop, self.width, extent, self._row
-                )
-            else:
-                with code.loop(start, stop) as last:
-                    self._row(line.inner(dict.fromkeys(counters[-1:], last)))
+        scope = scope.inner({counter: scope.code.integer(0) for loop in loops for counter in loop.absorbed})
+        self.grid.emit(scope, begin, end, self._row)
 
     def _row(self, scope: Scope) -> None:
         nest = self.nest

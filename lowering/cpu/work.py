@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from devir.dialect import sizes
 from devir.dialect.sizes import Counter, Size
 from devir.lowering.kernel.lanes import Lanes
+from devir.lowering.kernel.nest import Loop
 from devir.lowering.kernel.scope import Scope, coordinates
 
 # Handing work to another thread costs about as much as this many vector instructions.
@@ -69,3 +70,24 @@ def vector_loop(
     if extent % width != 0:
         with code.when(whole < stop):
             body(scope.along(lane, whole, width, code.first_lanes(stop - whole, width)))
+
+
+class Grid:
+    """Work items that are the points of `loops`, times the vectors of `across` if there is one."""
+
+    def __init__(self, loops: Sequence[Loop], across: Loop | None, width: int) -> None:
+        self.counters, self.across, self.width = [loop.counter for loop in loops], across, width
+        vectors = [sizes.ceildiv(across.extent, width)] if across else []
+        self.extents = [*(loop.extent for loop in loops), *vectors] or [1]
+        self.items = sizes.product(self.extents)
+
+    def emit(self, scope: Scope, begin: Lanes, end: Lanes, body: Callable[[Scope], None]) -> None:
+        with runs(scope, begin, end, self.extents) as (position, start, stop):
+            line = scope.inner(dict(zip(self.counters, position, strict=False)))
+            if self.across:
+                extent = self.across.extent
+                stop = (stop * self.width).least(line.integer(extent))
+                vector_loop(line, self.across.counter, start * self.width, stop, self.width, extent, body)
+            else:
+                with scope.code.loop(start, stop) as last:
+                    body(line.inner(dict.fromkeys(self.counters[-1:], last)))

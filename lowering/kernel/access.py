@@ -16,7 +16,7 @@ from devir.dialect.op import replaced
 from devir.dialect.ops.indexing import CheckedIndex, Gather
 from devir.dialect.ops.pointwise import Pointwise
 from devir.dialect.ops.reductions import Reduction
-from devir.dialect.ops.views import Concat, Index, View, broadcast_index, flatten
+from devir.dialect.ops.views import Concat, Index, Pad, Stored, View, broadcast_index, flatten
 from devir.dialect.sizes import Atom, Counter, Size
 from devir.dialect.types import Shape
 
@@ -96,6 +96,11 @@ def reads(graph: Graph, node: Node, access: Access) -> list[Access]:
         return [access.moved(v, broadcast_index(index, t.shape)) for v, t in zip(inputs, types, strict=True)]
     if isinstance(op, View):
         return [access.moved(inputs[0], op.source(index, types[0]))]
+    if isinstance(op, Stored):
+        return [access.moved(inputs[0], index)]
+    if isinstance(op, Pad):
+        at = index[op.dim] - op.before
+        return [access.moved(inputs[0], replaced(index, op.dim, at), at, types[0].shape[op.dim] - 1 - at)]
     if isinstance(op, Concat):
         beyond = index[op.dim] - types[0].shape[op.dim]
         return [
@@ -115,9 +120,9 @@ def reads(graph: Graph, node: Node, access: Access) -> list[Access]:
     ]
 
 
-def view_chain(graph: Graph, access: Access) -> Iterator[Access]:
-    """`access`, and then where it leads through each view in turn."""
+def view_chain(graph: Graph, access: Access, padded: bool = False) -> Iterator[Access]:
+    """`access`, and then where it leads through each view in turn, and with `padded` through each pad."""
     yield access
-    while (node := graph.node(access.value)) and isinstance(node.op, View):
+    while (node := graph.node(access.value)) and isinstance(node.op, View | Pad if padded else View):
         (access,) = reads(graph, node, access)
         yield access

@@ -16,7 +16,7 @@ from devir.dialect.op import Op
 from devir.dialect.ops.creation import Full, Iota
 from devir.dialect.ops.pointwise import Pointwise
 from devir.dialect.ops.reductions import Reduction
-from devir.dialect.ops.views import Concat, View
+from devir.dialect.ops.views import Concat, Stored, View
 from devir.dialect.sizes import Counter, Size
 from devir.lowering.kernel.access import Access, counters_in, counting, loops_of, reads, reduced_index
 from devir.lowering.kernel.region import Region
@@ -24,7 +24,7 @@ from devir.lowering.kernel.scope import stride_of
 
 
 def cost_of(op: Op) -> int:
-    return op.cost if isinstance(op, Pointwise) else 0 if isinstance(op, View | Full) else 1
+    return op.cost if isinstance(op, Pointwise) else 0 if isinstance(op, View | Stored | Full) else 1
 
 
 @dataclass(frozen=True)

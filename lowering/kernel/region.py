@@ -14,7 +14,7 @@ from devir.dialect.op import OPS, fields_of
 from devir.dialect.ops.creation import Constant, Copy, Weight
 from devir.dialect.ops.indexing import CheckedIndex
 from devir.dialect.ops.pointwise import Pointwise
-from devir.dialect.ops.views import Index, Rearrangement
+from devir.dialect.ops.views import Index, Rearrangement, Stored
 from devir.dialect.sizes import Symbol
 from devir.lowering.kernel.access import Access, reads
 from devir.lowering.placement.copies import BY_VALUE
@@ -35,6 +35,8 @@ class Region:
                 )
         self.nodes = graph.nodes(block)
         self.root = self.nodes[-1]
+        # Whether the root is a scatter whose result takes the place of its first input.
+        self.overwrites = False
         self._members = {node.result: node for node in self.nodes}
         outside = dict.fromkeys(v for node in self.nodes for v in node.inputs if v not in self._members)
         self.buffers = [
@@ -66,11 +68,8 @@ class Region:
             return str(value.type), known
 
         parameters = tuple(dataclasses.replace(graph.type_of(value), device=None) for value in numbers)
-        return (
-            len(self.buffers),
-            parameters,
-            tuple((node.op, *map(source, node.inputs)) for node in self.nodes),
-        )
+        body = tuple((node.op, *map(source, node.inputs)) for node in self.nodes)
+        return self.overwrites, len(self.buffers), parameters, body
 
     def walk(self, start: Access, stop: Callable[[Access], bool] = lambda _: False) -> Iterator[Access]:
         """Every access that `start` needs, each after its own needs. It does not look behind a `stop`."""
@@ -90,8 +89,9 @@ class Region:
 
     def stored(self, access: Access) -> Access:
         """Where an element of a view lies in one of `buffers`."""
-        *_, last = (needed for needed in self.walk(access) if self.member(needed.value) is None)
-        return last
+        while node := self.member(access.value):
+            (access,) = reads(self.graph, node, access)
+        return access
 
     def root_index(self, anchor: Node, index: Index) -> Index:
         """The element of the result that element `index` of `anchor` becomes."""
@@ -120,4 +120,4 @@ def carries_over(graph: Graph, node: Node, value: ir.Value) -> bool:
     if isinstance(node.op, Pointwise | CheckedIndex):
         shape = graph.type_of(value).shape
         return (1,) * (node.type.rank - len(shape)) + shape == node.type.shape
-    return isinstance(node.op, Rearrangement)
+    return isinstance(node.op, Rearrangement | Stored)

@@ -15,7 +15,7 @@ from devir.dialect.mlir import ir
 from devir.dialect.ops.creation import Full, Iota
 from devir.dialect.ops.indexing import OUT_OF_RANGE, CheckedIndex, Gather
 from devir.dialect.ops.pointwise import Pointwise
-from devir.dialect.ops.views import Concat, View
+from devir.dialect.ops.views import Concat, Pad, Stored, View
 from devir.dialect.sizes import Atom, Call, Counter, Size
 from devir.lowering.kernel.access import Access, Lookup, counters_in, reads
 from devir.lowering.kernel.code import Buffer, Code, Parameter
@@ -153,8 +153,13 @@ class Scope:
             steps = op.conversions([self.graph.type_of(value) for value in node.inputs], dtype)
             converted = (functools.reduce(Lanes.cast, each, x) for x, each in zip(inputs, steps, strict=True))
             return op.element(*converted).cast(dtype)
-        if isinstance(op, View):
+        if isinstance(op, View | Stored):
             return inputs[0]
+        if isinstance(op, Pad):
+            inside = [
+                self.integer(guard, each_lane=True) >= 0 for guard in needs[0].guards[len(access.guards) :]
+            ]
+            return functools.reduce(operator.and_, inside).where(inputs[0], 0) if inside else inputs[0]
         if isinstance(op, Concat):
             boundary = self.graph.type_of(node.inputs[0]).shape[op.dim]
             if needs[0].is_void or needs[1].is_void:
@@ -180,11 +185,15 @@ class Scope:
         return (self.inputs.get(value) or self.integer(self.graph.size_of(value))).cast(dtype)
 
     def _fault(self, node: Node, access: Access, failed: Lanes, message: str) -> None:
+        active = self.active(access, varying=True)
+        self.fail(node, failed & active if active else failed, message)
+
+    def fail(self, node: Node, failed: Lanes, message: str) -> None:
+        """Make the call raise `message` if any lane has `failed`. The kernel goes on."""
         fault = self.region.nodes.index(node), message
         if fault not in self.faults:
             self.faults.append(fault)
-        active = self.active(access, varying=True)
-        with self.code.when((failed & active if active else failed).any()):
+        with self.code.when(failed.any()):
             self.fault_word.store(self.faults.index(fault) + 1)
 
 

@@ -26,12 +26,16 @@ def trunc_divide(a, b):
 
 
 RENAMED = {
+    "shift_left": torch.bitwise_left_shift,
+    "shift_right": torch.bitwise_right_shift,
     "mul_tensor": torch.mul,
     "trunc_divide": trunc_divide,
     "gelu": F.gelu,
 }
 POINTWISE = [
-    op for op in OPS.values() if issubclass(op, pointwise.Pointwise) and op.name not in ("cast", "where")
+    op
+    for op in OPS.values()
+    if issubclass(op, pointwise.Pointwise) and op.name not in ("bitcast", "cast", "where")
 ]
 
 

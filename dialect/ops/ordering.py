@@ -1,0 +1,53 @@
+"""Ops that go along one dimension in order."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from devir.dialect.op import Constraints, Op, checked_dim
+from devir.dialect.ops.pointwise import combiner
+from devir.dialect.types import TensorType
+from devir.dialect.values import Data, convert
+from devir.runtime.dtypes import DType
+
+
+class Scan(Op, name="scan"):
+    """The running result of `combine` along `dim`: "add", "mul", "maximum" or "minimum".
+
+    Floats accumulate in float64.
+    """
+
+    dim: int
+    combine: str = "add"
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        checked_dim(self.dim, x.rank)
+        combiner(self.combine)
+        return x
+
+    @staticmethod
+    def accumulator(dtype: DType) -> DType:
+        return DType.float64 if dtype.is_float else dtype
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        wide = self.accumulator(result.dtype)
+        ufunc = getattr(np, self.combine.replace("mul", "multiply"))
+        return ufunc.accumulate(convert(x, wide), self.dim, wide.numpy)
+
+
+class Argsort(Op, name="argsort"):
+    """The int64 positions that sort dimension `dim`. It is stable, and NaN is greater than any number."""
+
+    dim: int
+    descending: bool = False
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        checked_dim(self.dim, x.rank)
+        return TensorType(x.shape, DType.int64)
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        x = convert(x, DType.of(x.dtype).compute)
+        if not self.descending:
+            return np.argsort(x, self.dim, stable=True)
+        backwards = np.argsort(np.flip(x, self.dim), self.dim, stable=True)
+        return np.flip(x.shape[self.dim] - 1 - backwards, self.dim)

@@ -1,0 +1,83 @@
+"""The form in which the CPU's matrix products take their inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from devir.dialect import sizes
+from devir.dialect.array import Array
+from devir.dialect.graph import Graph, Node
+from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.linear import PackedMatmul
+from devir.dialect.ops.views import Stored, broadcast_index, unflatten
+from devir.dialect.sizes import Counter
+from devir.lowering.cpu import tiles
+from devir.lowering.cpu.target import Target
+from devir.lowering.kernel.access import Access, counters_in, view_chain
+from devir.lowering.kernel.scope import stride_of
+
+# A segment of a row shorter than this is not worth the loop around it.
+SHORT_SEGMENT = 16
+# The segments' addresses, and the zeros that stand for padding, are kept on the stack.
+MAX_SEGMENTS = 256
+MAX_PADDED_SEGMENT = 8192
+
+
+def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
+    """`a @ b` as a `packed_matmul`."""
+    if b.rank == 2 and a.rank > 2:
+        rows = a.reshape(sizes.product(a.shape[:-1]), a.shape[-1])
+        return pack(target, rows, b).reshape(*a.shape[:-1], b.shape[-1])
+    *batch, depth, columns = b.shape
+    width = tiles.panel_width(target, b.dtype, columns)
+    count = sizes.ceildiv(columns, width)
+    panels = b.pad(-1, 0, count * width - columns).reshape(*batch, depth, count, width).transpose(-3, -2)
+    return a.writer.emit(PackedMatmul(columns, segments if segments <= MAX_SEGMENTS else 1), a, panels)
+
+
+def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -> Array:
+    """The product reads the windows where they lie, with the channels of each tap as a segment."""
+    taps = [sizes.example(side) for side in weight.shape[2:]]
+    if sizes.example(weight.shape[1]) >= SHORT_SEGMENT or op.groups > 1 or op.dilation[-1] > 1:
+        return op.decompose(x, weight, functools.partial(pack, target, segments=math.prod(taps)))
+    # With few channels, storing the padded input makes each line of a window one segment.
+    multiply = functools.partial(pack, target, segments=math.prod(taps[:-1]))
+    return op.decompose(x, weight, multiply, store=lambda padded: x.writer.emit(Stored(), padded))
+
+
+class ProductIndices:
+    """The counters of a `packed_matmul`, and where they lead in its inputs and its result."""
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        assert isinstance(node.op, PackedMatmul)
+        *batch, rows, columns = node.type.shape
+        left, right = (graph.type_of(value).shape for value in node.inputs)
+        self.batch, self.row = Counter("batch", sizes.product(batch)), Counter("row", rows)
+        self.panel, self.column = Counter("panel", right[-3]), Counter("column", columns)
+        self.segment = Counter("segment", node.op.segments)
+        self.k = Counter("k", sizes.floordiv(right[-2], node.op.segments))
+        self.depth, self.lane = Counter("depth", right[-2]), Counter("lane", right[-1])
+        outer = unflatten(self.batch.expr, tuple(batch))
+        along_row = self.k.expr + (self.segment.expr * self.k.extent if node.op.segments > 1 else 0)
+        self.left = Access(node.inputs[0], broadcast_index((*outer, self.row.expr, along_row), left))
+        in_panel = (self.panel.expr, self.depth.expr, self.lane.expr)
+        self.right = Access(node.inputs[1], broadcast_index((*outer, *in_panel), right))
+        self.result = (*outer, self.row.expr, self.column.expr)
+
+
+def reads_in_place(graph: Graph, node: Node, position: int) -> bool:
+    at = ProductIndices(graph, node)
+    *_, stored = view_chain(graph, (at.left, at.right)[position], padded=True)
+    offset = stored.offset(graph)
+    if position == 0:
+        step = stride_of(offset, at.k)
+        if stored.guards:
+            short = sizes.at_most(at.k.extent, MAX_PADDED_SEGMENT)
+            return short and step == 1 and at.k not in counters_in(stored.guards)
+        return step is not None
+    stride = stride_of(offset, at.depth)
+    if stored.guards or stride is None or stride_of(offset, at.lane) != 1:
+        return False
+    # A panel with a long stride falls into few cache sets, so it pays to pack one that is read often.
+    return stride == at.lane.extent or sizes.example(at.row.extent) <= 2 * tiles.MAX_ROWS
