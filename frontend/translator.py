@@ -18,6 +18,7 @@ from devir.dialect.types import TensorType
 from devir.dialect.writer import Writer
 from devir.frontend import decompositions
 from devir.frontend.rules import registry
+from devir.frontend.rules.indexing import DATA_DEPENDENT
 from devir.frontend.rules.registry import RANDOM, Call, Unsupported
 from devir.frontend.symbols import SYMBOLIC, Symbols
 from devir.runtime.dtypes import DType
@@ -51,9 +52,7 @@ class Translator:
         if name not in DType.__members__:
             raise Unsupported(f"has the dtype {name}; use one of {', '.join(DType.__members__)}")
         if not all(map(self._is_known, example.shape)):
-            raise Unsupported(
-                "has a shape that depends on data, which cannot be compiled; mask with torch.where"
-            )
+            raise Unsupported(DATA_DEPENDENT)
         return TensorType(tuple(map(self._symbols.size, example.shape)), DType[name])
 
     def _is_known(self, number: Any) -> bool:

@@ -12,17 +12,43 @@ from devir.dialect.array import Array, Operand
 from devir.dialect.ops.indexing import CheckedIndex
 from devir.dialect.sizes import Size
 from devir.dialect.types import promote
+from devir.dialect.writer import Writer
 from devir.frontend.rules.registry import Call, Unsupported, rule
 from devir.runtime.dtypes import DType
 
+DATA_DEPENDENT = "has a shape that depends on data, which cannot be compiled; mask with torch.where"
 
-def _counting(call: Call, shape: Sequence[Size], dim: int) -> Array:
+
+def _counting(writer: Writer, shape: Sequence[Size], dim: int) -> Array:
     """The index in `dim`, ready to broadcast to `shape`."""
-    return call.writer.iota([size if at == dim else 1 for at, size in enumerate(shape)], dim)
+    return writer.iota([size if at == dim else 1 for at, size in enumerate(shape)], dim)
 
 
-def _is_mask(index: Array) -> bool:
+def along(dim: int, index: Array) -> list[Array]:
+    """An index for each dimension: `index` in `dim`, and each element's own place in the others."""
+    return [
+        index if at == index.axis(dim) else _counting(index.writer, index.shape, at)
+        for at in range(index.rank)
+    ]
+
+
+def is_mask(index: Array) -> bool:
     return index.dtype in (DType.bool, DType.uint8)
+
+
+def side_by_side(x: Array, dims: Sequence[int]) -> tuple[list[int], int]:
+    """An order in which the indexed `dims` are neighbours, and their place in it. As in NumPy, that is
+    first if they were apart."""
+    if dims[-1] - dims[0] < len(dims):
+        return list(range(x.rank)), dims[0]
+    return [*dims, *(dim for dim in range(x.rank) if dim not in dims)], 0
+
+
+def diagonal_of(x: Array, offset: int, a: int, b: int, length: Size) -> tuple[list[int], list[Array]]:
+    """An order that has `a` and `b` last, and the diagonal's indices into them."""
+    a, b, steps = x.axis(a), x.axis(b), x.writer.iota([length])
+    order = [*(dim for dim in range(x.rank) if dim not in (a, b)), a, b]
+    return order, [steps + max(-offset, 0), steps + max(offset, 0)]
 
 
 @rule("embedding")
@@ -39,41 +65,23 @@ def index_select(call: Call, x: Array, dim: int, index: Array) -> Array:
 def gather(call: Call, x: Array, dim: int, index: Array, *_: Any) -> Array:
     if index.type.numel == 0:
         return call.filled(call.shape, 0)
-    x, spread = x.reshape(x.shape or [1]), index.reshape(index.shape or [1])
-    indices = [spread if at == x.axis(dim) else _counting(call, spread.shape, at) for at in range(x.rank)]
-    return x.gather(*indices).reshape(index.shape)
+    return (
+        x.reshape(x.shape or [1]).gather(*along(dim, index.reshape(index.shape or [1]))).reshape(index.shape)
+    )
 
 
 @rule("index.Tensor", "_unsafe_index.Tensor")
 def index(call: Call, x: Array, indices: Sequence[Array | None]) -> Array:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
-    if any(map(_is_mask, given.values())):
-        raise Unsupported("has a shape that depends on data, which cannot be compiled; mask with torch.where")
-    first = min(given)
-    if max(given) - first >= len(given):  # Indices that are not side by side put their dimensions first.
-        x, first = x.permute([*given, *(dim for dim in range(x.rank) if dim not in given)]), 0
-    return x.gather(*given.values(), dim=first, wrap=True)
+    if any(map(is_mask, given.values())):
+        raise Unsupported(DATA_DEPENDENT)
+    order, first = side_by_side(x, list(given))
+    return x.permute(order).gather(*given.values(), dim=first, wrap=True)
 
 
 @rule("take")
 def take(call: Call, x: Array, index: Array) -> Array:
     return x.reshape(x.type.numel).gather(index, wrap=True)
-
-
-@rule("index_put", "_unsafe_index_put")
-def index_put(
-    call: Call, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool
-) -> Array:
-    mask = indices[-1]
-    if mask is None or not _is_mask(mask) or any(each is not None for each in indices[:-1]):
-        return NotImplemented
-    after = x.rank - mask.rank - len(indices) + 1
-    # Values that differ from one chosen element to the next would need the count of those.
-    if any(size != 1 for size in values.shape[: max(values.rank - after, 0)]):
-        return NotImplemented
-    values = values.reshape(values.shape[max(values.rank - after, 0) :]).cast(x.dtype)
-    mask = mask.cast(DType.bool).reshape(mask.shape + (1,) * after)
-    return call.writer.where(mask, x + values if accumulate else values, x)
 
 
 @rule("searchsorted")
@@ -109,17 +117,18 @@ def unfold(call: Call, x: Array, dim: int, length: Size, step: Size) -> Array:
     if not x.rank:
         return x.reshape(1).narrow(0, 0, length)
     dim = x.axis(dim)
-    shape = call.shape[dim], length
-    windows = x.gather(_counting(call, shape, 0) * step + _counting(call, shape, 1), dim=dim)
+    if isinstance(length, int) and isinstance(step, int) and length:
+        windows = x.window(dim, length, step)
+    else:
+        starts, within = (_counting(call.writer, (call.shape[dim], length), at) for at in (0, 1))
+        windows = x.gather(starts * step + within, dim=dim)
     return windows.permute([*(at for at in range(windows.rank) if at != dim + 1), dim + 1])
 
 
 @rule("diagonal.default", "diagonal_copy")
 def diagonal(call: Call, x: Array, offset: int, a: int, b: int) -> Array:
-    a, b = x.axis(a), x.axis(b)
-    x = x.permute([*(dim for dim in range(x.rank) if dim not in (a, b)), a, b])
-    steps = call.writer.iota(call.shape[-1:])
-    return x.gather(steps + max(-offset, 0), steps + max(offset, 0), dim=-2)
+    order, indices = diagonal_of(x, offset, a, b, call.shape[-1])
+    return x.permute(order).gather(*indices, dim=-2)
 
 
 @rule("as_strided", "as_strided_copy")
@@ -134,5 +143,5 @@ def as_strided(
         raise Unsupported("reads the memory around a view, which cannot be compiled; call contiguous() first")
     position = call.writer.full(shape, offset or 0, DType.int64)
     for dim, stride in enumerate(strides):
-        position = position + _counting(call, shape, dim) * stride
+        position = position + _counting(call.writer, shape, dim) * stride
     return x.reshape(sizes.product(x.shape)).gather(position)

@@ -56,6 +56,8 @@ rule("true_divide")(_direct(pointwise.Div()))
 rule("__and__")(_direct(pointwise.BitwiseAnd()))
 rule("__or__")(_direct(pointwise.BitwiseOr()))
 rule("__xor__")(_direct(pointwise.BitwiseXor()))
+rule("bitwise_left_shift", "__lshift__")(_direct(pointwise.ShiftLeft()))
+rule("bitwise_right_shift", "__rshift__")(_direct(pointwise.ShiftRight()))
 rule("max.other", "clamp_min")(_direct(pointwise.Maximum()))
 rule("min.other", "clamp_max")(_direct(pointwise.Minimum()))
 
@@ -154,6 +156,19 @@ rule("fmin")(_ignoring_nan(pointwise.Minimum()))
 @rule("sign", "sgn")
 def sign(call: Call, x: Array) -> Array:
     return x if x.dtype is DType.bool else (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+@rule("signbit")
+def signbit(call: Call, x: Array) -> Array:
+    return (call.writer.full((), 1, x.dtype).copysign(x) if x.dtype.is_float else x) < 0
+
+
+@rule("hypot")
+def hypot(call: Call, a: Array, b: Array) -> Array:
+    a, b = abs(call.widened(a)), abs(call.widened(b))
+    large, ratio = a.maximum(b), a.minimum(b) / a.maximum(b)  # so that no square overflows
+    length = call.writer.where(large.eq(0), 0, large * (1 + ratio * ratio).sqrt())
+    return call.writer.where(a.eq(math.inf) | b.eq(math.inf), math.inf, length).cast(call.dtype)
 
 
 @rule("where")

@@ -10,7 +10,8 @@ from devir.dialect import sizes
 from devir.dialect.array import Array, Operand
 from devir.dialect.op import replaced
 from devir.dialect.sizes import Size
-from devir.frontend.rules.registry import Call, reduced_dims, rule
+from devir.frontend.rules.registry import Call, Unsupported, reduced_dims, rule
+from devir.runtime.dtypes import DType
 
 
 @rule("alias", "alias_copy", "clone", "contiguous", "detach", "detach_copy", "lift_fresh", "lift_fresh_copy")
@@ -23,6 +24,13 @@ def identity(call: Call, x: Array) -> Array:
 def reshape(call: Call, x: Array, shape: Sequence[Size], *_: Any) -> Array:
     # Export's own value for -1 stays right when another size is 0.
     return x.reshape(call.shape)
+
+
+@rule("view.dtype", "view_copy.dtype")
+def bitcast(call: Call, x: Array) -> Array:
+    if x.dtype.itemsize != call.dtype.itemsize or call.dtype is DType.bool:
+        raise Unsupported("is supported only between numbers of one size")
+    return x.cast(call.dtype) if x.dtype is DType.bool else x.bitcast(dtype=call.dtype)
 
 
 @rule("view_as", "reshape_as")
@@ -133,9 +141,7 @@ def stack(call: Call, parts: Sequence[Array], dim: int) -> Array:
 @rule("constant_pad_nd")
 def constant_pad(call: Call, x: Array, amounts: Sequence[Size], value: Operand) -> Array:
     for dim, before, after in zip(itertools.count(-1, -1), amounts[::2], amounts[1::2]):
-        cut, trimmed = sizes.maximum(-before, 0), sizes.maximum(-after, 0)
-        x = x.pad(dim, before + cut, after + trimmed, value)
-        x = x.narrow(dim, cut, x.shape[dim] - cut - trimmed)
+        x = x.pad(dim, before, after, value)
     return x
 
 

@@ -228,3 +228,102 @@ def test_a_decomposed_program_gives_the_same():
     x = floats(3, 2, 8)
     program = torch.export.export(layer, (x,)).run_decompositions()
     assert_same(imported(program)(x), layer(x))
+
+
+def test_functions_and_bits():
+    def model(x, n):
+        names = [
+            "acos",
+            "asinh",
+            "atan",
+            "cosh",
+            "erfc",
+            "exp2",
+            "expm1",
+            "log2",
+            "log10",
+            "signbit",
+            "sinh",
+            "tan",
+        ]
+        return [
+            [getattr(x, name)() for name in names],
+            [x.atan2(x.flip(0)), x.copysign(-1), x.hypot(x.roll(2)), n << 3, n >> 1, x.view(torch.int32)],
+        ]
+
+    check(model, SPECIAL, INTEGERS)
+
+
+def windows(x, w):
+    return [
+        [F.conv2d(x, w, w[:, 0, 0, 0], 2, (1, 2), (2, 1), 2), F.conv2d(x[0, :2], w, padding="same")],
+        [
+            F.conv1d(x[:, :2, 0], w[:, :, 0]),
+            F.conv_transpose2d(x, w, None, (2, 3), (3, 0), (1, 2), 2, (2, 1)),
+        ],
+        [
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool2d(x.round(), 2, 2, 1, (1, 2), True, True),
+            F.max_pool1d(x[0], 2),
+        ],
+        [F.adaptive_max_pool2d(x, (5, 3), return_indices=True)],
+        [F.avg_pool2d(x, 3, 2, 1, ceil, padded) for ceil in (False, True) for padded in (False, True)],
+        [
+            F.avg_pool3d(x, 2, divisor_override=3),
+            F.adaptive_avg_pool2d(x, 1),
+            F.adaptive_avg_pool2d(x, (5, 3)),
+        ],
+    ]
+
+
+def test_convolution_and_pooling():
+    check(windows, floats(2, 4, 8, 9), floats(4, 2, 3, 3))
+
+
+def test_windows_over_a_symbolic_size():
+    weight = floats(4, 2, 3, 3)
+    run = imported(windows, floats(2, 4, 8, 9), weight, dynamic_shapes=({2: Dim.DYNAMIC}, None))
+    assert_same(run(floats(2, 4, 14, 9), weight), windows(floats(2, 4, 14, 9), weight))
+
+
+def test_scans_and_sorting():
+    def model(x, special):
+        return [
+            [
+                x.cumprod(0),
+                (x > 0).cumsum(-1),
+                x.round().cummax(1),
+                special.cummin(0),
+                x.median(),
+                x.median(1),
+            ],
+            [x.sort(0), special.sort(descending=True, stable=True), x.argsort(), x.topk(2), x.kthvalue(2, 0)],
+            [special.median(0)],
+        ]
+
+    check(model, floats(3, 4), SPECIAL)
+
+
+def test_scatter():
+    def model(x, new):
+        repeated = ROWS // 2
+        y = x.clone()
+        y[ROWS[0], :, -ROWS[1]] = new[0, 0]
+        y[:, x[0] > 0] = 5
+        return [
+            [y, x.index_put((repeated,), new[0], accumulate=True), x.scatter(1, ROWS[None], 2.5)],
+            [
+                x.scatter_add(0, repeated[None], new),
+                x.masked_scatter(x > 0, new),
+                x.put(-ROWS, new[0, :2, :2]),
+            ],
+            [
+                x.scatter_reduce(2, repeated[None], new, how, include_self=keeps_old)
+                for how in ("sum", "prod", "mean", "amax", "amin")
+                for keeps_old in (False, True)
+            ],
+            [x.index_add(0, repeated[1], new[:2], alpha=2), x.index_copy(1, ROWS[0], new[:, :2])],
+            [x.index_fill(2, ROWS[1], 3), x.diagonal_scatter(new[0, :, :3], -1, 2, 0)],
+        ]
+
+    check(model, floats(4, 4, 4), floats(5, 4, 4)[1:])

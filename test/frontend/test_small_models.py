@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from frontend.eager import assert_same, check
+from frontend.eager import assert_same, check, imported
 from torch import nn
 from torch.export import Dim
 
@@ -19,6 +19,18 @@ def test_a_decoder_through_the_whole_compiler():
     model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(50, (3, 7))
     program = devir.compile(model, (ids[:2, :4].clone(),), dynamic_shapes=({0: BATCH, 1: Dim("length")},))
     assert_same(program(input_ids=ids), model(ids))
+
+
+def test_a_convolutional_network():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        *(nn.Conv2d(3, 4, 3, 2, 1), nn.BatchNorm2d(4), nn.ReLU6(inplace=True), nn.MaxPool2d(2)),
+        *(nn.Conv2d(4, 4, 3, padding=1, groups=4), nn.Hardswish(inplace=True), nn.Dropout(inplace=True)),
+        *(nn.ConvTranspose2d(4, 2, 2, 2), nn.Upsample(scale_factor=2, mode="bilinear")),
+        *(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(8, 3)),
+    ).eval()
+    images = torch.randn(3, 3, 12, 12)
+    assert_same(imported(model, images[:2], dynamic_shapes=({0: BATCH},))(images), model(images))
 
 
 @pytest.mark.filterwarnings("ignore:The tensor attributes")

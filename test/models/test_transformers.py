@@ -59,3 +59,13 @@ def test_t5():
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained("google-t5/t5-small")
     shapes = {**SHAPES, "decoder_input_ids": (BATCH, Dim("target", min=1, max=512))}
     compare(model, inputs(2, 8, 5), shapes, [inputs(1, 5, 1), inputs(3, 37, 11)])
+
+
+@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
+def test_image_classifier(name):
+    model = transformers.AutoModelForImageClassification.from_pretrained(name)
+    generator = torch.Generator().manual_seed(0)
+    example, *calls = (
+        {"pixel_values": torch.randn(batch, 3, 224, 224, generator=generator)} for batch in (2, 1, 3)
+    )
+    compare(model, example, {"pixel_values": {0: BATCH}}, calls)
