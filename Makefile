@@ -6,10 +6,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := --config-settings editable_mode=strict --editable
 FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name __pycache__)
 
-.PHONY: help install demo test test-models lint format docs bench clean
+.PHONY: help install demo test test-models test-soak test-torchrun test-install lint format docs bench clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -33,6 +33,15 @@ test: install ## Run pytest and lit; needs no GPU and no model
 
 test-models: install ## Compare pretrained models with eager PyTorch; downloads them
 	$(BIN)/pytest -q -m models
+
+test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; takes minutes
+	$(BIN)/pytest -q -m soak
+
+test-torchrun: install ## Run the sharded example on two local ranks
+	$(BIN)/pytest -q -m torchrun
+
+test-install: install ## Install the last commit as a wheel and by git URL, on each of DEVIR_TEST_PYTHONS
+	$(BIN)/pytest -q -m install
 
 lint: install ## Run ruff and mypy
 	$(BIN)/ruff check .

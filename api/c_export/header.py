@@ -8,8 +8,8 @@ import string
 from devir.runtime.dtypes import DType
 from devir.runtime.plan import Argument, CpuCode, Plan, Result
 
-# What both GCC and Clang can test for. Every CPU that has these has the rest of its level.
-_TESTABLE = ("sse4.2", "avx2", "fma", "bmi2", "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+# An instruction set that each level of x86-64 adds.
+_X86_LEVELS = {"sse4.2": 2, "avx2": 3, "avx512f": 4}
 
 _TEMPLATE = string.Template("""\
 /* Written by devir export-c for $triple. Link with $name.o, libm and pthreads. */
@@ -29,9 +29,9 @@ typedef struct ${name}_model ${name}_model;
 /* Checks and maps $name.weights, which is at `path`. A call will use up to `threads` threads. */
 static inline AOTITorchError ${name}_open(
     const char *path, int threads, ${name}_model **model, DevirError *error) {
-  const char *lacking = NULL;$tests
   DevirModel *opened = NULL;
-  AOTITorchError status = devir_open(&${name}_program, lacking, path, threads, model ? &opened : NULL, error);
+  AOTITorchError status =
+      devir_open(&${name}_program, $x86_level, path, threads, model ? &opened : NULL, error);
   if (model) *model = (${name}_model *)opened;
   return status;
 }
@@ -87,13 +87,7 @@ def header(name: str, plan: Plan, code: CpuCode) -> str:
         parameters.append(f"    {c_type}*{variable},")
         unpacking.append(f"  *{variable} = outputs[{position}].{'' if result.device else 'scalar.'}{member};")
         described.append(f" *   {variable}: {_describe(result)}")
-    tests = [
-        f'  if (!__builtin_cpu_supports("{feature}")) lacking = "{feature}";'
-        for feature in reversed(_TESTABLE)
-        if feature in code.features
-    ]
     blocks = {
-        "tests": ["  __builtin_cpu_init();", *tests] if tests else [],
         "described": described,
         "parameters": parameters,
         "packing": packing,
@@ -102,6 +96,7 @@ def header(name: str, plan: Plan, code: CpuCode) -> str:
     return _TEMPLATE.substitute(
         {key: "".join(f"\n{line}" for line in lines) for key, lines in blocks.items()},
         name=name,
+        x86_level=max((_X86_LEVELS.get(feature, 0) for feature in code.features), default=0),
         triple=identifier(code.triple.partition("-")[0]),
         nulls="".join(f" || !{variable}" for variable in outputs),
         argument_count=max(len(inputs), 1),

@@ -17,6 +17,10 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "shim.h"
 
 #ifdef __cplusplus
@@ -113,13 +117,14 @@ typedef struct DevirCall {
   DevirArena arena;
 } DevirCall;
 
-__attribute__((format(printf, 3, 4))) static inline AOTITorchError
-devir_fail(DevirError *error, AOTITorchError code, const char *format, ...) {
+/* A macro, so that the compiler sees that it is never 0. */
+#define devir_fail(error, code, ...) (devir_say(error, __VA_ARGS__), (code))
+
+__attribute__((format(printf, 2, 3))) static inline void devir_say(DevirError *error, const char *format, ...) {
   va_list values;
   va_start(values, format);
   if (error) vsnprintf(error->message, sizeof error->message, format, values);
   va_end(values);
-  return code;
 }
 
 /* Adds `text` and, unless it is NULL, `number` to the message. */
@@ -403,15 +408,33 @@ static inline void devir_close(DevirModel *model) {
   free(model);
 }
 
-/* `lacking` names an instruction set that the program needs and this CPU lacks, or is NULL. */
-static inline AOTITorchError devir_open(const DevirProgram *program, const char *lacking, const char *path,
+/* The N of the highest x86-64-vN that this CPU and its kernel support, or 0 on another architecture. */
+static inline int devir_x86_level(void) {
+#ifdef __x86_64__
+  unsigned a, b, c, d, basic = 0, extended = 0, newer = 0, saved = 0;
+  __get_cpuid(1, &a, &b, &basic, &d);
+  __get_cpuid(0x80000001, &a, &b, &extended, &d);
+  __get_cpuid_count(7, 0, &a, &newer, &c, &d);
+  if (basic & bit_OSXSAVE) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
+  if (~basic & (bit_SSSE3 | bit_SSE4_2 | bit_POPCNT | bit_CMPXCHG16B)) return 1;
+  if (~basic & (bit_FMA | bit_F16C | bit_MOVBE) || ~extended & bit_LZCNT ||
+      ~newer & (bit_AVX2 | bit_BMI | bit_BMI2) || ~saved & 0x06)
+    return 2;
+  unsigned wide = bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | (unsigned)bit_AVX512VL;
+  return ~newer & wide || ~saved & 0xE0 ? 3 : 4;
+#else
+  return 0;
+#endif
+}
+
+static inline AOTITorchError devir_open(const DevirProgram *program, int x86_level, const char *path,
                                         int threads, DevirModel **out, DevirError *error) {
   if (program->version != DEVIR_RUNNER_VERSION)
     return devir_fail(error, DEVIR_ERROR_UNSUPPORTED, "the object file needs the headers exported with it");
-  if (lacking)
+  if (x86_level > devir_x86_level())
     return devir_fail(error, DEVIR_ERROR_UNSUPPORTED,
-                      "this program's code needs %s, which this CPU lacks; export it for another --target",
-                      lacking);
+                      "this program's code is for x86-64-v%d, but this CPU is v%d; export it with --target",
+                      x86_level, devir_x86_level());
   if (!path || !out) return devir_fail(error, DEVIR_ERROR_INVALID_ARGUMENT, "the path or the model is NULL");
   if (threads < 1 || threads > DEVIR_MAX_THREADS)
     return devir_fail(error, DEVIR_ERROR_INVALID_ARGUMENT, "threads is %d; use 1 to %d", threads,
