@@ -33,6 +33,10 @@ class Properties:
     memory: int
     capability: tuple[int, int] | None
 
+    def __str__(self) -> str:
+        capability = ", compute capability {}.{}".format(*self.capability) if self.capability else ""
+        return f"{self.name}, {self.memory / 2**30:.3g} GiB{capability}"
+
 
 class Handle:
     """The number of something that the driver made, which is destroyed with the last reference to this."""
