@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := --config-settings editable_mode=strict --editable
 FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name __pycache__)
 
-.PHONY: help install demo test test-models test-soak test-torchrun test-install lint format docs bench clean
+.PHONY: help install demo test test-models test-soak test-torchrun test-install gpu-bundle lint format docs bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -34,6 +34,7 @@ test: install ## Run pytest and lit; needs no GPU and no model
 test-models: install ## Compare pretrained models with eager PyTorch; downloads them
 	$(BIN)/pytest -q -m models
 
+<<<<<<< HEAD
 test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; takes minutes
 	$(BIN)/pytest -q -m soak
 
@@ -42,6 +43,10 @@ test-torchrun: install ## Run the sharded example on two local ranks
 
 test-install: install ## Install the last commit as a wheel and by git URL, on each of DEVIR_TEST_PYTHONS
 	$(BIN)/pytest -q -m install
+=======
+gpu-bundle: install ## Write the GPU check's programs to build/gpu-check; ALSO=minilm adds that model
+	$(BIN)/python benchmarks/gpu_check/write.py build/gpu-check $(addprefix --also=,$(ALSO))
+>>>>>>> 48d3705 (Test the CUDA runtime on the emulator and on a fake CuPy)
 
 lint: install ## Run ruff and mypy
 	$(BIN)/ruff check .

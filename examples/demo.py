@@ -1,6 +1,7 @@
 """A program that spans the CPU and a GPU: its IR before and after lowering, and a checked run."""
 
 import contextlib
+import re
 
 import numpy as np
 
@@ -35,7 +36,7 @@ def main() -> None:
     module = parse(SOURCE)
     run_passes(module, pipeline(module, placement_passes(None, None, "insert")))
     with module.editing():
-        host_function = str(module.entry()).replace('memref<?xi8, #devir.device<"', "buffer<").replace('">>', ">")
+        host_function = re.sub(r'memref<\?xi8, #devir.device<"(.*?)">>', r"buffer<\1>", str(module.entry()))
     show("Lowered: the host function's buffers, copies, events and launches (types shortened)", host_function)
 
     gpus: contextlib.AbstractContextManager[None] = contextlib.nullcontext()

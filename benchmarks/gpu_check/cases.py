@@ -32,8 +32,8 @@ class Function(nn.Module):
         super().__init__()
         self.function = function
 
-    def forward(self, *inputs: torch.Tensor) -> object:
-        return self.function(*inputs)
+    def forward(self, x: torch.Tensor, y: torch.Tensor | None = None) -> object:
+        return self.function(x) if y is None else self.function(x, y)
 
 
 class Linear(nn.Linear):
