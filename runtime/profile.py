@@ -83,6 +83,8 @@ class Profile:
 
 def profile(executor: Executor, values: Sequence[Any]) -> Profile:
     """Run twice, one step at a time: first to warm caches and map memory, then under the clock."""
+    if any(not device.is_cpu for device in devices(executor.plan)):
+        executor.idle.clear()  # A GPU may have no room for a second arena.
     lane = executor.new_lane(one_by_one=True)
     lane.run(values)
     (frame,) = lane.frames.values()
@@ -97,7 +99,10 @@ def profile(executor: Executor, values: Sequence[Any]) -> Profile:
         (functools.partial(timed, action, *group) if group else action, group)
         for action, group in frame.actions
     ]
-    lane.run(values)
+    try:
+        lane.run(values)
+    finally:
+        frame.actions = []  # They refer to the lane, whose memory would wait for the garbage collector.
 
     plan, words = executor.plan, frame.words
     peak_bytes = dict.fromkeys(["cpu", *map(str, devices(plan))], 0)

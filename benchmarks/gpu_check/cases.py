@@ -1,4 +1,4 @@
-"""The models of the GPU check. Each is seeded, so that a peer can be given the same one on another machine."""
+"""The models of the GPU check. Each is seeded, so that a peer gets the same one on another machine."""
 
 from __future__ import annotations
 

@@ -43,12 +43,16 @@ def is_on_gpu(program: Any) -> bool:
     return not program.plan.arguments[0].device.is_cpu
 
 
-def check(program: Any, samples: Sequence[tuple[Arrays, Arrays]], caller: callers.Caller, tolerance: float) -> None:
+def check(
+    program: Any, samples: Sequence[tuple[Arrays, Arrays]], caller: callers.Caller, tolerance: float
+) -> None:
     """All calls are made before any result is read, so that they can overlap if they wrongly may."""
     with caller.stream():
         returned = [program(*map(caller.place, inputs)) for inputs, _ in samples]
         for results, (_, wanted) in zip(returned, samples, strict=True):
-            for result, expected in zip(results if isinstance(results, tuple) else [results], wanted, strict=True):
+            for result, expected in zip(
+                results if isinstance(results, tuple) else [results], wanted, strict=True
+            ):
                 compare(caller.fetch(result), expected, tolerance)
 
 
@@ -60,15 +64,24 @@ def compare(got: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
         raise Mismatch(f"the error's norm is {error:.3g}, and the expected result's {norm:.3g}")
 
 
-def times(name: str, program: Any, sample: tuple[Arrays, Arrays], case: dict[str, Any], bandwidth: float) -> str:
+def times(
+    name: str, program: Any, sample: tuple[Arrays, Arrays], case: dict[str, Any], bandwidth: float
+) -> str:
     """On one sample, repeated or cut to the timed batch, whose results are checked too."""
-    inputs, results = ([np.resize(x, (case["timed_batch"], *x.shape[1:])) for x in arrays] for arrays in sample)
+    inputs, results = (
+        [np.resize(x, (case["timed_batch"], *x.shape[1:])) for x in arrays] for arrays in sample
+    )
     caller = callers.available(False)["CuPy"] if is_on_gpu(program) else callers.HOST
     check(program, [(inputs, results)], caller, case["tolerance"])
     arguments = [caller.place(each) for each in inputs]
     seconds = timing.seconds_per_call(lambda: program(*arguments))
-    found = {"devir": seconds} | (timing.peers(name, inputs, case["is_memory_bound"]) if is_on_gpu(program) else {})
-    parts = [f"{who} {each}" if isinstance(each, str) else f"{who} {each * 1e3:.4f} ms" for who, each in found.items()]
+    found = {"devir": seconds} | (
+        timing.peers(name, inputs, case["is_memory_bound"]) if is_on_gpu(program) else {}
+    )
+    parts = [
+        f"{who} {each}" if isinstance(each, str) else f"{who} {each * 1e3:.4f} ms"
+        for who, each in found.items()
+    ]
     if case["is_memory_bound"]:
         moved = sum(each.nbytes for each in (*inputs, *results))
         parts.append(f"{moved / seconds / bandwidth:.0%} of the copy bandwidth")
@@ -111,8 +124,13 @@ def main(arguments: Sequence[str] | None = None) -> int | str:
     for name, case in cases.items():
         outcomes.append(run_case(options.folder, name, case, bandwidth))
         print(f"{name:<16} {outcomes[-1]}", flush=True)
-    passed, failed, skipped = (sum(each.startswith(word) for each in outcomes) for word in ("ok", "FAILED", "skipped"))
-    print(f"{passed} passed, {failed} failed, {skipped} skipped" + (", on emulated GPUs" if driver.is_emulated else ""))
+    passed, failed, skipped = (
+        sum(each.startswith(word) for each in outcomes) for word in ("ok", "FAILED", "skipped")
+    )
+    print(
+        f"{passed} passed, {failed} failed, {skipped} skipped"
+        + (", on emulated GPUs" if driver.is_emulated else "")
+    )
     return int(failed > 0)
 
 

@@ -47,7 +47,10 @@ def peers(name: str, inputs: Sequence[np.ndarray], is_memory_bound: bool) -> dic
     # Its graphs copy their inputs, which would be unfair to it where memory is the limit.
     mode = "default" if is_memory_bound else "reduce-overhead"
     tensors, found = [torch.from_numpy(each).cuda() for each in inputs], {}
-    for peer, prepare in (("eager", lambda model: model), ("torch.compile", lambda m: torch.compile(m, mode=mode))):
+    for peer, prepare in (
+        ("eager", lambda model: model),
+        ("torch.compile", lambda m: torch.compile(m, mode=mode)),
+    ):
         try:
             torch.compiler.reset()
             model = prepare(CASES[name].build().cuda())

@@ -25,7 +25,9 @@ def write_case(folder: Path, name: str, case: Case) -> dict[str, object]:
 
     examples = inputs if case.device_map else tuple(devir.tensor(each, "cuda:0") for each in inputs)
     shapes = ({0: torch.export.Dim("batch", min=1)},) * len(examples)
-    program = devir.compile(model, examples, dynamic_shapes=shapes, device_map=case.device_map or {"": "cuda:0"})
+    program = devir.compile(
+        model, examples, dynamic_shapes=shapes, device_map=case.device_map or {"": "cuda:0"}
+    )
     program.save(folder / f"{name}.devir")
     return {
         "samples": len(BATCHES),

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from devir.runtime import layout
-from devir.runtime.cuda.driver import DEFAULT_STREAM
+from devir.runtime.cuda.driver import DEFAULT_STREAM, Driver
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.results import Maker
@@ -32,7 +32,9 @@ def stream_finder(kind: str, ordinal: int) -> Callable[[], int]:
     return lambda: DEFAULT_STREAM
 
 
-def maker(kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int) -> Maker:
+def maker(
+    driver: Driver, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int
+) -> Maker:
     """Results come from the library's own pool, which alone knows when its streams are done with them."""
     layout.check_shape(shape, dtype.itemsize)
     library = sys.modules[kind]
@@ -46,7 +48,7 @@ def maker(kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbyte
 
     def cupy_array() -> tuple[Any, int]:
         try:
-            with library.cuda.Device(device.index):
+            with driver.on(device.index or 0):  # Leaving CuPy's own `Device` may start cuda:0.
                 array = library.empty(shape, dtype.numpy)
         except MemoryError:
             raise out_of_memory(nbytes, device) from None

@@ -252,7 +252,7 @@ class CupyDriver(Driver):
     @_reporting
     def new_blas(self) -> cublas.Blas:
         runtime = self._runtime
-        major = runtime.deviceGetAttribute(runtime.cudaDevAttrComputeCapabilityMajor, runtime.getDevice())
+        major = runtime.getDeviceProperties(runtime.getDevice())["major"]
         nbytes = cublas.workspace_bytes(major)
         workspace = self._owned(runtime.malloc(nbytes), runtime.free, True)
         return cublas.Blas(lambda handle, destroy: self._owned(handle, destroy, True), workspace, nbytes)

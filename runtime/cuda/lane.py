@@ -73,7 +73,7 @@ class CudaLane(Lane):
         self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int
     ) -> results.Maker:
         if not device.is_cpu and self._has_own_tensors(kind):
-            return callers.maker(kind, dtype, shape, device, nbytes)
+            return callers.maker(self._driver, kind, dtype, shape, device, nbytes)
         return super()._maker(kind, dtype, shape, device, nbytes)
 
     def _allocate_arena(self, nbytes: int, device: Device) -> Storage:

@@ -35,7 +35,11 @@ def cupy(gpus):
 
 def nvidia_file(pattern):
     package = importlib.util.find_spec("nvidia")
-    found = [path for folder in package.submodule_search_locations for path in Path(folder).glob(pattern)] if package else []
+    found = (
+        [path for folder in package.submodule_search_locations for path in Path(folder).glob(pattern)]
+        if package
+        else []
+    )
     return found[0] if found else pytest.skip(f"{pattern} is not installed")
 
 
@@ -76,7 +80,9 @@ def test_cupy_arrays_stay_in_the_callers_stream_and_calls_follow_each_other(cupy
     calls_in_two_streams(program, cupy)
     for wait in (step for step in program.plan.steps if isinstance(step, p.Wait) and step.event == 0):
         with pytest.raises(ExecutionError, match="a wait is missing"):
-            calls_in_two_streams(rebuilt(program, steps=tuple(s for s in program.plan.steps if s is not wait)), cupy)
+            calls_in_two_streams(
+                rebuilt(program, steps=tuple(s for s in program.plan.steps if s is not wait)), cupy
+            )
 
 
 def test_a_call_does_not_wait_for_a_cupy_result(cupy):
@@ -92,7 +98,9 @@ def test_cupy_views_are_made_dense(cupy):
     with cupy.cuda.Device(1):
         whole = cupy.asarray(data(8))
     assert_close(program(whole.view_of((8, 8), (1, 8), 0)), layers_reference(data(8).T, 1))
-    assert_close(program(whole.view_of((1, 8), (8, 1), 1)), layers_reference(data(8).reshape(1, -1)[:, 1:9], 1))
+    assert_close(
+        program(whole.view_of((1, 8), (8, 1), 1)), layers_reference(data(8).reshape(1, -1)[:, 1:9], 1)
+    )
     with pytest.raises(devir.Error, match="on cuda:1; move it to cpu"):
         layers("cpu", ["cuda:1"], "cpu")(whole)
     with devir.emulate_cuda(2), pytest.raises(DeviceError, match="an argument is on the real one"):
@@ -132,9 +140,13 @@ def test_the_gather_kernel(gpus, dtype):
 
 def test_the_gather_kernel_moves_unaligned_elements_in_parts():
     source, target = np.arange(20, dtype=np.uint8), np.zeros(8, np.uint8)
-    rank, word, values, grid = gather.arguments(target.ctypes.data, source.ctypes.data + 2, gather.View((2,), (2,), 4))
+    rank, word, values, grid = gather.arguments(
+        target.ctypes.data, source.ctypes.data + 2, gather.View((2,), (2,), 4)
+    )
     names = ["target", "source", "count", "size0", "step0", "size1", "step1"]
-    fake_cupy.interpret(gather.ptx(rank, word), dict(zip(names, values, strict=True)), grid[0], gather.BLOCK[0])
+    fake_cupy.interpret(
+        gather.ptx(rank, word), dict(zip(names, values, strict=True)), grid[0], gather.BLOCK[0]
+    )
     assert target.tolist() == [2, 3, 4, 5, 10, 11, 12, 13]
 
 
@@ -169,7 +181,9 @@ def test_each_missing_thing_gives_one_error_and_may_be_put_right(gpus, cupy, mon
 
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", None)
-        with pytest.raises(DeviceError, match=r"cannot use cuda:1: CuPy is not installed; .*DEVIR_EMULATE_CUDA"):
+        with pytest.raises(
+            DeviceError, match=r"cannot use cuda:1: CuPy is not installed; .*DEVIR_EMULATE_CUDA"
+        ):
             program(data())
     for status, message in ((35, "no usable NVIDIA driver"), (100, "finds no GPU")):
         with monkeypatch.context() as patch:
@@ -192,7 +206,9 @@ def test_the_fake_has_the_signatures_and_constants_of_cupy(fake):
         elif inspect.isfunction(member) and not name.startswith("_"):
             # Cython puts the signature at the start of the doc.
             declared = re.match(rf"{name}\((.*?)\)", getattr(real, name).__doc__)[1]
-            names = [each.partition("=")[0].partition(":")[0].split()[-1] for each in declared.split(",") if each]
+            names = [
+                each.partition("=")[0].partition(":")[0].split()[-1] for each in declared.split(",") if each
+            ]
             assert names == list(inspect.signature(member).parameters)[1:], name
 
 

@@ -38,7 +38,12 @@ def test_memory_is_poisoned_and_limited_for_each_device(gpu):
 
 
 def test_work_runs_only_when_something_waits_for_it(gpu):
-    first, second, side, event = gpu.allocate(16, False), gpu.allocate(16, False), gpu.new_stream(), gpu.new_event()
+    first, second, side, event = (
+        gpu.allocate(16, False),
+        gpu.allocate(16, False),
+        gpu.new_stream(),
+        gpu.new_event(),
+    )
     gpu.clear(first.value, 16, side.value)
     gpu.record(event, side.value)
     gpu.clear(second.value, 16, side.value)
@@ -63,12 +68,19 @@ def test_a_write_after_an_unordered_read_is_a_race(gpu):
     memory, side = gpu.allocate(48, False), gpu.new_stream()
     gpu.copy(memory.value + 16, memory.value, 16, Direction.WITHIN, 0)
     gpu.copy(memory.value + 32, memory.value, 16, Direction.WITHIN, side.value)
-    with pytest.raises(ExecutionError, match=r"a fill writes .* a copy of 16 bytes reads .* a wait is missing"):
+    with pytest.raises(
+        ExecutionError, match=r"a fill writes .* a copy of 16 bytes reads .* a wait is missing"
+    ):
         gpu.clear(memory.value, 4, side.value)
 
 
 def test_bad_addresses_and_objects_of_another_device(gpu):
-    memory, freed, stream, event = gpu.allocate(16, False), gpu.allocate(16, False).value, gpu.new_stream(), gpu.new_event()
+    memory, freed, stream, event = (
+        gpu.allocate(16, False),
+        gpu.allocate(16, False).value,
+        gpu.new_stream(),
+        gpu.new_event(),
+    )
     with pytest.raises(ExecutionError, match="out of bounds: it takes 13 bytes where 12"):
         gpu.clear(memory.value + 4, 13, 0)
     with pytest.raises(ExecutionError, match="freed"):
@@ -97,7 +109,9 @@ def test_limits_on_launches(gpu, grid, block, offset, count, message):
     memory = gpu.allocate(64, False)
     address = ctypes.c_int64(memory.value + offset)
     with pytest.raises(ExecutionError, match=message):
-        gpu.launch(_Kernel(0, "k", None), grid, block, array("q", [ctypes.addressof(address)] * count), [16], 0)
+        gpu.launch(
+            _Kernel(0, "k", None), grid, block, array("q", [ctypes.addressof(address)] * count), [16], 0
+        )
 
 
 def test_the_rules_of_capture(gpu):
@@ -131,7 +145,9 @@ def product(buffers, **changes):
         for buffer, layout in zip(buffers, [(1, 4, 8), (0, 3, 0), (0, 2, 8)], strict=True)
     )
     base = Gemm(Device.of("cuda:0"), 2, 4, 3, 2, a, b, c, True, False, "")
-    return dataclasses.replace(base, **{name: dataclasses.replace(getattr(base, name), **change) for name, change in changes.items()})
+    return dataclasses.replace(
+        base, **{name: dataclasses.replace(getattr(base, name), **change) for name, change in changes.items()}
+    )
 
 
 def test_a_product_is_column_major(gpu):

@@ -171,13 +171,18 @@ def test_a_pointer_from_the_wrong_device_is_caught(gpus):
     program = layers("cpu", SPREAD, "cpu")
     first, second, *_ = (step for step in program.plan.steps if isinstance(step, p.CudaLaunch))
     host = next(step for step in program.plan.steps if isinstance(step, p.CpuLaunch))
-    for step, message in ((second, "needs memory on cuda:1, but .* points to cuda:0"), (host, "a buffer on cuda:0")):
+    for step, message in (
+        (second, "needs memory on cuda:1, but .* points to cuda:0"),
+        (host, "a buffer on cuda:0"),
+    ):
         planted = type(step)(**vars(step) | {"arguments": (first.arguments[0], *step.arguments[1:])})
         with pytest.raises(ExecutionError, match=message):
             rebuilt(program, steps=tuple(planted if s is step else s for s in program.plan.steps))(data())
 
 
-@pytest.mark.parametrize("options", [{"count": 0}, {"count": 129}, {"count": True}, {"memory": "1 GB!"}, {"memory": -1}])
+@pytest.mark.parametrize(
+    "options", [{"count": 0}, {"count": 129}, {"count": True}, {"memory": "1 GB!"}, {"memory": -1}]
+)
 def test_bad_emulation_options(options):
     with pytest.raises(devir.Error, match="use a"), devir.emulate_cuda(**options):
         pass

@@ -38,7 +38,10 @@ def bundle(tmp_path_factory):
 
 
 def check(bundle, gpus):
-    command, environment = [sys.executable, "-c", BARE, CHECK / "run.py", bundle], {"DEVIR_EMULATE_CUDA": gpus}
+    command, environment = (
+        [sys.executable, "-c", BARE, CHECK / "run.py", bundle],
+        {"DEVIR_EMULATE_CUDA": gpus},
+    )
     return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
 
 

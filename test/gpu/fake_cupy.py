@@ -89,7 +89,7 @@ class Runtime:
     CUDARuntimeError = CUDARuntimeError
     hostAllocPortable = streamNonBlocking = 1
     eventDefault, eventDisableTiming, streamCaptureModeRelaxed = 0, 2, 2
-    memcpyDeviceToDevice, cudaDevAttrComputeCapabilityMajor = 3, 75
+    memcpyDeviceToDevice = 3
 
     def __init__(self, gpus):
         self._gpus, self._emulator = gpus, gpus.emulator
@@ -98,10 +98,7 @@ class Runtime:
         return self._emulator.count
 
     def getDeviceProperties(self, device):
-        return {"name": b"Fake", "totalGlobalMem": 1 << 30, "major": 9, "minor": 0}
-
-    def deviceGetAttribute(self, attrib, device):
-        return {self.cudaDevAttrComputeCapabilityMajor: 8}[attrib]
+        return {"name": b"Fake", "totalGlobalMem": 1 << 30, "major": 8, "minor": 0}
 
     def getDevice(self):
         return self._emulator.selection() or 0
@@ -159,7 +156,9 @@ class Runtime:
         self._emulator.finish_event(self._gpus.get("event", event))
 
     def eventElapsedTime(self, start, end):
-        return 1000 * self._emulator.seconds_between(*(self._gpus.get("event", each) for each in (start, end)))
+        return 1000 * self._emulator.seconds_between(
+            *(self._gpus.get("event", each) for each in (start, end))
+        )
 
     def memcpyAsync(self, dst, src, size, kind, stream):
         self._emulator.copy(dst, src, size, Direction(kind), stream)
@@ -239,7 +238,9 @@ class Driver:
         grid, block = (grid_dim_x, grid_dim_y, grid_dim_z), (block_dim_x, block_dim_y, block_dim_z)
         if kernel.name != gather.NAME:
             return self._emulator.launch(kernel, grid, block, pointers, self._gpus.told.extents, stream)
-        values = {name: ctypes.c_int64.from_address(at).value for name, at in zip(names, pointers, strict=True)}
+        values = {
+            name: ctypes.c_int64.from_address(at).value for name, at in zip(names, pointers, strict=True)
+        }
         run = functools.partial(interpret, text, values, grid_dim_x, block_dim_x)
         return self._emulator._enqueue(stream, Task(kernel.name, (), run))
 
@@ -270,7 +271,10 @@ def interpret(text, parameters, blocks, threads):
             if name == "ld.param.u64":
                 values[target] = sources[0]
             elif name.startswith(("ld.", "st.")):
-                word, address = getattr(ctypes, f"c_uint{name[4:]}"), sources[0] if name[0] == "l" else values[target]
+                word, address = (
+                    getattr(ctypes, f"c_uint{name[4:]}"),
+                    sources[0] if name[0] == "l" else values[target],
+                )
                 assert address % ctypes.sizeof(word) == 0, "misaligned"
                 if name[0] == "l":
                     values[target] = word.from_address(address).value
@@ -299,14 +303,18 @@ def fake_cublas(gpus):
         assert (compute == 70) == (a[1] == 1)
         described = (matrices(*each) for each in (a, b, c))
         accumulate = {0: False, 1: True}[scalar.from_address(beta).value]
-        product = Gemm(Device.of("cuda"), m, n, k, batch, *described, transa == 1, transb == 1, "", accumulate)
+        product = Gemm(
+            Device.of("cuda"), m, n, k, batch, *described, transa == 1, transb == 1, "", accumulate
+        )
         gpus.emulator.gemm(state["ordinal"], product, state["stream"])
 
     functions = {
         "cublasCreate_v2": create,
         "cublasDestroy_v2": lambda handle: gpus.remove("blas", handle),
         "cublasSetMathMode": lambda handle, mode: gpus.get("blas", handle).update(mode=mode),
-        "cublasSetStream_v2": lambda handle, to: gpus.get("blas", handle).update(stream=to or 0, workspace=None),
+        "cublasSetStream_v2": lambda handle, to: gpus.get("blas", handle).update(
+            stream=to or 0, workspace=None
+        ),
         "cublasSetWorkspace_v2": lambda handle, at, size: gpus.get("blas", handle).update(workspace=at),
         "cublasGemmStridedBatchedEx": gemm,
     }
@@ -322,7 +330,9 @@ def fake_cublas(gpus):
     return types.SimpleNamespace(
         cublasGetStatusString=lambda status: repr(failures[-1]).encode(),
         **{
-            name: ctypes.CFUNCTYPE(ctypes.c_int, *cublas.SIGNATURES[name])(functools.partial(status, function))
+            name: ctypes.CFUNCTYPE(ctypes.c_int, *cublas.SIGNATURES[name])(
+                functools.partial(status, function)
+            )
             for name, function in functions.items()
         },
     )
@@ -337,14 +347,16 @@ def fake_cupy(gpus):
             self.id, self._outer = device, []
 
         def __enter__(self):
-            self._outer.append(emulator.selection())
+            self._outer.append(runtime.getDevice())
             emulator.select(self.id)
 
         def __exit__(self, *error):
-            emulator.restore(self._outer.pop())
+            runtime.setDevice(self._outer.pop())
 
     def get_current_stream(device_id=-1):
-        return types.SimpleNamespace(ptr=current_streams.get(gpus.ordinal() if device_id < 0 else device_id, 0))
+        return types.SimpleNamespace(
+            ptr=current_streams.get(gpus.ordinal() if device_id < 0 else device_id, 0)
+        )
 
     @contextlib.contextmanager
     def stream(non_blocking):
@@ -357,7 +369,10 @@ def fake_cupy(gpus):
         def __init__(self, shape, dtype):
             self.shape, self.dtype, self.device = shape, np.dtype(dtype), CudaDevice(gpus.ordinal())
             layout = np.empty(shape, dtype)
-            self.nbytes, self._strides = layout.nbytes, tuple(each // layout.itemsize for each in layout.strides)
+            self.nbytes, self._strides = (
+                layout.nbytes,
+                tuple(each // layout.itemsize for each in layout.strides),
+            )
             self._memory = emulator.allocate(max(self.nbytes, 1), False)
             self.data = types.SimpleNamespace(ptr=self._memory.value)
             self.flags = types.SimpleNamespace(c_contiguous=True)
@@ -376,17 +391,25 @@ def fake_cupy(gpus):
 
     def asarray(host):
         made, host = ndarray(host.shape, host.dtype), np.ascontiguousarray(host)
-        emulator.copy(made.data.ptr, host.ctypes.data, made.nbytes, Direction.UPLOAD, get_current_stream().ptr)
+        emulator.copy(
+            made.data.ptr, host.ctypes.data, made.nbytes, Direction.UPLOAD, get_current_stream().ptr
+        )
         return made
 
     def asnumpy(source):
         host = np.empty(source.shape, source.dtype)
         with source.device:
-            emulator.copy(host.ctypes.data, source.data.ptr, host.nbytes, Direction.DOWNLOAD, get_current_stream().ptr)
+            emulator.copy(
+                host.ctypes.data, source.data.ptr, host.nbytes, Direction.DOWNLOAD, get_current_stream().ptr
+            )
         return host
 
     cuda = types.SimpleNamespace(
-        runtime=runtime, driver=Driver(gpus), Device=CudaDevice, Stream=stream, get_current_stream=get_current_stream
+        runtime=runtime,
+        driver=Driver(gpus),
+        Device=CudaDevice,
+        Stream=stream,
+        get_current_stream=get_current_stream,
     )
     return types.SimpleNamespace(cuda=cuda, ndarray=ndarray, empty=ndarray, asarray=asarray, asnumpy=asnumpy)
 
