@@ -34,7 +34,6 @@ test: install ## Run pytest and lit; needs no GPU and no model
 test-models: install ## Compare pretrained models with eager PyTorch; downloads them
 	$(BIN)/pytest -q -m models
 
-<<<<<<< HEAD
 test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; takes minutes
 	$(BIN)/pytest -q -m soak
 
@@ -43,10 +42,9 @@ test-torchrun: install ## Run the sharded example on two local ranks
 
 test-install: install ## Install the last commit as a wheel and by git URL, on each of DEVIR_TEST_PYTHONS
 	$(BIN)/pytest -q -m install
-=======
+
 gpu-bundle: install ## Write the GPU check's programs to build/gpu-check; ALSO=minilm adds that model
 	$(BIN)/python benchmarks/gpu_check/write.py build/gpu-check $(addprefix --also=,$(ALSO))
->>>>>>> 48d3705 (Test the CUDA runtime on the emulator and on a fake CuPy)
 
 lint: install ## Run ruff and mypy
 	$(BIN)/ruff check .
