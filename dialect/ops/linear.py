@@ -79,6 +79,7 @@ class Attention(Composite, name="attention"):
 
     The leading dimensions broadcast, and the optional mask broadcasts to the scores. A bool mask is false
     where a key is hidden. With `causal`, query `i` sees the keys up to `i`. One that sees none gives zeros.
+    A kernel may skip a hidden key, so a NaN in one need not reach the result.
     """
 
     arity, optional_input = 3, True

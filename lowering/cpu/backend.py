@@ -9,11 +9,11 @@ from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.ops.convolution import Convolution
-from devir.dialect.ops.linear import Matmul, PackedMatmul
+from devir.dialect.ops.linear import Attention, Matmul, PackedMatmul
 from devir.dialect.writer import Writer
 from devir.lowering.backend import Backend, Launcher
 from devir.lowering.cache import cached
-from devir.lowering.cpu import packing
+from devir.lowering.cpu import attention, packing
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.launcher import CpuLauncher
 from devir.lowering.cpu.pool import define_pool
@@ -28,7 +28,7 @@ class CpuBackend(Backend):
     reads_padding = True
 
     def keeps(self, graph: Graph, node: Node) -> bool:
-        return isinstance(node.op, Convolution)
+        return attention.has_kernel(graph, node) if isinstance(node.op, Attention) else isinstance(node.op, Convolution)
 
     def prepare(self, writer: Writer, node: Node) -> Array | None:
         target = target_of(writer.graph.function)
@@ -40,7 +40,7 @@ class CpuBackend(Backend):
         return None
 
     def takes_epilogue(self, node: Node) -> bool:
-        return isinstance(node.op, PackedMatmul)
+        return isinstance(node.op, Attention | PackedMatmul)
 
     def reads_in_place(self, graph: Graph, node: Node, position: int) -> bool:
         return not isinstance(node.op, PackedMatmul) or packing.reads_in_place(graph, node, position)

@@ -10,7 +10,8 @@ from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
 from devir.dialect.op import Op
-from devir.dialect.ops.linear import PackedMatmul
+from devir.dialect.ops.linear import Attention, PackedMatmul
+from devir.lowering.cpu.attention import AttentionKernel
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.lines import LinesKernel
 from devir.lowering.cpu.loops import LoopKernel
@@ -38,6 +39,7 @@ class Kernel(Protocol):
 
 
 _ANCHORED: dict[type[Op], Callable[[Region, Node, KernelModule], Kernel]] = {
+    Attention: AttentionKernel,
     PackedMatmul: MatmulKernel,
     **dict.fromkeys(LINES, LinesKernel),
 }

@@ -95,13 +95,12 @@ class MatmulKernel:
                     depth=scope.integer(at.k.extent),
                     result=tile,
                     result_stride=self.width,
-                    accumulates=0,
                     upcoming=self._panel(scope, panel + self.group).to(DType.uint8) + number * share * depth,
                     upcoming_step=share,
                 )
-                tiles.multiply(
-                    self.module, code, count, self._possible_rows(), self.width, self.dtype, product
-                )
+                for possible in self._possible_rows():
+                    with code.when(count.eq(possible)):
+                        tiles.multiply(self.module, possible, self.width, self.dtype, product)
                 with code.loop(0, count) as row:
                     self._epilogue(
                         scope.inner({at.row: first + row}), tile + row * self.width, panel * self.width

@@ -44,57 +44,68 @@ class Product:
     """
 
     left: Pointer
-    left_step: Lanes | int
     right: Pointer
     right_stride: Lanes | int
-    segments: Lanes | int
     depth: Lanes | int
     result: Pointer
     result_stride: Lanes | int
-    accumulates: Lanes | int
-    upcoming: Pointer
-    upcoming_step: Lanes | int
+    accumulates: Lanes | int = 0
+    left_step: Lanes | int = 1
+    segments: Lanes | int = 1
+    upcoming: Pointer | None = None
+    upcoming_step: Lanes | int = 0
 
 
-def multiply(
-    module: KernelModule,
-    code: Code,
-    rows: Lanes,
-    possible_rows: Iterable[int],
-    width: int,
-    left: DType,
-    product: Product,
-) -> None:
-    for count in possible_rows:
-        name = f"tile_{count}x{width}_{left}_{product.right.dtype}"
-        if name not in module:
-            _define(module, name, count, width, left, product)
-        with code.when(rows.eq(count)):
-            code.call(name, *vars(product).values())
+def multiply(module: KernelModule, rows: int, width: int, left: DType, product: Product) -> None:
+    """A tile of `rows` by `width`, whose left input has the dtype `left`."""
+    given = {name: value for name, value in vars(product).items() if value is not None}
+    name = f"tile_{rows}x{width}_{left}_{product.right.dtype}" + ("_prefetching" if product.upcoming else "")
+    if name not in module:
+        kinds = [Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64 for v in given.values()]
+        with module.function(name, kinds, inline=False) as code:
+            _tile(code, rows, width, left, Product(**dict(zip(given, code.arguments, strict=True))))
+    product.result.code.call(name, *given.values())
 
 
-def _define(module: KernelModule, name: str, rows: int, width: int, left: DType, model: Product) -> None:
-    kinds = [
-        Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64
-        for v in vars(model).values()
-    ]
-    with module.function(name, kinds, inline=False) as code:
-        table, left_step, right, right_stride, segments, depth, result, result_stride, *rest = code.arguments
-        accumulates, upcoming, upcoming_step = rest
-        dtype = result.dtype
-        sums = [code.variable(code.constant(0, dtype).spread(width)) for _ in range(rows)]
-        with code.when(accumulates.ne(0)):
-            for row, total in enumerate(sums):
-                total.set((result + result_stride * row).load(width))
-        with code.loop(0, segments) as segment:
-            starts = [Pointer.at(table[segment * MAX_ROWS + row], left) for row in range(rows)]
-            with code.loop(0, depth) as k:
-                position = segment * depth + k
-                columns = (right + position * right_stride).load(width).cast(dtype)
-                ahead = upcoming.to(DType.uint8) + position * upcoming_step
+def _tile(code: Code, rows: int, width: int, left: DType, product: Product) -> None:
+    dtype = product.result.dtype
+    results = [product.result + product.result_stride * row for row in range(rows)]
+    sums = [code.variable(code.constant(0, dtype).spread(width)) for _ in range(rows)]
+    with code.when(code.integer(product.accumulates).ne(0)):
+        for result, total in zip(results, sums, strict=True):
+            total.set(result.load(width))
+    with code.loop(0, product.segments) as segment:
+        starts = [Pointer.at(product.left[segment * MAX_ROWS + row], left) for row in range(rows)]
+        with code.loop(0, product.depth) as k:
+            position = segment * product.depth + k
+            columns = (product.right + position * product.right_stride).load(width).cast(dtype)
+            if product.upcoming:
+                ahead = product.upcoming + position * product.upcoming_step
                 ahead.prefetch()
                 (ahead + 64).prefetch()
-                for start, total in zip(starts, sums, strict=True):
-                    total.set(columns.fma(start[k * left_step].cast(dtype), total.get()))
-        for row, total in enumerate(sums):
-            (result + result_stride * row).store(total.get())
+            for start, total in zip(starts, sums, strict=True):
+                total.set(columns.fma(start[k * product.left_step].cast(dtype), total.get()))
+    for result, total in zip(results, sums, strict=True):
+        result.store(total.get())
+
+
+def transpose(module: KernelModule, source: Pointer, source_stride: int, target: Pointer, target_stride: int) -> None:
+    """Transposes a square with the side of one vector."""
+    dtype, side = source.dtype, module.target.lanes(source.dtype)
+    name = f"transpose_{dtype}"
+    if name not in module:
+        with module.function(name, [Buffer(dtype), DType.int64] * 2, inline=False) as code:
+            first, first_stride, second, second_stride = code.arguments
+            rows = transposed([(first + first_stride * row).load(side) for row in range(side)])
+            for row, vector in enumerate(rows):
+                (second + second_stride * row).store(vector)
+    source.code.call(name, source, source_stride, target, target_stride)
+
+
+def transposed(rows: list[Lanes]) -> list[Lanes]:
+    side, half = len(rows), len(rows) // 2
+    low = [at // 2 + at % 2 * side for at in range(side)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.shuffle(b, [at + offset for at in low]) for a, b in pairs for offset in (0, half)]
+    return rows

@@ -55,19 +55,20 @@ def vector_loop(
     start: Lanes,
     stop: Lanes,
     width: int,
-    extent: Size,
+    extent: Size | None,
     body: Callable[[Scope], None],
 ) -> None:
-    """Runs `lane` from `start`, a multiple of `width`, to `stop`, which is one too or else is `extent`.
+    """Runs `lane` from `start`, a multiple of `width`, to `stop`, which is one too or is `extent`, if given.
 
     Only the last step is masked, since a mask in every step is several times slower before AVX-512.
     """
     code = scope.code
-    whole = stop if extent % width == 0 else stop & -width
-    if not sizes.at_most(extent, width - 1):
+    has_tail = extent is None or extent % width != 0
+    whole = stop & -width if has_tail else stop
+    if extent is None or not sizes.at_most(extent, width - 1):
         with code.loop(start, whole, width) as first:
             body(scope.along(lane, first, width))
-    if extent % width != 0:
+    if has_tail:
         with code.when(whole < stop):
             body(scope.along(lane, whole, width, code.first_lanes(stop - whole, width)))
 
