@@ -15,7 +15,7 @@ from devir.dialect import sizes
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.linear import Attention
 from devir.dialect.ops.views import broadcast_index, unflatten
-from devir.dialect.sizes import Counter, Size
+from devir.dialect.sizes import Counter
 from devir.lowering.cpu import tiles
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.work import Work, runs, vector_loop
@@ -67,7 +67,12 @@ class AttentionKernel:
         *batch, queries, breadth = self.anchor.type.shape
         _, k, v, *_ = shapes = [region.graph.type_of(value).shape for value in self.anchor.inputs]
         # The last batch dimensions, over which keys and values do not change, count as more queries.
-        varying = [at for shape in (k, v) for at, size in enumerate(shape[:-2], len(batch) + 2 - len(shape)) if size != 1]
+        varying = [
+            at
+            for shape in (k, v)
+            for at, size in enumerate(shape[:-2], len(batch) + 2 - len(shape))
+            if size != 1
+        ]
         own = max(varying, default=-1) + 1
         self.batch = Counter("batch", sizes.product(batch[:own]))
         self.row = Counter("row", sizes.product(batch[own:]) * queries)
@@ -92,13 +97,19 @@ class AttentionKernel:
         code, dtype = scope.code, self.dtype
         self.queries = code.stack(dtype, self.query_block * self.depth)
         self.results = code.stack(dtype, self.query_block * self.breadth)
-        self.peaks, self.totals = code.stack(dtype, self.query_block), code.stack(dtype, self.query_block * self.lanes)
+        self.peaks, self.totals = (
+            code.stack(dtype, self.query_block),
+            code.stack(dtype, self.query_block * self.lanes),
+        )
         self.limits = code.stack(DType.int64, self.query_block)
         self.keys = code.stack(dtype, self.depth * self.score_stride)
         self.values = code.stack(dtype, self.key_block * self.breadth)
         self.scores = code.stack(dtype, self.tile_rows * self.score_stride)
         rows, blocks = scope.integer(self.row.extent), scope.integer(self.blocks)
-        with runs(scope, begin, end, [self.batch.extent, self.blocks]) as ((batch,), start, stop), code.loop(start, stop) as block:
+        with (
+            runs(scope, begin, end, [self.batch.extent, self.blocks]) as ((batch,), start, stop),
+            code.loop(start, stop) as block,
+        ):
             scope = scope.inner({self.batch: batch})
             first = block * rows // blocks
             count = (block + 1) * rows // blocks - first
@@ -119,7 +130,9 @@ class AttentionKernel:
         start, stop = scope.code.integer(0), scope.integer(counter.extent)
         vector_loop(scope, counter, start, stop, self.lanes, counter.extent, body)
 
-    def _stage(self, scope: Scope, access: Access, counter: Counter, target: Pointer, scale: float = 1) -> None:
+    def _stage(
+        self, scope: Scope, access: Access, counter: Counter, target: Pointer, scale: float = 1
+    ) -> None:
         def copy(at: Scope) -> None:
             value = at.element(access).cast(self.dtype).spread(at.width)
             (target + at.bound[counter]).store(value if scale == 1 else value * scale)
@@ -144,7 +157,9 @@ class AttentionKernel:
             searching = code.variable(limit.get() > 0)
             with code.repeat_while(searching.get):
                 start = (limit.get() - 1) & -self.lanes
-                at = scope.along(self.key, start, self.lanes, code.first_lanes(limit.get() - start, self.lanes))
+                at = scope.along(
+                    self.key, start, self.lanes, code.first_lanes(limit.get() - start, self.lanes)
+                )
                 hidden = ~(self._bias(at, mask).ne(-math.inf) & at.mask).any()
                 limit.set(hidden.where(start, limit.get()))
                 searching.set(hidden & (start > 0))
@@ -174,7 +189,9 @@ class AttentionKernel:
                 target = self.keys + (d * self.score_stride + column)
                 tiles.transpose(self.module, rows + d, self.depth, target, self.score_stride)
 
-    def _attend(self, scope: Scope, first: Lanes, row: Lanes, live: Lanes, first_key: Lanes, seen: Lanes) -> None:
+    def _attend(
+        self, scope: Scope, first: Lanes, row: Lanes, live: Lanes, first_key: Lanes, seen: Lanes
+    ) -> None:
         """Adds `seen` keys to the tile of rows from `row` on."""
         code, depth = scope.code, scope.integer(self.d.extent)
         queries = self._rows(self.queries + row * self.depth, self.depth)
@@ -190,7 +207,9 @@ class AttentionKernel:
         weights = self._rows(self.scores, self.score_stride)
         with code.loop(0, self.breadth, self.value_width) as column:
             results = self.results + (row * self.breadth + column)
-            product = tiles.Product(weights, self.values + column, self.breadth, seen, results, self.breadth, accumulates=1)
+            product = tiles.Product(
+                weights, self.values + column, self.breadth, seen, results, self.breadth, accumulates=1
+            )
             tiles.multiply(self.module, self.tile_rows, self.value_width, self.dtype, product)
 
     def _rows(self, first: Pointer, stride: int) -> Pointer:

@@ -28,7 +28,11 @@ class CpuBackend(Backend):
     reads_padding = True
 
     def keeps(self, graph: Graph, node: Node) -> bool:
-        return attention.has_kernel(graph, node) if isinstance(node.op, Attention) else isinstance(node.op, Convolution)
+        return (
+            attention.has_kernel(graph, node)
+            if isinstance(node.op, Attention)
+            else isinstance(node.op, Convolution)
+        )
 
     def prepare(self, writer: Writer, node: Node) -> Array | None:
         target = target_of(writer.graph.function)

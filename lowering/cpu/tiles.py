@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from devir.dialect import sizes
@@ -61,7 +60,10 @@ def multiply(module: KernelModule, rows: int, width: int, left: DType, product: 
     given = {name: value for name, value in vars(product).items() if value is not None}
     name = f"tile_{rows}x{width}_{left}_{product.right.dtype}" + ("_prefetching" if product.upcoming else "")
     if name not in module:
-        kinds = [Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64 for v in given.values()]
+        kinds = [
+            Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64
+            for v in given.values()
+        ]
         with module.function(name, kinds, inline=False) as code:
             _tile(code, rows, width, left, Product(**dict(zip(given, code.arguments, strict=True))))
     product.result.code.call(name, *given.values())
@@ -89,7 +91,9 @@ def _tile(code: Code, rows: int, width: int, left: DType, product: Product) -> N
         result.store(total.get())
 
 
-def transpose(module: KernelModule, source: Pointer, source_stride: int, target: Pointer, target_stride: int) -> None:
+def transpose(
+    module: KernelModule, source: Pointer, source_stride: int, target: Pointer, target_stride: int
+) -> None:
     """Transposes a square with the side of one vector."""
     dtype, side = source.dtype, module.target.lanes(source.dtype)
     name = f"transpose_{dtype}"

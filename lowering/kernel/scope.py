@@ -57,11 +57,13 @@ class Scope:
         self.known: ChainMap[Access, Lanes] = ChainMap()
         # Values that the caller computes, whichever element is asked for.
         self.supplied: dict[ir.Value, Lanes] = {}
+        self._block = ir.InsertionPoint.current.block
         self._integers: ChainMap[tuple[Size, bool], Lanes] = ChainMap()
 
     def inner(self, bindings: Mapping[Counter, Lanes]) -> Scope:
         """The scope of a loop's or a branch's body."""
         child = copy.copy(self)
+        child._block = ir.InsertionPoint.current.block
         child.bound = self.bound.new_child(dict(bindings.items()))
         child.known, child._integers = self.known.new_child(), self._integers.new_child()
         return child
@@ -73,6 +75,8 @@ class Scope:
 
     def integer(self, size: Size, each_lane: bool = False) -> Lanes:
         """`size` for the first lane, or for each."""
+        if ir.InsertionPoint.current.block != self._block:
+            return self.inner({}).integer(size, each_lane)  # What a nested block defines is lost on leaving it.
         if (size, each_lane) not in self._integers:
             terms = []
             for monomial, factor in sizes.ordered_terms(size):
