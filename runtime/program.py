@@ -57,6 +57,8 @@ class Program:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `devir.load`. If that fails, a file that was at `path` stays as it was."""
+        if self._code.cuda and not self._code.cuda.ptx:
+            raise Error(f"cannot save a program that has no code for real GPUs: {self._code.cuda.no_ptx}")
         with replacing(path_text(path)) as stream:
             self._write(stream)
 

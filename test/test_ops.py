@@ -21,9 +21,10 @@ ROUNDING = {DType.float64: 1e-14, DType.float32: 1e-6, DType.float16: 1e-3, DTyp
 POINTWISE = [op for op in OPS.values() if issubclass(op, Pointwise) and op not in (Cast, Bitcast)]
 
 
-@pytest.fixture
-def device():
-    return "cpu"
+@pytest.fixture(params=["cpu", "cuda:0"])
+def device(request):
+    with devir.emulate_cuda(count=1):
+        yield request.param
 
 
 def awkward(dtype):

@@ -138,6 +138,8 @@ def kernel_function(module: ir.Operation, name: str, parameters: Sequence[Parame
         signature = ir.TypeAttr.get(ir.FunctionType.get(types, []))
         function = gpu.GPUFuncOp(signature, sym_name=name, kernel=True, known_block_size=[THREADS, 1, 1])
     function.attributes["arg_attrs"] = parameter_attributes(parameters)
+    # Left to itself, ptxas spills a few registers so as to fit more blocks on a multiprocessor.
+    function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(register_type(DType.int32), 1)
     block = function.regions[0].blocks.append(*types)
     code = GpuCode(block, parameters, module)
     code.name = name

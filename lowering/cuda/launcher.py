@@ -10,7 +10,7 @@ from devir.dialect.diagnostics import CompileError
 from devir.dialect.encoding import integer_attribute
 from devir.dialect.mlir import ir
 from devir.dialect.sizes import Size
-from devir.lowering.cuda import blas
+from devir.lowering.cuda import blas, lines
 from devir.lowering.cuda.code import THREADS, kernel_function
 from devir.lowering.cuda.kernel import Scratch, Stage
 from devir.lowering.cuda.pointwise import PointwiseKernel
@@ -95,5 +95,7 @@ def _stages(region: Region) -> list[Stage]:
     if anchor is None:
         nest = Nest(region)
         return (RowKernel if len(nest.sweeps) > 1 else PointwiseKernel)(nest).stages()
+    if type(anchor.op) in lines.STAGES:
+        return lines.STAGES[type(anchor.op)](region, anchor)
     remedy = "run --decompose and --prepare-layouts before --fuse"
     raise CompileError.at(anchor.location, f"'devir.{anchor.op.name}' op has no CUDA kernel; {remedy}")

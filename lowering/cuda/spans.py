@@ -31,12 +31,14 @@ class Span:
         return self.lines * self.steps
 
     def at(self, scope: Scope, item: Lanes) -> Scope:
+        scope = scope.inner(
+            {counter: scope.code.integer(0) for loop in self.loops for counter in loop.absorbed}
+        )
         if not self.loops:
-            return scope.inner({})
+            return scope
         *others, last = self.loops
         *position, step = coordinates(scope, item, [*(loop.extent for loop in others), self.steps])
-        bound = {counter: scope.code.integer(0) for loop in self.loops for counter in loop.absorbed}
-        scope = scope.inner(bound | {loop.counter: at for loop, at in zip(others, position, strict=True)})
+        scope = scope.inner({loop.counter: at for loop, at in zip(others, position, strict=True)})
         first = scope.integer(self.start) + step * self.width
         return (
             scope.along(last.counter, first, self.width)

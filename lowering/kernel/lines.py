@@ -127,15 +127,15 @@ class ArgsortLines(Lines):
             with code.repeat_while(lambda: sinking.get() & (hole.get() * 2 + 1 < end)):
                 children = hole.get() * 2 + 1, (hole.get() * 2 + 2).least(end - 1)
                 left, right = (self.read_back(scope, child) for child in children)
-                takes_right = self._precedes(scope, left, right)
+                takes_right = self.precedes(scope, left, right)
                 later = takes_right.where(right, left)
-                sinking.set(self._precedes(scope, item, later))
+                sinking.set(self.precedes(scope, item, later))
                 with code.when(sinking.get()):
                     self.write(scope, hole.get(), later)
                     hole.set(takes_right.where(children[1], children[0]))
             self.write(scope, hole.get(), item)
 
-    def _precedes(self, scope: Scope, first: Lanes, second: Lanes) -> Lanes:
+    def precedes(self, scope: Scope, first: Lanes, second: Lanes) -> Lanes:
         assert isinstance(self.anchor.op, Argsort)
         a, b = (key.cast(key.dtype.compute) for key in (self.read(scope, first), self.read(scope, second)))
         if self.anchor.op.descending:

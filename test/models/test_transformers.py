@@ -19,9 +19,9 @@ def tokens(batch, length):
     return {"input_ids": ids, "attention_mask": (torch.arange(length) < kept[:, None]).long()}
 
 
-def compare(model, example, shapes, calls):
+def compare(model, example, shapes, calls, **options):
     program = devir.compile(
-        model, kwargs=example, dynamic_shapes={name: shapes.get(name) for name in example}
+        model, kwargs=example, dynamic_shapes={name: shapes.get(name) for name in example}, **options
     )
     for inputs in calls:
         with torch.no_grad():
@@ -30,6 +30,7 @@ def compare(model, example, shapes, calls):
         for name, wanted in expected.items():
             assert got[name].shape == wanted.shape
             assert (got[name] - wanted).norm() <= 1e-4 * wanted.norm(), name
+    return program
 
 
 SHAPES = dict.fromkeys(["input_ids", "attention_mask"], (BATCH, LENGTH))
@@ -69,3 +70,15 @@ def test_image_classifier(name):
         {"pixel_values": torch.randn(batch, 3, 224, 224, generator=generator)} for batch in (2, 1, 3)
     )
     compare(model, example, {"pixel_values": {0: BATCH}}, calls)
+
+
+def test_minilm_on_an_emulated_gpu():
+    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+    calls = [tokens(*size) for size in [(1, 1), (1, 16), (3, 37), (2, 128)]]
+    with devir.emulate_cuda(count=2):
+        program = compare(model, tokens(2, 16), SHAPES, calls, device="cuda:1")
+        moved = [*calls[-1].values(), *program(**calls[-1]).values()]
+        profile = program.profile(**calls[-1])
+    assert profile.copies == len(moved)
+    assert profile.bytes_copied <= sum(tensor.nbytes for tensor in moved)  # The mask is narrowed first.
+    assert not profile.peak_bytes.get("cuda:0")

@@ -1,0 +1,160 @@
+"""The kernels for scans, sorts and scatters, which share each line among many threads."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from devir.dialect import sizes
+from devir.dialect.graph import Node
+from devir.dialect.op import Op, replaced
+from devir.dialect.ops.indexing import OUT_OF_RANGE, Scatter
+from devir.dialect.ops.ordering import Argsort, Scan
+from devir.dialect.ops.pointwise import combiner
+from devir.dialect.ops.views import broadcast_index, unflatten
+from devir.dialect.sizes import Counter, Size
+from devir.lowering.cuda.kernel import Scratch, Stage, blocks_for
+from devir.lowering.cuda.scope import GpuScope
+from devir.lowering.cuda.spans import Span
+from devir.lowering.cuda.team import Team, team_size
+from devir.lowering.kernel.access import Access, counting, loops_of
+from devir.lowering.kernel.lanes import Lanes
+from devir.lowering.kernel.lines import ArgsortLines, Lines
+from devir.lowering.kernel.nest import Loop
+from devir.lowering.kernel.pointers import Pointer
+from devir.lowering.kernel.region import Region
+from devir.lowering.kernel.scope import Scope
+from devir.runtime.dtypes import DType
+
+
+def _span(counters: list[Counter]) -> Span:
+    loops = tuple(Loop(counter, counter.extent) for counter in counters)
+    return Span(loops, steps=loops[-1].extent if loops else 1)
+
+
+class _TeamPerLine:
+    def __init__(self, lines: Lines, spread: bool) -> None:
+        self.span, self.spread = _span(lines.counters), spread
+        self.size = team_size(self.span.items, lines.length, spread)
+        self.blocks = blocks_for(self.span.items * self.size)
+
+    @contextlib.contextmanager
+    def each(self, scope: GpuScope) -> Iterator[tuple[Team, Scope, Lanes]]:
+        team = Team(scope, self.size, self.spread)
+        with team.rows(scope.integer(self.span.items)) as (number, _, exists):
+            yield team, self.span.at(scope, number), exists
+
+
+def _scan(region: Region, anchor: Node) -> list[Stage]:
+    """A team takes one element for each member at a time, and carries their total on."""
+    op, lines, dtype = anchor.op, Lines(region, anchor), anchor.type.dtype
+    assert isinstance(op, Scan)
+    wide, combine = op.accumulator(dtype), combiner(op.combine).element
+    teams = _TeamPerLine(lines, spread=sizes.product(anchor.type.shape[op.dim + 1 :]) != 1)
+
+    def emit(scope: GpuScope, _: list[Pointer]) -> None:
+        code, length = scope.code, scope.integer(lines.length)
+        carried = code.variable(code.constant(0, wide))
+        with teams.each(scope) as (team, line, exists), code.loop(0, length, team.size) as start:
+            position = start + team.member
+            scanned = team.scan(lines.read(line, position.least(length - 1)).cast(wide), combine)
+            running, total = (start.eq(0).where(value, combine(carried.get(), value)) for value in scanned)
+            carried.set(total)
+            with code.when(exists & (position < length)):
+                lines.write(line, position, running.cast(dtype))
+
+    return [Stage(teams.blocks, emit)]
+
+
+def _argsort(region: Region, anchor: Node) -> list[Stage]:
+    """A bitonic sort of the positions. Every comparison ascends, so those past the end can be left out."""
+    lines = ArgsortLines(region, anchor)
+    teams = _TeamPerLine(lines, spread=False)
+
+    def emit(scope: GpuScope, _: list[Pointer]) -> None:
+        code, length = scope.code, scope.integer(lines.length)
+        with teams.each(scope) as (team, line, exists):
+            with code.loop(team.member, exists.where(length, 0), team.size) as position:
+                lines.write(line, position, position)
+            # Runs of `run` elements are sorted, and each pair of them is being merged.
+            run, gap = code.variable(1), code.variable(1)
+            with code.repeat_while(lambda: run.get() < length):
+                code.barrier()
+                sorted_run, step = run.get(), gap.get()
+                with code.loop(team.member, exists.where((length + step) >> 1, 0), team.size) as pair:
+                    low = pair + (pair & -step)
+                    high = low ^ step.eq(sorted_run).where(step * 2 - 1, step)
+                    with code.when(high < length):
+                        first, second = lines.read_back(line, low), lines.read_back(line, high)
+                        with code.when(lines.precedes(line, second, first)):
+                            lines.write(line, low, second)
+                            lines.write(line, high, first)
+                run.set(step.eq(1).where(sorted_run * 2, sorted_run))
+                gap.set(step.eq(1).where(sorted_run * 2, step >> 1))
+
+    return [Stage(teams.blocks, emit)]
+
+
+def _scatter(region: Region, anchor: Node) -> list[Stage]:
+    """Links the updates of each position into a list, which each element of the result then walks.
+
+    That takes one kind of atomic for every dtype and every way to combine, and lets the last update win.
+    """
+    op, graph, dtype = anchor.op, region.graph, anchor.type.dtype
+    assert isinstance(op, Scatter)
+    x, index, updates = anchor.inputs
+    length, index_shape = anchor.type.shape[op.dim], graph.type_of(index).shape
+    update = Counter("update", sizes.product(index_shape))
+    within = unflatten(update.expr, index_shape)
+    element = Access(anchor.result, counting("i", anchor.type.shape))
+    source = broadcast_index(replaced(element.index, op.dim, *within), graph.type_of(updates).shape)
+    # The first update of each position, and then the next of each update. A list ends in -1.
+    links = Scratch(DType.int64, length + update.extent)
+
+    def clear(scope: GpuScope, _: list[Pointer]) -> None:
+        with scope.code.grid_loop(scope.integer(length)) as position:
+            scope.output[position] = -1
+
+    def link(scope: GpuScope, _: list[Pointer]) -> None:
+        code, count, end = scope.code, scope.integer(update.extent), scope.integer(length)
+        with code.grid_loop(count) as item:
+            # Going backwards leaves the lists in order, as far as the threads run in order.
+            number = count - 1 - item
+            position = scope.inner({update: number}).element(Access(index, within)).cast(DType.int64)
+            is_valid = (position >= 0) & (position < end)
+            scope.fail(anchor, ~is_valid, OUT_OF_RANGE)
+            with code.when(is_valid):
+                scope.output[end + number] = code.swap(scope.output + position, number)
+
+    def walk(scope: GpuScope, passed: list[Pointer]) -> None:
+        code, span, end = scope.code, _span(loops_of(element.index)), scope.integer(length)
+        with code.grid_loop(scope.integer(span.items)) as item:
+            at = span.at(scope, item)
+            value, latest = code.variable(at.element(Access(x, element.index))), code.variable(-1)
+            following = code.variable(passed[0][at.integer(element.index[op.dim])])
+            with code.repeat_while(lambda: following.get() >= 0):
+                number = following.get()
+                new = at.inner({update: number}).element(Access(updates, source))
+                if op.combine == "replace":
+                    value.set((number > latest.get()).where(new, value.get()))
+                    latest.set(latest.get().greatest(number))
+                else:
+                    operands = value.get().cast(dtype.compute), new.cast(dtype.compute)
+                    value.set(combiner(op.combine).element(*operands).cast(dtype))
+                following.set(passed[0][end + number])
+            at.store(element, value.get())
+
+    # With an empty result no index is checked, as on the CPU.
+    linked: Size = update.extent * sizes.minimum(anchor.type.numel, 1)
+    return [
+        Stage(blocks_for(length), clear, links),
+        Stage(blocks_for(linked), link, links),
+        Stage(blocks_for(anchor.type.numel), walk, reads=[links]),
+    ]
+
+
+STAGES: dict[type[Op], Callable[[Region, Node], list[Stage]]] = {
+    Argsort: _argsort,
+    Scan: _scan,
+    Scatter: _scatter,
+}
