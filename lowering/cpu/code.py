@@ -65,7 +65,7 @@ class KernelModule:
         if not exported:
             function.attributes["llvm.linkage"] = ir.Attribute.parse("#llvm.linkage<internal>")
         if not inline:
-            function.attributes["no_inline"] = ir.UnitAttr.get()
+            function.attributes["llvm.passthrough"] = ir.ArrayAttr.get([ir.StringAttr.get("noinline")])
         with ir.InsertionPoint(function.add_entry_block()):
             code = CpuCode(function.entry_block, parameters, self.operation)
             code.target = self.target
