@@ -50,6 +50,9 @@ class Allocator(abc.ABC):
     def gather(self, target: int, source: int, view: layout.View) -> None:
         """Make a dense copy, within this device, of the elements of a view that is not empty."""
 
+    def finish(self) -> None:  # noqa: B027
+        """Wait until tensors that came from other libraries hold their data."""
+
     def receive(self, target: int, peer: Allocator, source: int, nbytes: int) -> None:
         """Copy the memory of another device that is not the CPU to this one."""
         staging = np.empty(nbytes, np.uint8)

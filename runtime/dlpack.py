@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from devir.runtime import layout
+from devir.runtime.allocator import allocator_for
 from devir.runtime.device import CPU, Device, DeviceType
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, Error
@@ -108,7 +109,9 @@ def export(
     if copy is False and device != source.device:
         raise ExportError(f"cannot share a tensor on {source.device} with {device}; allow a copy")
     source = tensor(source, device) if copy else source.to(device)
-    if not (source.storage.allocator is None or source.storage.allocator.is_real):
+    if source.storage.allocator is None:
+        allocator_for(device).finish()
+    elif not source.storage.allocator.is_real:
         raise ExportError(f"other libraries cannot use the emulated {device}; export its .to('cpu')")
     source.storage.share()
     if any(stride < 0 for stride in source.strides):

@@ -116,7 +116,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def copy(self, target: int, source: int, nbytes: int, direction: Direction, stream: int) -> None:
-        """Host memory that is not pinned has been read, or written, by the time that this returns."""
+        """With host memory that is not pinned, it may make the host wait."""
 
     @abc.abstractmethod
     def copy_from_peer(self, target: int, source: int, peer: int, nbytes: int, stream: int) -> None: ...

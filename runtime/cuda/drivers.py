@@ -63,6 +63,8 @@ def in_use() -> Machine | None:
 def machine(user: object = "CUDA") -> Machine:
     """A failure is not remembered, so it can be put right in the same process."""
     global _default
+    if (found := in_use()) is not None:
+        return found
     with _lock:
         if (found := in_use()) is None:
             try:

@@ -45,6 +45,7 @@ class Faults:
             self._driver.copy(
                 fetched.ctypes.data, words.address, words.nbytes, Direction.DOWNLOAD, queue.handle
             )
+            self._driver.finish_stream(queue.handle)
             numbers = numbers | fetched
         if not numbers.any():
             return None

@@ -48,6 +48,10 @@ class DeviceAllocator(_DriverAllocator):
     def _finishing(self) -> Iterator[None]:
         with self._driver.on(self._ordinal):
             yield
+        self.finish()
+
+    def finish(self) -> None:
+        with self._driver.on(self._ordinal):
             self._driver.finish_stream(DEFAULT_STREAM)
 
     def upload(self, target: int, source: int, nbytes: int) -> None:
@@ -64,7 +68,6 @@ class DeviceAllocator(_DriverAllocator):
 
     def receive(self, target: int, peer: Allocator, source: int, nbytes: int) -> None:
         assert isinstance(peer, DeviceAllocator)
-        with peer._finishing():
-            pass  # Another library may still be writing a tensor that came through DLPack.
+        peer.finish()
         with self._finishing():
             self._driver.copy_from_peer(target, source, peer._ordinal, nbytes, DEFAULT_STREAM)

@@ -1,0 +1,67 @@
+"""Random programs on random devices: their answers, and a check of their events by brute force."""
+
+import itertools
+
+import numpy as np
+import pytest
+from placement.programs import THREE, random_program
+
+import devir
+from devir.dialect.reference import evaluate
+from devir.runtime import plan as p
+from devir.runtime.cuda.work import stream_of
+from devir.runtime.device import CPU
+
+
+def uses(step):
+    """The buffers that a step reads, and those that it writes. Other slots may be among them."""
+    match step:
+        case p.Copy():
+            return [step.source], [step.target]
+        case p.Gemm():
+            return [step.a.buffer, step.b.buffer], [step.c.buffer]
+        case p.CpuLaunch() | p.CudaLaunch():
+            return step.arguments[1:], step.arguments[:1]
+        case p.Read():
+            return [step.source], []
+    return [], []
+
+
+def unordered_pairs(plan):
+    """In two calls in a row, the pairs of steps that conflict though neither is sure to end first."""
+    literals = {each.slot: each.value for each in plan.bindings if isinstance(each, p.Literal)}
+    views = [each for each in plan.bindings if isinstance(each, p.View)]
+    memory = {view.slot: (view.arena, literals.get(view.offset, f"%{view.offset}")) for view in views}
+    host, ended, events, seen, found = p.Stream(CPU), {}, {}, [], []
+    for position, step in enumerate(plan.steps * 2):
+        stream = stream_of(step)
+        before = ended.get(stream, set()) | ended.get(host, set())
+        if isinstance(step, p.Wait):
+            before |= events[step.event]
+        elif isinstance(step, p.Record):
+            events[step.event] = before
+        reads, writes = ({memory.get(slot, slot) for slot in slots} for slots in uses(step))
+        for other, other_reads, other_writes in seen:
+            if other not in before and (writes & (other_reads | other_writes) or reads & other_writes):
+                found.append((other, position))
+        seen.append((position, reads, writes))
+        ended[stream] = before | {position}
+    return found
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs(seed):
+    module, arguments = random_program(seed, THREE, steps=20, stated=0.8)
+    program = devir.compile(module)
+    plan, expected = program.plan, evaluate(module, *arguments)
+    assert not unordered_pairs(plan)
+    with devir.emulate_cuda(2):
+        placed = [devir.tensor(x, wanted.device) for x, wanted in zip(arguments, plan.arguments, strict=True)]
+        for results in (program(*placed) for _ in range(2)):
+            for result, wanted in zip(results, expected, strict=True):
+                np.testing.assert_allclose(result.numpy(), wanted, rtol=2e-3, atol=2e-3)
+
+    # The caller's host memory is never copied in the background.
+    callers = {each.slot for each in (*plan.arguments, *plan.results) if each.device == CPU}
+    background = [step for step in plan.steps if isinstance(step, p.Copy) and stream_of(step).device != CPU]
+    assert callers.isdisjoint(itertools.chain(*((copy.source, copy.target) for copy in background)))
