@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import devir
 from devir import progress
 from devir.file_kinds import kind_of
+from devir.runtime.cuda import drivers
 from devir.runtime.errors import ArgumentError
 from devir.runtime.loading import read_program
 
@@ -78,3 +79,11 @@ def _name_arguments(module: Module) -> None:
                 if written and not re.fullmatch(rb"arg\d+", written[1]):
                     names[position] = written[1].decode()
         Signature.offer_names(function, names)
+
+
+def note_emulation() -> bool:
+    """Say so if the command has used emulated GPUs."""
+    machine = drivers.in_use()
+    if is_emulated := machine is not None and machine.driver.is_emulated:
+        print("note: the GPUs are emulated", file=sys.stderr)
+    return is_emulated

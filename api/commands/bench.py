@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from devir.commands._inputs import add_input_arguments, for_argument, read_inputs
-from devir.commands._program import add_program_arguments, load_program
+from devir.commands._program import add_program_arguments, load_program, note_emulation
 from devir.runtime.errors import ArgumentError
 from devir.runtime.layout import check_shape
 from devir.runtime.plan import Argument
@@ -57,6 +57,8 @@ def run(options: argparse.Namespace) -> None:
     low, median, high = np.quantile(times, [0, 0.5, 0.9]).tolist()
     figures = {"median": median, "least": low, "p90": high, "first": first}
     counts = {"calls": len(times), "threads": program.threads}
+    if note_emulation():
+        counts["emulated"] = True
     profile = program.profile(*values) if options.profile else None
     if options.json:
         kernels = {"kernels": [vars(each) for each in profile.kernels]} if profile else {}

@@ -11,7 +11,7 @@ import numpy as np
 
 from devir.commands._arrays import check_outputs, write_arrays
 from devir.commands._inputs import add_input_arguments, read_inputs
-from devir.commands._program import add_program_arguments, load_program
+from devir.commands._program import add_program_arguments, load_program, note_emulation
 from devir.runtime.tensor import Tensor
 
 
@@ -33,6 +33,7 @@ def run(options: argparse.Namespace) -> None:
     count = len(program.plan.results)
     check_outputs(options.output, count)
     returned = program(*read_inputs(options.inputs, program.plan.arguments))
+    note_emulation()
     results = [returned] if count == 1 else returned or []
     arrays = [np.asarray(result.to("cpu") if isinstance(result, Tensor) else result) for result in results]
     if options.output:

@@ -46,7 +46,8 @@ def available(is_emulated: bool) -> dict[str, Caller]:
 
     found["CuPy"] = Caller(cupy.asarray, cupy.asnumpy, lambda: cupy.cuda.Stream(non_blocking=True))
     found["DLPack"] = Caller(
-        lambda array: devir.from_dlpack(cupy.asarray(array)), lambda result: cupy.from_dlpack(result).get()
+        lambda array: devir.from_dlpack(cupy.asarray(array)),
+        lambda result: cupy.asnumpy(cupy.from_dlpack(result)),
     )
     if torch := torch_with_cuda():
         found["PyTorch"] = Caller(

@@ -23,8 +23,6 @@ from devir.runtime.errors import DeviceError, ExecutionError
 
 @pytest.fixture
 def gpus(monkeypatch):
-    monkeypatch.delenv(drivers.VARIABLE, raising=False)
-    monkeypatch.setattr(drivers, "_default", None)
     return fake_cupy.install(monkeypatch, sys.modules, memory=16 << 20)
 
 
@@ -105,6 +103,18 @@ def test_cupy_views_are_made_dense(cupy):
         layers("cpu", ["cuda:1"], "cpu")(whole)
     with devir.emulate_cuda(2), pytest.raises(DeviceError, match="an argument is on the real one"):
         program(whole)
+
+
+def test_dlpack_follows_the_producers_stream_and_a_shared_result_is_not_recycled(cupy):
+    program = layers("cuda:1", ["cuda:1"], "cuda:1")
+    with cupy.cuda.Device(1), cupy.cuda.Stream(non_blocking=True):
+        array = cupy.asarray(data())
+        tensor = devir.from_dlpack(array)
+    assert (tensor.address, str(tensor.device)) == (array.data.ptr, "cuda:1")
+    shared = cupy.from_dlpack(program(tensor))
+    assert_close(cupy.asnumpy(shared), layers_reference(data(), 1))
+    address, shared = shared.data.ptr, None
+    assert cupy.cuda.runtime._emulator.memory.find(address) is None
 
 
 def test_pytorch_tensors_stay_in_its_stream_and_its_pool(cupy, monkeypatch):

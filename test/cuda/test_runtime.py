@@ -10,6 +10,7 @@ import pytest
 from gpu.mixed import assert_close, data, layers, layers_reference, lookup, rebuilt
 
 import devir
+from devir.cli import main
 from devir.runtime import plan as p
 from devir.runtime.cuda import drivers
 from devir.runtime.errors import DeviceError, ExecutionError
@@ -197,3 +198,13 @@ def test_the_devices_command_and_the_variable(setting, said):
     command = [sys.executable, "-c", "from devir.cli import main; main(['devices'])"]
     output = subprocess.check_output(command, env=os.environ | {"DEVIR_EMULATE_CUDA": setting}, text=True)
     assert output.startswith("cpu ") and said in output
+
+
+def test_commands_say_that_the_gpus_are_emulated(gpus, tmp_path, capsys):
+    saved, x = tmp_path / "saved.devir", tmp_path / "x.npy"
+    layers("cuda:1", ["cuda:1"], "cuda:1").save(saved)
+    np.save(x, data())
+    assert main(["run", str(saved), str(x)]) == 0
+    assert "emulated" in capsys.readouterr().err
+    assert main(["bench", str(saved), str(x), "--calls=2", "--json"]) == 0
+    assert '"emulated": true' in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """Random programs on random devices: their answers, and a check of their events by brute force."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -55,6 +56,7 @@ def test_random_programs(seed):
     program = devir.compile(module)
     plan, expected = program.plan, evaluate(module, *arguments)
     assert not unordered_pairs(plan)
+    assert unordered_pairs(replace(plan, steps=tuple(s for s in plan.steps if not isinstance(s, p.Wait))))
     with devir.emulate_cuda(2):
         placed = [devir.tensor(x, wanted.device) for x, wanted in zip(arguments, plan.arguments, strict=True)]
         for results in (program(*placed) for _ in range(2)):

@@ -14,14 +14,19 @@ from array import array
 
 import numpy as np
 
-from devir.runtime.cuda import cublas, gather
+import devir
+from devir.runtime.allocator import CpuAllocator
+from devir.runtime.cuda import cublas, drivers, gather
 from devir.runtime.cuda.cupy_driver import CupyDriver
 from devir.runtime.cuda.driver import Direction
 from devir.runtime.cuda.emulator.driver import EmulatedDriver, _Graph
 from devir.runtime.cuda.emulator.streams import Task
 from devir.runtime.device import Device
+from devir.runtime.dtypes import DType
 from devir.runtime.layout import View
 from devir.runtime.plan import Gemm, Matrices
+from devir.runtime.storage import Storage
+from devir.runtime.tensor import Tensor
 
 CONTEXTS = 1000  # A device's context is this plus its ordinal.
 
@@ -384,6 +389,15 @@ def fake_cupy(gpus):
             view.flags = types.SimpleNamespace(c_contiguous=strides == self._strides)
             return view
 
+        def __dlpack__(self, *, stream=None, max_version=None):
+            event = emulator.new_event()
+            emulator.record(event, get_current_stream().ptr)
+            emulator.wait(event, stream or 0)
+            storage = Storage(self.data.ptr, self.nbytes, Device.of(f"cuda:{self.device.id}"), owner=self)
+            storage.allocator = CpuAllocator()  # so that exporting does not wait
+            view = Tensor(storage, DType.of(self.dtype), self.shape, self._strides)
+            return view.__dlpack__(max_version=max_version)
+
         def copy(self, order):
             copy, view = ndarray(self.shape, self.dtype), View(self.shape, self._strides, self.dtype.itemsize)
             emulator.gather(copy.data.ptr, self.data.ptr, view, get_current_stream().ptr)
@@ -395,6 +409,17 @@ def fake_cupy(gpus):
             made.data.ptr, host.ctypes.data, made.nbytes, Direction.UPLOAD, get_current_stream().ptr
         )
         return made
+
+    def from_dlpack(source):
+        tensor, shared = (
+            devir.from_dlpack(types.SimpleNamespace(__dlpack__=source.__dlpack__)),
+            object.__new__(ndarray),
+        )
+        vars(shared).update(
+            shape=tensor.shape, dtype=tensor.dtype.numpy, device=CudaDevice(tensor.device.index)
+        )
+        shared.data = types.SimpleNamespace(ptr=tensor.address, owner=tensor)
+        return shared
 
     def asnumpy(source):
         host = np.empty(source.shape, source.dtype)
@@ -411,12 +436,16 @@ def fake_cupy(gpus):
         Stream=stream,
         get_current_stream=get_current_stream,
     )
-    return types.SimpleNamespace(cuda=cuda, ndarray=ndarray, empty=ndarray, asarray=asarray, asnumpy=asnumpy)
+    return types.SimpleNamespace(
+        cuda=cuda, ndarray=ndarray, empty=ndarray, asarray=asarray, asnumpy=asnumpy, from_dlpack=from_dlpack
+    )
 
 
 def install(monkeypatch, modules, count=2, memory=1 << 30):
     """Make the fakes what devir finds as CuPy and cuBLAS."""
     gpus = Gpus(count, memory)
+    monkeypatch.delenv(drivers.VARIABLE, raising=False)
+    monkeypatch.setattr(drivers, "_default", None)
     monkeypatch.setitem(modules, "cupy", fake_cupy(gpus))
     monkeypatch.setattr(cublas, "library", functools.cache(lambda: fake_cublas(gpus)))
     for method, name, position in (("load", "code", 0), ("launch", "extents", 4)):
