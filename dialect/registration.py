@@ -118,10 +118,7 @@ for _name, _form in structure.FORMS.items():
 
 # Held while a dialect is loaded, which goes through global state, and by `devir.compile` throughout.
 COMPILER_LOCK = threading.RLock()
-# A fork waits for other threads' compiles, whose half-made state the child would otherwise inherit.
-os.register_at_fork(
-    before=COMPILER_LOCK.acquire, after_in_parent=COMPILER_LOCK.release, after_in_child=COMPILER_LOCK.release
-)
+os.register_at_fork(after_in_child=COMPILER_LOCK._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def new_context() -> ir.Context:

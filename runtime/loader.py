@@ -1,50 +1,51 @@
-"""Links object code into this process."""
+"""Brings a program's CPU code into this process."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from typing import Any
 
-import llvmlite.binding as llvm
-
-from devir.runtime.errors import DeviceError, Error
+from devir.runtime import linker
+from devir.runtime.errors import DeviceError
 from devir.runtime.plan import CpuCode
+
+_MACHINE = os.uname().machine
+# Where Linux's name for an instruction set is not LLVM's.
+_LLVM_NAMES = {"sse4_2": "sse4.2", "bmi1": "bmi", "abm": "lzcnt"}
 
 
 def check_target(code: CpuCode) -> None:
     """Raise unless this CPU can run `code`."""
-    host_triple = llvm.get_process_triple()
-    wanted, host = llvm.get_triple_parts(code.triple), llvm.get_triple_parts(host_triple)
-    if (wanted.Arch, wanted.OS) != (host.Arch, host.OS):
+    if code.triple.partition("-")[0] != _MACHINE:
         raise DeviceError(
-            f"this program's code is for {code.triple}, but this machine is {host_triple}; compile it here"
+            f"this program's code is for {code.triple}, but this machine is {_MACHINE}; compile it here"
         )
-    available = llvm.get_host_cpu_features()
-    missing = [feature for feature in code.features if not available.get(feature)]
-    if missing:
+    if _listed_features().issuperset(code.features):
+        return
+    from devir.runtime import jit  # It asks the CPU itself, so it has the last word.
+
+    if missing := sorted(set(code.features) - jit.host_features()):
         raise DeviceError(
-            f"this program's code needs {', '.join(missing)}, which this CPU lacks; compile it here"
+            f"this program's code needs {', '.join(missing)}, which this CPU lacks; "
+            "compile it here, or for a lower target"
         )
+
+
+@functools.cache
+def _listed_features() -> frozenset[str]:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
+        flags = next((line for line in lines if line.startswith("flags")), "")
+        return frozenset(_LLVM_NAMES.get(flag, flag) for flag in flags.split())
+    return frozenset()
 
 
 def link(objects: Iterable[bytes], symbols: Iterable[str]) -> Any:
     """A library in which `library[symbol]` is an address. Its code is unloaded when it is dropped."""
-    builder = llvm.JITLibraryBuilder().add_current_process()
-    for image in objects:
-        builder.add_object_img(image)
-    for symbol in symbols:
-        builder.export_symbol(symbol)
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    try:
-        # A JIT keeps 9 KB of every library that it ever had. So each has its own, which it keeps alive.
-        with llvm.create_lljit_compiler(suppress_errors=True) as jit:
-            return builder.link(jit, "devir")
-    except RuntimeError as error:
-        raise Error(f"cannot load this program's code: {error}; compile it again") from None
+    if _MACHINE == "x86_64":
+        return linker.link(objects, symbols)
+    from devir.runtime import jit
 
-
-# A child must not inherit llvmlite's lock from a thread that it does not have.
-_lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    return jit.link(objects, symbols)

@@ -30,7 +30,8 @@ def pool(code: bytes, threads: int) -> Run:
 def _start(code: bytes, threads: int) -> Run:
     if code not in _entry_points:
         library = link([code], ["devir_pool_create", "devir_run"])
-        library.detach()  # Its threads never end, so it must never be unloaded.
+        # Its threads never end, so it must not be unloaded even while Python shuts down.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
         _entry_points[code] = library["devir_pool_create"], library["devir_run"]
     create, run = _entry_points[code]
     handle = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64)(create)(threads)

@@ -9,9 +9,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from devir.c_export import elf
 from devir.c_export.header import header
 from devir.c_export.tables import Tables
+from devir.runtime import elf
 from devir.runtime.errors import ArgumentError
 from devir.runtime.executor import devices
 from devir.runtime.files import replacing

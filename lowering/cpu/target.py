@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 from devir.dialect.mlir import func, ir
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
+from devir.runtime.jit import host_features
 
 # The function attribute that names a target other than this machine.
 ATTRIBUTE = "devir.cpu"
@@ -52,9 +53,9 @@ TARGETS = {
 
 @functools.cache
 def host_target() -> Target:
-    architecture, available = llvm.get_process_triple().partition("-")[0], llvm.get_host_cpu_features()
+    architecture, available = llvm.get_process_triple().partition("-")[0], host_features()
     for target in TARGETS.values():
-        if target.architecture == architecture and all(map(available.get, target.features)):
+        if target.architecture == architecture and available.issuperset(target.features):
             return target
     raise DeviceError(f"this CPU is not supported; devir needs one of {', '.join(TARGETS)}")
 

@@ -40,9 +40,10 @@ def test_loading_maps_the_weights_and_imports_no_compiler(saved):
 import devir, numpy
 program = devir.load(sys.argv[1])
 program(numpy.array([1]), 1.0)
+print("llvmlite" in sys.modules and __import__("platform").machine() == "x86_64")
 print([name for name in ("torch", "torch_mlir", "ml_dtypes", "scipy", "cupy") if name in sys.modules])
 print(sys.argv[1] in open("/proc/self/maps").read())"""
-    assert python(code, saved).split() == ["[]", "True"]
+    assert python(code, saved).split() == ["False", "[]", "True"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")

@@ -16,7 +16,7 @@ import numpy as np
 from devir.runtime.cuda.emulator.instrument import BIAS, TAG_SHIFT, HostKernel, instrument, tagged
 from devir.runtime.cuda.emulator.interface import Triple
 from devir.runtime.errors import ExecutionError
-from devir.runtime.loader import link
+from devir.runtime.jit import link
 from devir.runtime.plan import CudaCode
 
 _RUN_GRID = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
