@@ -22,6 +22,10 @@ $(BIN)/python:
 	$(INSTALL) $(EDITABLE) '.[dev]'
 	@touch $@
 
+.venv/.bench: pyproject.toml constraints.txt | .venv/.base
+	$(INSTALL) $(EDITABLE) '.[bench]'
+	@touch $@
+
 install: .venv/.base .venv/.dev ## Build the development environment in .venv
 
 demo: .venv/.base ## Lower and run a small program; needs no PyTorch
@@ -58,8 +62,8 @@ format: install ## Format the code
 docs: install ## Regenerate the op and pass references
 	$(BIN)/python docs/generate.py
 
-bench: install ## Time devir beside its peers; keep the machine idle
-	$(BIN)/python benchmarks/run.py
+bench: .venv/.base .venv/.bench ## Time devir beside its peers; keep the machine idle
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 clean: ## Remove the environment and build outputs
 	rm -rf .venv build *.egg-info

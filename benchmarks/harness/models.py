@@ -1,0 +1,132 @@
+"""The workloads as PyTorch modules. Each takes tensors by position and returns a tensor, or a tuple."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def build(name: str, *arguments: Any) -> nn.Module:
+    torch.manual_seed(0)
+    return globals()[name](*arguments).eval().requires_grad_(False)
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.function(*inputs)
+
+
+class FirstOutput(nn.Module):
+    """A Hugging Face model, called with `names` and reduced to its hidden states or logits."""
+
+    def __init__(self, model: nn.Module, *names: str, **options: Any) -> None:
+        super().__init__()
+        self.model, self.names, self.options = model, names, options
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self.model(**dict(zip(self.names, inputs, strict=True)), **self.options)[0]
+
+
+class _Past:
+    """The part of Hugging Face's cache interface that attention uses, over tensors of a fixed size."""
+
+    def __init__(self, tensors: tuple[Tensor, ...]) -> None:
+        self.tensors, self.added = tensors, []
+
+    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        self.added += [key, value]
+        keys, values = self.tensors[2 * layer : 2 * layer + 2]
+        return torch.cat([keys, key], 2), torch.cat([values, value], 2)
+
+
+class Step(nn.Module):
+    """One token of a decoder. It returns the logits and only the new keys and values, not the whole cache."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.body, self.head = model.model, model.lm_head
+
+    def forward(self, token: Tensor, position: Tensor, *cache: Tensor) -> tuple[Tensor, Tensor]:
+        past, capacity = _Past(cache), cache[0].shape[2]
+        slots = torch.arange(capacity + 1)
+        mask = torch.where((slots < position) | (slots == capacity), 0.0, -1e30)[None, None]
+        hidden = self.body.embed_tokens(token)
+        angles = self.body.rotary_emb(hidden, position)
+        for layer in self.body.layers:
+            hidden = layer(hidden, attention_mask=mask, position_embeddings=angles, past_key_values=past)
+        return self.head(self.body.norm(hidden)), torch.stack(past.added)
+
+
+def affine() -> nn.Module:
+    return Function(lambda x: x * 2 + 1)
+
+
+def chain() -> nn.Module:
+    return Function(lambda x, y: nn.functional.gelu(x * 0.5 + y, approximate="tanh") * 3)
+
+
+def softmax() -> nn.Module:
+    return nn.Softmax(-1)
+
+
+def layer_norm(width: int) -> nn.Module:
+    norm = nn.LayerNorm(width)
+    # Ones and zeros could be folded away.
+    for parameter in norm.parameters():
+        nn.init.normal_(parameter)
+    return norm
+
+
+def mlp() -> nn.Module:
+    return nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10))
+
+
+def linear(width: int) -> nn.Module:
+    return nn.Linear(width, width)
+
+
+def encoder(name: str) -> nn.Module:
+    return FirstOutput(_pretrained("AutoModel", name, add_pooling_layer=False), "input_ids", "attention_mask")
+
+
+def deep_encoder(layers: int) -> nn.Module:
+    """MiniLM's layers, with random weights and a small vocabulary so that the layers dominate."""
+    import transformers
+
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "vocab_size": 128}
+    config = transformers.BertConfig(num_hidden_layers=layers, **sizes)
+    return FirstOutput(transformers.BertModel(config, add_pooling_layer=False), "input_ids", "attention_mask")
+
+
+def causal(name: str) -> nn.Module:
+    model = _pretrained("AutoModelForCausalLM", name)
+    return FirstOutput(model, "input_ids", "attention_mask", use_cache=False)
+
+
+def classifier(name: str) -> nn.Module:
+    return FirstOutput(_pretrained("AutoModelForImageClassification", name), "pixel_values")
+
+
+def step(name: str) -> nn.Module:
+    return Step(_pretrained("AutoModelForCausalLM", name))
+
+
+def _pretrained(loader: str, name: str, **options: Any) -> nn.Module:
+    import transformers
+
+    load = getattr(transformers, loader).from_pretrained
+    try:
+        model = load(name, dtype=torch.float32, local_files_only=True, **options)
+    except OSError:
+        model = load(name, dtype=torch.float32, **options)
+    # Weights mapped from the file may be misaligned, which slows the engines that use them in place.
+    for parameter in model.parameters():
+        parameter.data = parameter.data.clone()
+    return model
