@@ -94,6 +94,7 @@ STRUCTURED = {
     "concat": lambda b, x: [b.concat([-x[..., 20:], x[..., :20], x[..., :0]], -1), b.concat([x] * 9, 1)],
     "ordering": lambda b, x: [x.scan(2), x.scan(0, "maximum"), x.argsort(), x.argsort(1, descending=True)],
     "products": lambda b, x: [x @ x.transpose(1, 2), x.transpose(1, 2) @ x, (x[0, :1] @ x[1].T + 1).relu()],
+    "one column": lambda b, x: [x[0] @ x[1, 0] + x[2, 0, 0], x @ x[0, 0]],
     "attention": lambda b, x: [
         x.attention(x, x, causal=True),
         x.attention(x[0], x[1], x[..., 0, None] > 0, 0.1),

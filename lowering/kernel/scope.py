@@ -135,6 +135,8 @@ class Scope:
     def store(self, access: Access, value: Lanes) -> None:
         """Write to the kernel's result."""
         pointer, width = self.locate(self.output, access)
+        if value.width > width:  # A dimension of size 1 runs along the vector, so only the first lane exists.
+            value = value.shuffle(value, [0])
         pointer.store(value.spread(width), self.active(access, width > 1))
 
     def element(self, access: Access) -> Lanes:
