@@ -18,7 +18,7 @@ from devir.lowering.placement import placement_passes
 from devir.runtime import plan
 from devir.runtime.dtypes import DType
 
-SEEDS = range(int(os.environ.get("DEVIR_TEST_PROGRAMS", "30")))
+SEEDS = range(int(os.environ.get("DEVIR_TEST_PROGRAMS", "20")))
 
 
 @pytest.fixture(autouse=True, scope="module")

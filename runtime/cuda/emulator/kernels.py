@@ -21,6 +21,8 @@ from devir.runtime.plan import CudaCode
 
 _RUN_GRID = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
 _SHARED_ALIGNMENT = 16
+# Optimizing a kernel takes longer than a launch within these limits does without.
+_FEW_BLOCKS, _FEW_BYTES = 128, 1 << 20
 _compiling = threading.Lock()
 
 
@@ -48,7 +50,7 @@ class Kernels:
 
     def __init__(self, code: CudaCode) -> None:
         self._code = code
-        self._libraries: dict[str, Any] = {}
+        self._libraries: dict[tuple[str, int], Any] = {}
 
     @functools.cached_property
     def _kernels(self) -> dict[str, HostKernel]:
@@ -58,14 +60,14 @@ class Kernels:
             for name, kernel in instrument(module.decode()).items()
         }
 
-    def _library(self, kernel: str) -> Any:
+    def _library(self, kernel: str, level: int) -> Any:
         with _compiling:
             if kernel not in self._kernels:
                 raise ExecutionError(f"the program has no GPU kernel named {kernel!r}; compile it again")
-            if kernel not in self._libraries:
-                objects = _thread_runner(), _object_code(self._kernels[kernel].source, level=1)
-                self._libraries[kernel] = link(objects, [kernel, "devir_run_grid"])
-            return self._libraries[kernel]
+            if (kernel, level) not in self._libraries:
+                objects = _thread_runner(), _object_code(self._kernels[kernel].source, level)
+                self._libraries[kernel, level] = link(objects, [kernel, "devir_run_grid"])
+            return self._libraries[kernel, level]
 
     def launch(
         self,
@@ -78,7 +80,11 @@ class Kernels:
         """See `KernelRunner`."""
         if (*grid[1:], *block[1:]) != (1, 1, 1, 1):
             raise ExecutionError(f"kernel {kernel} needs a grid and a block of one dimension")
-        library, shared_bytes = self._library(kernel), self._kernels[kernel].shared_bytes
+        is_small = grid[0] <= _FEW_BLOCKS and sum(size for _, size in buffers) <= _FEW_BYTES
+        library, shared_bytes = (
+            self._library(kernel, 0 if is_small else 1),
+            self._kernels[kernel].shared_bytes,
+        )
         shared = np.empty(shared_bytes + _SHARED_ALIGNMENT, np.uint8)
         regions = [(-(-shared.ctypes.data // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT, shared_bytes), *buffers]
         words = [tagged(region) for region in range(1, len(regions))] + list(parameters[len(buffers) :])
@@ -121,20 +127,20 @@ def _describe(launch: _Launch, regions: Sequence[tuple[int, int]]) -> str:
 
 
 @functools.cache
-def _machine() -> Any:
+def _machine(level: int) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
         llvm.get_host_cpu_name(),
         llvm.get_host_cpu_features().flatten(),
-        opt=1,
+        opt=level,
         reloc="pic",
         codemodel="small",
     )
 
 
 def _object_code(source: str, level: int) -> bytes:
-    machine, module = _machine(), llvm.parse_assembly(source, llvm.create_context())
+    machine, module = _machine(level), llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))
