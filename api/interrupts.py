@@ -7,6 +7,7 @@ There the interrupt waits for the next call that is outside all of those.
 
 from __future__ import annotations
 
+import inspect
 import signal
 import sys
 import threading
@@ -53,7 +54,8 @@ class SafeInterrupts:
             raise KeyboardInterrupt
 
     def _watch(self, frame: FrameType, event: str, _: Any) -> None:
-        if event == "call" and self._is_safe(frame):
+        # A generator may be running only to be finalized, and then what it raises is ignored.
+        if event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR and self._is_safe(frame):
             raise KeyboardInterrupt  # which also removes this hook
 
     def _is_safe(self, frame: FrameType | None) -> bool:

@@ -70,13 +70,15 @@ def calls_of(action, interrupt_at=None):
 
 def interrupt(action, times):
     action()
-    total = calls_of(action)
+    total = min(calls_of(action) for _ in range(2))
     for number in range(times):
+        at = 20 + (total - 20) * number // (times + 1)
         try:
-            calls_of(action, 20 + (total - 20) * number // (times + 1))
+            made = calls_of(action, at)
         except KeyboardInterrupt:
             continue
-        raise AssertionError("the interrupt was lost")
+        # Caches make some runs a little shorter, so the last few may end before their signal.
+        assert 0.9 * total < made <= at, f"the interrupt at call {at} of {made} was lost"
     action()
 """
 
