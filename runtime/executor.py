@@ -195,8 +195,9 @@ class Lane:
 
 
 def devices(plan: Plan) -> list[Device]:
-    """The devices on which the plan has memory."""
-    entries = (*plan.arguments, *plan.results, *plan.bindings, *plan.steps)
+    """The devices on which the plan has memory or a stream."""
+    places = (getattr(step, "stream", step) for step in plan.steps)
+    entries = (*plan.arguments, *plan.results, *plan.bindings, *places)
     return list(dict.fromkeys(device for entry in entries if (device := getattr(entry, "device", None))))
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import platform
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ import devir
 
 # Two samples share a batch, so that a graph is replayed on new data.
 BATCHES = (4, 4, 3)
+# The machine with the GPU may have an older CPU than this one.
+TARGET = "x86-64-v2" if platform.machine() == "x86_64" else None
 
 
 def write_case(folder: Path, name: str, case: Case) -> dict[str, object]:
@@ -26,7 +29,7 @@ def write_case(folder: Path, name: str, case: Case) -> dict[str, object]:
     examples = inputs if case.device_map else tuple(devir.tensor(each, "cuda:0") for each in inputs)
     shapes = ({0: torch.export.Dim("batch", min=1)},) * len(examples)
     program = devir.compile(
-        model, examples, dynamic_shapes=shapes, device_map=case.device_map or {"": "cuda:0"}
+        model, examples, dynamic_shapes=shapes, device_map=case.device_map or {"": "cuda:0"}, target=TARGET
     )
     program.save(folder / f"{name}.devir")
     return {

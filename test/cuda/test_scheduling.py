@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from placement.programs import THREE, random_program
+from placement.programs import THREE, after, random_program
 
 import devir
 from devir.dialect.reference import evaluate
+from devir.lowering.pipeline import pipeline
+from devir.lowering.placement import placement_passes
 from devir.runtime import plan as p
 from devir.runtime.cuda.work import stream_of
 from devir.runtime.device import CPU
@@ -67,3 +69,23 @@ def test_random_programs(seed):
     callers = {each.slot for each in (*plan.arguments, *plan.results) if each.device == CPU}
     background = [step for step in plan.steps if isinstance(step, p.Copy) and stream_of(step).device != CPU]
     assert callers.isdisjoint(itertools.chain(*((copy.source, copy.target) for copy in background)))
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [('wait"() {event = 1', "no earlier op records"), ('record"() {event = 0', "again")],
+)
+def test_each_event_is_recorded_once_before_it_is_awaited(second, message):
+    with pytest.raises(devir.Error, match=message):
+        devir.compile(f"""func.func @main() attributes {{devir.lowered}} {{
+          "devir_host.record"() {{event = 0, stream = "cuda:0"}} : () -> ()
+          "devir_host.{second}, stream = "cuda:0"}} : () -> ()
+          return
+        }}""")
+
+
+def test_lowering_a_scheduled_program_again_changes_nothing():
+    module, _ = random_program(0, THREE, steps=6, stated=0.8)
+    lowered = after(module, pipeline(module, placement_passes(None, None, "insert")))
+    assert "devir_host.wait" in str(lowered)
+    assert str(after(lowered, pipeline(lowered, []))) == str(lowered)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-Triple = tuple[int, int, int]
+from devir.runtime.cuda.driver import Triple
 
 
 class KernelRunner(Protocol):

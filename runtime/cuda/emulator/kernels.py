@@ -13,8 +13,8 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
+from devir.runtime.cuda.driver import Triple
 from devir.runtime.cuda.emulator.instrument import BIAS, TAG_SHIFT, HostKernel, instrument, tagged
-from devir.runtime.cuda.emulator.interface import Triple
 from devir.runtime.errors import ExecutionError
 from devir.runtime.jit import link
 from devir.runtime.plan import CudaCode

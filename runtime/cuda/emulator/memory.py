@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from devir.runtime.allocator import CpuAllocator
 from devir.runtime.device import CPU
 from devir.runtime.errors import DeviceError, ExecutionError
-from devir.runtime.plan import ALIGNMENT
 from devir.runtime.storage import Storage
+from devir.runtime.weights import padded
 
 # Fresh memory is NaN in every float type, and -1 in every integer type.
 POISON = 0xFF
@@ -51,7 +51,7 @@ class Memory:
         self.free = self._freed.append
 
     def allocate(self, nbytes: int, ordinal: int) -> int:
-        if ordinal != PINNED and self.used(ordinal) + _padded(nbytes) > self._capacity:
+        if ordinal != PINNED and self.used(ordinal) + padded(nbytes) > self._capacity:
             raise MemoryError
         self.collect()
         try:
@@ -60,7 +60,7 @@ class Memory:
             raise MemoryError from None
         storage.bytes().fill(POISON)
         if ordinal != PINNED:
-            self._used[ordinal] += _padded(nbytes)
+            self._used[ordinal] += padded(nbytes)
         self._blocks[storage.address] = Block(storage, ordinal)
         bisect.insort(self._addresses, storage.address)
         return storage.address
@@ -75,7 +75,7 @@ class Memory:
             block.is_freed = True
             del self._addresses[bisect.bisect_left(self._addresses, block.storage.address)]
             if block.ordinal != PINNED:
-                self._used[block.ordinal] -= _padded(block.storage.nbytes)
+                self._used[block.ordinal] -= padded(block.storage.nbytes)
 
     def find(self, address: int) -> Block | None:
         self.collect()
@@ -108,7 +108,3 @@ class Memory:
 
 def violation(message: str) -> ExecutionError:
     return ExecutionError(f"emulated CUDA: {message}")
-
-
-def _padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
