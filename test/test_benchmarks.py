@@ -129,6 +129,6 @@ def test_a_worker_is_suspended_between_requests_and_survives_failures(tmp_path):
             worker.ask(math.sqrt, -1)
         with pytest.raises(Failure, match="status 3"):
             worker.ask(os._exit, 3)
-        assert worker.ask(operator.add, 1, 2) == 3
+        assert worker.ask(operator.add, 1, 2, alone=True) == 3
     finally:
         worker.close()

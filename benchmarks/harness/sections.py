@@ -151,7 +151,7 @@ class Bench:
     def _race(self, row: Row, quantity: str, statistic: str = "median") -> None:
         for engine in interleaved(row, self.rounds):
             with noting_failure(row[engine]):
-                turn = self._ask(engine, tasks.turn, self.seconds)
+                turn = self._workers[engine].ask(tasks.turn, self.seconds, alone=True)
                 row[engine].add(**{quantity: getattr(turn, statistic)})
 
     @contextlib.contextmanager

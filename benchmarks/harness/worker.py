@@ -36,10 +36,14 @@ class Worker:
         self.log, self._variables = log, variables
         self.process: subprocess.Popen[bytes] | None = None
 
-    def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def ask(self, function: Callable[..., Any], *arguments: Any, alone: bool = False) -> Any:
+        """`alone` leaves the worker's children suspended, such as a pool of compilers that is starting."""
         if self.process is None:
             self._start()
-        self._signal(signal.SIGCONT)
+        if alone:
+            self.process.send_signal(signal.SIGCONT)
+        else:
+            self._signal(signal.SIGCONT)
         try:
             self._pipe.send((function, arguments))
             if not self._pipe.poll(TIMEOUT_SECONDS):
