@@ -15,6 +15,7 @@ from devir.dialect.structure import message_parts, stated_dtype, stated_stream
 from devir.dialect.types import device_of, from_mlir, is_tensor
 from devir.dialect.values import Weights, from_attribute
 from devir.lowering.backend import backend_for
+from devir.lowering.notes import read_notes
 from devir.runtime import plan
 from devir.runtime.device import Device, DeviceType
 
@@ -24,7 +25,8 @@ def export(module: Module) -> plan.Executable:
         exporter = _Exporter(module)
         host = exporter.run()
         cpu, cuda = (backend_for(kind).compile(module) for kind in (DeviceType.CPU, DeviceType.CUDA))
-        return plan.Executable(host, cpu, dict(exporter.weights), cuda)
+        notes = read_notes(exporter.function, exporter.origins, exporter.slots)
+        return plan.Executable(host, cpu, dict(exporter.weights), cuda, notes)
 
 
 def _device(buffer: ir.Value) -> Device:
@@ -47,6 +49,7 @@ class _Exporter:
         self.count = plan.FAULT_SLOT + 1
         self.bindings: list[plan.Binding] = []
         self.steps: list[plan.Step] = []
+        self.origins: dict[int, ir.Operation] = {}  # of each step
         self.results: dict[ir.Value, plan.Result] = {}
         self.weights = Weights()
         self.events: set[int] = set()
@@ -69,6 +72,8 @@ class _Exporter:
                 (method or self.on_scalar)(operation, *(self.slots[value] for value in operation.operands))
             except Invalid as error:
                 raise CompileError.at(operation.location, f"'{operation.name}' op {error}") from None
+            if len(self.steps) > len(self.origins):
+                self.origins[len(self.origins)] = operation
         results = tuple(
             self.results[value]
             if is_tensor(value)

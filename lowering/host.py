@@ -57,6 +57,10 @@ class HostWriter(Writer):
         # The scalar that holds each tensor that kernels take by value.
         self.values: dict[ir.Value, ir.Value] = {}
 
+    def create(self, name: str, *args: Any, **attributes: Any) -> Any:
+        self.latest = super().create(name, *args, **attributes)
+        return self.latest
+
     def kernels(self, device_type: str, kind: str = "builtin.module") -> ir.Operation:
         found = find_kernels(self.module, device_type)
         if found is None:

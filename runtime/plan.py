@@ -297,6 +297,38 @@ class CudaCode:
 
 
 @dataclass(frozen=True)
+class StepNote:
+    """Where a kernel or a copy came from. `result` is a kernel's type, and `reason` is why a copy exists."""
+
+    reads: tuple[Slot, ...]
+    writes: Slot
+    source: str
+    module: str
+    ops: tuple[str, ...]
+    result: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Notes:
+    """What explaining a plan needs, and running it does not."""
+
+    shapes: tuple[tuple[int, ...], ...]  # of the example arguments
+    symbols: dict[str, int]  # at their examples
+    steps: dict[int, StepNote]  # by position among the plan's steps
+    views: dict[Slot, int]  # the bytes of each, at the examples
+    devices: dict[str, Device]  # by the name that reasons use, which loading onto other GPUs leaves alone
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most that a program may hold on a GPU, and how much of that cuBLAS may have."""
+
+    nbytes: int
+    workspace: int
+
+
+@dataclass(frozen=True)
 class Executable:
     """Everything that the compiler hands to the runtime."""
 
@@ -304,3 +336,5 @@ class Executable:
     cpu: CpuCode
     weights: dict[str, NDArray[Any]] = field(repr=False)
     cuda: CudaCode | None = None
+    notes: Notes | None = field(default=None, repr=False)
+    budgets: dict[Device, Budget] = field(default_factory=dict)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +12,9 @@ from typing import Any
 from devir.runtime import steps
 from devir.runtime.device import CPU
 from devir.runtime.executor import Executor, devices
+from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Allocate, Arena, Copy, CpuLaunch, CudaLaunch, Gemm, Stream
+from devir.runtime.trace import trace_of
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,7 @@ class KernelTime:
     location: str
     seconds: float
     device: str
+    start: float  # the seconds of all earlier steps
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,7 @@ class CopyTime:
     nbytes: int
     location: str
     seconds: float
+    start: float
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,11 @@ class Profile:
     @property
     def launches(self) -> int:
         return len(self.kernels)
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write JSON for Perfetto. Steps are timed one at a time, so it shows them without overlap."""
+        with replacing(path_text(path)) as stream:
+            stream.write(json.dumps(trace_of(self)).encode())
 
     def __str__(self) -> str:
         peaks = ", ".join(f"{nbytes:,} bytes on {device}" for device, nbytes in self.peak_bytes.items())
@@ -113,15 +124,16 @@ def profile(executor: Executor, values: Sequence[Any]) -> Profile:
             peak_bytes[str(entry.device)] += words[entry.nbytes]
     kernels, transfers, device_seconds = [], [], dict.fromkeys(peak_bytes, 0.0)
     for step, seconds in timings:
+        start = sum(device_seconds.values())
         if isinstance(step, Copy):
             device = Stream.of_copy(step.source_device, step.target_device).device
             if step.source_device != step.target_device:
                 ends = str(step.source_device), str(step.target_device)
-                transfers.append(CopyTime(*ends, words[step.nbytes], step.location, seconds))
+                transfers.append(CopyTime(*ends, words[step.nbytes], step.location, seconds, start))
         elif isinstance(step, CpuLaunch | CudaLaunch | Gemm):
             device = CPU if isinstance(step, CpuLaunch) else step.device
             name = "cublas_gemm" if isinstance(step, Gemm) else step.kernel
-            kernels.append(KernelTime(name, step.location, seconds, str(device)))
+            kernels.append(KernelTime(name, step.location, seconds, str(device), start))
         else:
             continue
         device_seconds[str(device)] += seconds

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from dataclasses import replace
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from devir.runtime import program_file
 from devir.runtime.convention import CallingConvention
@@ -17,6 +17,9 @@ from devir.runtime.profile import Profile, profile
 from devir.runtime.results import KINDS
 from devir.runtime.threads import thread_count
 from devir.runtime.trees import LEAF
+
+if TYPE_CHECKING:
+    from devir.runtime.report.explanation import Explanation
 
 
 class Program:
@@ -55,6 +58,12 @@ class Program:
         """The time, copies and memory of one warm run on these arguments."""
         return profile(self._executor, self.convention.flatten(args, kwargs))
 
+    def explain(self) -> Explanation:
+        """Where things run, and why each copy exists. It needs no GPU, and runs nothing."""
+        from devir.runtime.report.explanation import Explanation
+
+        return Explanation(self._code, self._executor.weights.nbytes)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `devir.load`. If that fails, a file that was at `path` stays as it was."""
         if self._code.cuda and not self._code.cuda.ptx:
@@ -80,6 +89,9 @@ class Program:
         stream = io.BytesIO()
         self._write(stream)
         return _unpickle, (stream.getvalue(),)
+
+    def _repr_html_(self) -> str | None:
+        return self.explain()._repr_html_() if self._code.notes else None
 
     def __repr__(self) -> str:
         return f"<devir.Program {self.plan.name}{self.convention}>"

@@ -26,3 +26,8 @@ def parse_bytes(amount: Any) -> int:
             f"{amount!r} is not an amount of memory; use a number of bytes, or text like '2GiB'"
         )
     return int(Fraction(match[1]) * _UNITS[match[2].lower()])
+
+
+def format_bytes(nbytes: int) -> str:
+    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
+    return f"{nbytes / 1024**power:,.1f} {'KMGT'[power - 1]}iB" if power else f"{nbytes} B"

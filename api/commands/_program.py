@@ -37,6 +37,12 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def check_output(options: argparse.Namespace, output: str, what: str, flag: str) -> None:
+    for source in filter(None, (options.file, options.weights)):
+        if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
+            raise ArgumentError(f"{what} would replace its input '{source}'; give {flag} another file")
+
+
 def load_program(options: argparse.Namespace) -> Program:
     kind = kind_of(options.file)
     for name in {"ir": (), "exported": ("weights",), "saved": ("weights", "device", "target")}[kind]:

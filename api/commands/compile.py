@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from devir.commands._program import add_program_arguments, load_program
+from devir.commands._program import add_program_arguments, check_output, load_program
 from devir.runtime.errors import ArgumentError
 
 
@@ -23,9 +23,7 @@ def run(options: argparse.Namespace) -> None:
     output = options.output or os.path.splitext(options.file)[0] + ".devir"
     if output == "-" and sys.stdout.isatty():
         raise ArgumentError("a saved program is not text, so it cannot go to a terminal; give -o a file")
-    for source in filter(None, (options.file, options.weights)):
-        if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
-            raise ArgumentError(f"the saved program would replace its input '{source}'; give -o another file")
+    check_output(options, output, "the saved program", "-o")
     program = load_program(options)
     if output == "-":
         program._write(sys.stdout.buffer)

@@ -17,6 +17,7 @@ from devir.lowering.backend import Launcher, backend_of
 from devir.lowering.base import Pass
 from devir.lowering.host import LOWERED, HostWriter, is_lowered
 from devir.lowering.kernel.region import Region, by_value
+from devir.lowering.notes import note_kernel
 from devir.lowering.passes.resolve_sizes import add_checks, detach_sizes
 from devir.runtime.device import Device, DeviceType
 
@@ -103,6 +104,7 @@ def _lower_kernel(host: HostWriter, region: Region, launchers: dict[DeviceType, 
         launchers[device.type] = backend_of(region.root).launcher(host)
     if region.root.type.numel != 0:
         launchers[device.type].launch(region, host.buffers[result])
+        note_kernel(host.latest, region)
 
 
 def _only_renames(region: Region) -> bool:

@@ -13,6 +13,7 @@ from devir.dialect.types import device_of
 from devir.lowering.base import Pass
 from devir.lowering.effects import SCHEDULED, hoist_scalars, host_operations, is_background_copy
 from devir.lowering.host import HostWriter
+from devir.lowering.notes import note_size
 from devir.runtime.device import Device
 from devir.runtime.plan import ALIGNMENT
 
@@ -125,5 +126,7 @@ def _write_arena(host: HostWriter, device: Device, slots: list[_Slot]) -> None:
     for slot, offset in zip(slots, offsets, strict=True):
         for buffer in slot.buffers:
             host.position, host.location = buffer.owner.operation, buffer.owner.location
-            buffer.replace_all_uses_with(host.buffer("view", device, arena, offset))
+            view = host.buffer("view", device, arena, offset)
+            note_size(view, host.graph.size_of(buffer.owner.operands[0]))
+            buffer.replace_all_uses_with(view)
             buffer.owner.erase()

@@ -60,6 +60,12 @@ def in_use() -> Machine | None:
     return innermost[0] if innermost else _default
 
 
+def is_emulating() -> bool:
+    """It starts nothing."""
+    found = in_use()
+    return found.driver.is_emulated if found else os.environ.get(VARIABLE, "").strip() not in ("", "0")
+
+
 def machine(user: object = "CUDA") -> Machine:
     """A failure is not remembered, so it can be put right in the same process."""
     global _default

@@ -1,0 +1,71 @@
+"""Attributes of host ops that running does not need and `explain` does, and their plain form."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from devir.dialect import sizes
+from devir.dialect.diagnostics import module_path_of, position_of
+from devir.dialect.encoding import integer_attribute
+from devir.dialect.mlir import func, ir
+from devir.dialect.ops.creation import Full
+from devir.dialect.ops.views import Pad, Stored, View
+from devir.dialect.signature import Signature
+from devir.dialect.sizes import Size
+from devir.lowering.effects import effects_of
+from devir.lowering.grouping import is_anchor
+from devir.lowering.kernel.region import Region
+from devir.lowering.placement.copies import reason_of
+from devir.runtime import plan
+
+OPS = "devir.ops"
+MODULE = "devir.module"
+RESULT = "devir.result"
+EXAMPLE_BYTES = "devir.example_bytes"
+
+
+def note_kernel(launch: ir.Operation, region: Region) -> None:
+    """A kernel belongs to the module of its matmul or the like, wherever its epilogue came from."""
+    working = [node for node in region.nodes if not isinstance(node.op, View | Pad | Stored | Full)]
+    working = working or [region.root]
+    names = [ir.StringAttr.get(node.op.name.removeprefix("packed_")) for node in working]
+    launch.attributes[OPS] = ir.ArrayAttr.get(names)
+    launch.attributes[RESULT] = ir.StringAttr.get(str(region.root.type))
+    if path := module_path_of(next(filter(is_anchor, working), working[-1]).location):
+        launch.attributes[MODULE] = ir.StringAttr.get(path)
+
+
+def note_size(view: ir.Value, nbytes: Size) -> None:
+    view.owner.attributes[EXAMPLE_BYTES] = integer_attribute(min(max(sizes.example(nbytes), 0), 2**63 - 1))
+
+
+def read_notes(
+    function: func.FuncOp, steps: Mapping[int, ir.Operation], slots: Mapping[ir.Value, plan.Slot]
+) -> plan.Notes:
+    """`steps` has the op of each position among the plan's steps."""
+    signature, noted, views, devices = Signature.read(function), {}, {}, {}
+    for position, operation in steps.items():
+        if (effects := effects_of(operation)) is None or not effects.writes:
+            continue
+        for buffer in effects.writes:
+            if isinstance(size := buffer.owner.attributes.get(EXAMPLE_BYTES), ir.IntegerAttr):
+                views[slots[buffer]] = size.value
+        devices[str(effects.stream.device)] = effects.stream.device
+        ops = operation.attributes.get(OPS)
+        noted[position] = plan.StepNote(
+            reads=tuple(slots[buffer] for buffer in effects.reads),
+            writes=slots[effects.writes[0]],
+            source=str(position_of(operation.location) or ""),
+            module=_text(operation.attributes.get(MODULE)) or module_path_of(operation.location),
+            ops=tuple(map(_text, ops)) if isinstance(ops, ir.ArrayAttr) else (),
+            result=_text(operation.attributes.get(RESULT)),
+            reason=reason_of(operation) or "",
+        )
+    shapes = tuple(tuple(max(sizes.example(size), 0) for size in each.shape) for each in signature.types)
+    symbols = {symbol.name: symbol.example for symbol in signature.origins()}
+    return plan.Notes(shapes, symbols, noted, views, devices)
+
+
+def _text(attribute: Any) -> str:
+    return attribute.value_bytes.decode(errors="replace") if isinstance(attribute, ir.StringAttr) else ""

@@ -1,0 +1,1 @@
+"""What `Program.explain` gives: where things run, and why each copy exists."""
