@@ -51,11 +51,11 @@ def compile(
         threads: The most CPU threads that a call uses. The default is the cores that this process may use.
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
     """
-    thread_count(threads)  # A bad value is refused before the long work.
-    placement = placement_passes(device, device_map, copies)
-    cpu = None if target is None else named_target(target)
     # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
     with SafeInterrupts(), COMPILER_LOCK:
+        thread_count(threads)  # A bad value is refused before the long work.
+        placement = placement_passes(device, device_map, copies)
+        cpu = None if target is None else named_target(target)
         announce("reading the model")
         module, convention = _read_ir(model), None
         if module is None:
