@@ -47,6 +47,11 @@ def _identity(writer: Writer, node: Node) -> Array | None:
     op, inputs = node.op, inputs_of(writer, node)
     if isinstance(op, views.Concat):
         return next((x for x in inputs if x.shape == node.type.shape), None)
+    if isinstance(op, views.Stored):
+        # Only a view that moves elements would be read in place from another layout.
+        source = _producer(writer, node, views.Reshape) or node
+        viewed = writer.graph.node(source.inputs[0])
+        return None if viewed and isinstance(viewed.op, views.View | views.Pad | views.Concat) else inputs[0]
     if isinstance(op, views.Permute):
         return inputs[0] if list(op.dims) == sorted(op.dims) else None
     if isinstance(op, views.Reshape | views.Broadcast | pointwise.Cast) or (
@@ -63,11 +68,11 @@ def _merged_views(writer: Writer, node: Node) -> Array | None:
     if fill := _producer(writer, node, creation.Full):
         return writer.full(node.type.shape, writer.wrap(fill.inputs[0]), node.type.dtype)
     source = _producer(writer, node, type(op))
-    if source is None:
+    if source is None or isinstance(source.op, views.Relayout):
         return None
     (x,) = inputs_of(writer, source)
     if isinstance(op, views.Permute) and isinstance(source.op, views.Permute):
-        return x.permute([source.op.dims[dim] for dim in op.dims])
+        return writer.emit(type(op)(tuple(source.op.dims[dim] for dim in op.dims)), x)
     return writer.emit(op, x) if isinstance(op, views.Reshape | views.Broadcast) else None
 
 

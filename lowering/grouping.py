@@ -21,7 +21,7 @@ from devir.dialect.ops.reductions import Reduction
 from devir.dialect.ops.views import Concat, Pad, Stored, View
 from devir.dialect.sizes import Counter
 from devir.lowering.backend import backend_of
-from devir.lowering.kernel.access import Access, Lookup, counting, loops_of, reads
+from devir.lowering.kernel.access import Access, counting, loops_of, reads
 from devir.lowering.kernel.nest import cost_of
 from devir.lowering.kernel.region import carries_over
 
@@ -81,6 +81,17 @@ class _Grouping:
             )
         }
         self.epilogues = self._find_epilogues()
+        # Of each op with those before it that only it uses. A costly chain is cut after its end, not inside.
+        self.chain_costs: dict[ir.Value, int] = {}
+        for node in self.nodes:
+            by_element = isinstance(node.op, Pointwise)
+            before = (self.chain_costs.get(value, 0) for value in self._own_inputs(node) if by_element)
+            self.chain_costs[node.result] = cost_of(node.op) + sum(before)
+
+    def _own_inputs(self, node: Node) -> set[ir.Value]:
+        """Those that no other op uses, and whose elements go one to one into the result."""
+        single = (value for value in node.inputs if all(use.owner == node.operation for use in value.uses))
+        return {value for value in single if carries_over(self.graph, node, value)}
 
     def _is_top_level(self, operation: ir.OpView) -> bool:
         return operation.operation.parent == self.graph.function.operation
@@ -92,8 +103,7 @@ class _Grouping:
             if is_anchor(node):
                 follows = backend_of(node).takes_epilogue(node)
             else:
-                sources = [v for v in node.inputs if v in found and len({use.owner for use in v.uses}) == 1]
-                follows = any(carries_over(self.graph, node, value) for value in sources)
+                follows = not found.isdisjoint(self._own_inputs(node))
             if follows:
                 found.add(node.result)
         return found
@@ -158,7 +168,7 @@ class _Grouping:
         # Each sweep over a row may compute an element anew, which is cheaper than storing it.
         repeats = sum(self._repeats(node, group, access) for access in how.accesses)
         repeats = max(repeats, len(how.accesses) - 1 - group.reductions)
-        if group.repeated_cost + repeats * cost_of(node.op) > MAX_REPEATED_COST:
+        if group.repeated_cost + repeats * self.chain_costs[node.result] > MAX_REPEATED_COST:
             return False
         group.repeated_cost += repeats * cost_of(node.op)
         return True
@@ -176,8 +186,7 @@ class _Grouping:
         if group.has_anchor or len(accesses) != 1 or accesses[0].guards:
             return False
         rows = accesses[0].counters()
-        looks_up = any(isinstance(leaf, Lookup) for at in accesses[0].index for leaf in sizes.leaves(at))
-        if looks_up or not rows <= set(group.loops) or (group.reductions and rows != group.rows):
+        if accesses[0].looks_up or not rows <= set(group.loops) or (group.reductions and rows != group.rows):
             return False
         count = sizes.example(sizes.product(counter.extent for counter in rows))
         elements = sizes.example(sizes.product(counter.extent for counter in group.loops))

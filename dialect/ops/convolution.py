@@ -10,7 +10,7 @@ import numpy as np
 
 from devir.dialect import sizes
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Composite, Constraints, common_dtype
+from devir.dialect.op import Composite, Constraints, Op, common_dtype
 from devir.dialect.ops.views import Pad, Relayout, Window
 from devir.dialect.types import TensorType
 from devir.dialect.values import Data, convert
@@ -108,3 +108,37 @@ class Convolution(Composite, name="convolution"):
             product = product.transpose(0, 1) if batch else product
         to_channels_first = Relayout((0, rank + 1, *range(1, rank + 1)))
         return x.writer.emit(to_channels_first, product.reshape(*place_shape, outputs))
+
+
+class WinogradConvolution(Op, name="winograd_convolution"):
+    """A 3x3 convolution of `[n, h, w, c]` that gives `outputs` channels, also last.
+
+    The weight is transformed for F(2x2, 3x3) and cut into panels of outputs: `[panels, 16, c, width]`.
+    """
+
+    internal = True
+    arity = 2
+    padding: tuple[int, ...]
+    outputs: int
+
+    def infer(self, need: Constraints, x: TensorType, weight: TensorType) -> TensorType:
+        is_static = all(isinstance(size, int) for size in weight.shape)
+        if (x.rank, weight.rank, weight.shape[1:2], is_static) != (4, 4, (16,), True):
+            raise Invalid(
+                f"needs an input of rank 4 and a static weight of 16 planes, but has {x} and {weight}"
+            )
+        need.at_most(self.outputs, weight.shape[0] * weight.shape[3], "it takes {} outputs of the panels' {}")
+        direct = Convolution((1, 1), self.padding, (1, 1))
+        kernel = weight.with_shape(need.sizes((self.outputs, weight.shape[2], 3, 3)))
+        batch, outputs, *sides = direct.infer(
+            need, x.with_shape(x.shape[at] for at in (0, 3, 1, 2)), kernel
+        ).shape
+        return x.with_shape((batch, *sides, outputs))
+
+    def reference(self, result: TensorType, x: Data, weight: Data) -> Data:
+        planes = convert(weight, DType.float64).transpose(1, 2, 0, 3).reshape(4, 4, x.shape[3], -1)
+        undo = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]])
+        kernel = np.einsum("ia,jb,abco->ocij", undo, undo, planes[..., : self.outputs])
+        channels_first = result.with_shape(result.shape[at] for at in (0, 3, 1, 2))
+        direct = Convolution((1, 1), self.padding, (1, 1))
+        return direct.reference(channels_first, x.transpose(0, 3, 1, 2), kernel).transpose(0, 2, 3, 1)

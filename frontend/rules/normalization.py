@@ -77,7 +77,16 @@ def _in_groups(x: Array, groups: int) -> Array:
 
 @rule("group_norm")
 def group_norm(call: Call, x: Array, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Array:
-    normal = _in_groups(call.widened(x), groups).layer_norm(2, eps).reshape(x.shape)
+    wide, places = call.widened(x), range(2, x.rank)
+
+    def group_mean(values: Array) -> Array:
+        # Averaging each channel first leaves the large tensor in whichever layout it has.
+        by_channel = values.mean(places, keepdim=True)
+        grouped = _in_groups(by_channel, groups)
+        return grouped.mean(2, keepdim=True).broadcast(grouped.shape).reshape(by_channel.shape)
+
+    centred = wide - group_mean(wide)
+    normal = centred * (group_mean(centred * centred) + eps).rsqrt()
     return _affine(call, normal, *_by_channel(x, weight, bias))
 
 

@@ -73,4 +73,30 @@ def erf(x: Lanes) -> Lanes:
     )
 
 
+# Beyond this the reduction of an angle loses accuracy, and the C library takes over.
+ANGLE_LIMIT = 2.0**20
+
+
+def _sine(x: Lanes, quarter_turns: int) -> Lanes:
+    wide = x.cast(DType.float64)
+    shifted = wide.fma(2 / math.pi, 1.5 * 2**52)
+    turns = shifted - 1.5 * 2**52
+    # pi/2 in two parts, the first with 33 bits.
+    rest = turns.fma(-6.077100506506192e-11, turns.fma(-1.5707963267341256, wide)).cast(DType.float32)
+    quadrant, square = shifted.bitcast(DType.int64).cast(DType.int32) + quarter_turns, rest * rest
+    sine = rest * _polynomial(square, (1.0, -0.16666664, 0.008332744, -0.00019587322))
+    cosine = _polynomial(square, (1.0, -0.5, 0.041666664, -0.0013888318, 2.4549741e-05))
+    result = (quadrant & 1).eq(0).where(sine, cosine)
+    return (quadrant & 2).eq(0).where(result, -result)
+
+
+def sin(x: Lanes) -> Lanes:
+    return x.eq(0).where(x, _sine(x, 0))
+
+
+def cos(x: Lanes) -> Lanes:
+    return _sine(x, 1)
+
+
+PERIODIC: dict[str, Callable[[Lanes], Lanes]] = {"sin": sin, "cos": cos}
 APPROXIMATIONS: dict[str, Callable[[Lanes], Lanes]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}

@@ -187,7 +187,7 @@ class AttentionKernel:
                 self._stage(at, self.v, self.e, self.values + (column + row) * self.breadth)
             with code.loop(0, self.depth, self.lanes) as d:
                 target = self.keys + (d * self.score_stride + column)
-                tiles.transpose(self.module, rows + d, self.depth, target, self.score_stride)
+                tiles.transpose(self.module, self.lanes, rows + d, self.depth, target, self.score_stride)
 
     def _attend(
         self, scope: Scope, first: Lanes, row: Lanes, live: Lanes, first_key: Lanes, seen: Lanes

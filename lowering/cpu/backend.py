@@ -8,8 +8,9 @@ from devir.dialect.array import Array
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
-from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.convolution import Convolution, WinogradConvolution
 from devir.dialect.ops.linear import Attention, Matmul, PackedMatmul
+from devir.dialect.ops.reductions import Reduction
 from devir.dialect.writer import Writer
 from devir.lowering.backend import Backend, Launcher
 from devir.lowering.cache import cached
@@ -17,6 +18,7 @@ from devir.lowering.cpu import attention, packing
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.launcher import CpuLauncher
 from devir.lowering.cpu.pool import define_pool
+from devir.lowering.cpu.splitting import split_reduction
 from devir.lowering.cpu.target import Target, target_of
 from devir.lowering.host import HostWriter, find_kernels
 from devir.lowering.kernel import llvm_ir
@@ -36,6 +38,8 @@ class CpuBackend(Backend):
 
     def prepare(self, writer: Writer, node: Node) -> Array | None:
         target = target_of(writer.graph.function)
+        if isinstance(node.op, Reduction):
+            return split_reduction(node.op, *inputs_of(writer, node))
         if isinstance(node.op, Matmul):
             a, b = inputs_of(writer, node)
             return packing.pack(target, a, b)
@@ -44,10 +48,12 @@ class CpuBackend(Backend):
         return None
 
     def takes_epilogue(self, node: Node) -> bool:
-        return isinstance(node.op, Attention | PackedMatmul)
+        return isinstance(node.op, Attention | PackedMatmul | WinogradConvolution)
 
     def reads_in_place(self, graph: Graph, node: Node, position: int) -> bool:
-        return not isinstance(node.op, PackedMatmul) or packing.reads_in_place(graph, node, position)
+        if isinstance(node.op, PackedMatmul):
+            return packing.reads_in_place(graph, node, position)
+        return not isinstance(node.op, WinogradConvolution)
 
     def launcher(self, host: HostWriter) -> Launcher:
         return CpuLauncher(host)

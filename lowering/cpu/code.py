@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from devir.dialect.mlir import func, ir
-from devir.lowering.cpu.approximations import APPROXIMATIONS
+from devir.lowering.cpu.approximations import ANGLE_LIMIT, APPROXIMATIONS, PERIODIC
 from devir.lowering.cpu.target import Target
 from devir.lowering.kernel.code import Code, Parameter, parameter_attributes, parameter_types
 from devir.lowering.kernel.lanes import Lanes, register_type
@@ -24,11 +24,21 @@ class CpuCode(Code):
         return self.target.architecture != "x86_64" or "f16c" in self.target.features
 
     def function(self, name: str, *operands: Lanes) -> Lanes:
-        dtype, width = operands[0].dtype, operands[0].width
+        dtype = operands[0].dtype
         if name in _INSTRUCTIONS:
             return super().function(name, *operands)
         if name in APPROXIMATIONS and dtype is DType.float32:
             return APPROXIMATIONS[name](*operands)
+        if name in PERIODIC and dtype is DType.float32:
+            (x,) = operands
+            result, is_large = self.variable(PERIODIC[name](x)), x.call("absf") > ANGLE_LIMIT
+            with self.when(is_large.any()):
+                result.set(is_large.where(self._from_library(name, x), result.get()))
+            return result.get()
+        return self._from_library(name, *operands)
+
+    def _from_library(self, name: str, *operands: Lanes) -> Lanes:
+        dtype, width = operands[0].dtype, operands[0].width
         symbol = name.replace("powf", "pow") + ("f" if dtype is DType.float32 else "")
         if width == 1:
             return self.call(symbol, *operands, result=dtype)

@@ -10,6 +10,7 @@ from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
 from devir.dialect.op import Op
+from devir.dialect.ops.convolution import WinogradConvolution
 from devir.dialect.ops.linear import Attention, PackedMatmul
 from devir.lowering.cpu.attention import AttentionKernel
 from devir.lowering.cpu.code import KernelModule
@@ -17,12 +18,15 @@ from devir.lowering.cpu.lines import LinesKernel
 from devir.lowering.cpu.loops import LoopKernel
 from devir.lowering.cpu.matmul import MatmulKernel
 from devir.lowering.cpu.target import target_of
+from devir.lowering.cpu.transposing import TransposingKernel
+from devir.lowering.cpu.winograd import WinogradKernel
 from devir.lowering.cpu.work import Work
 from devir.lowering.grouping import is_anchor
 from devir.lowering.host import HostWriter, kernel_name
 from devir.lowering.kernel.code import Buffer
 from devir.lowering.kernel.lanes import Lanes
 from devir.lowering.kernel.lines import LINES
+from devir.lowering.kernel.nest import Nest
 from devir.lowering.kernel.pointers import Pointer
 from devir.lowering.kernel.region import Region
 from devir.lowering.kernel.scope import Scope, parameters_of
@@ -41,6 +45,7 @@ class Kernel(Protocol):
 _ANCHORED: dict[type[Op], Callable[[Region, Node, KernelModule], Kernel]] = {
     Attention: AttentionKernel,
     PackedMatmul: MatmulKernel,
+    WinogradConvolution: WinogradKernel,
     **dict.fromkeys(LINES, LinesKernel),
 }
 
@@ -69,7 +74,8 @@ class CpuLauncher:
     def _kernel(self, region: Region) -> Kernel:
         anchor = next(filter(is_anchor, region.nodes), None)
         if anchor is None:
-            return LoopKernel(region, self.module.target)
+            nest = Nest(region)
+            return TransposingKernel.choose(nest, self.module) or LoopKernel(nest, self.module.target)
         if type(anchor.op) not in _ANCHORED:
             remedy = "run --decompose and --prepare-layouts before --fuse"
             raise CompileError.at(anchor.location, f"'devir.{anchor.op.name}' op has no CPU kernel; {remedy}")

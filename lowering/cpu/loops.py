@@ -14,7 +14,6 @@ from devir.lowering.cpu.work import Grid, Work, vector_loop
 from devir.lowering.kernel.access import Access
 from devir.lowering.kernel.lanes import Lanes
 from devir.lowering.kernel.nest import Loop, Nest, Sweep, cost_of
-from devir.lowering.kernel.region import Region
 from devir.lowering.kernel.scope import Scope
 
 # A sum starts afresh after so many steps and adds up the partial sums, which bounds its rounding error.
@@ -28,8 +27,8 @@ WORTH_KEEPING = 8
 class LoopKernel:
     """Vectors run either across rows, along `self.across`, or else along each sweep's innermost loop."""
 
-    def __init__(self, region: Region, target: Target) -> None:
-        self.nest = nest = Nest(region)
+    def __init__(self, nest: Nest, target: Target) -> None:
+        self.nest = nest
         self.lanes = target.lanes()
         self.across = self._choose_across()
         step_cost = nest.cost(nest.order) if len(nest.sweeps) > 1 else math.inf

@@ -71,8 +71,7 @@ class MatmulKernel:
         rows, tile_count, depth = map(scope.integer, (self.rows, self.tiles, self.depth))
         left_step = scope.integer(known_stride(self.left.offset(graph), at.k))
         right_stride = scope.integer(known_stride(self.right.offset(graph), at.depth))
-        # Each tile prefetches its share of the panel that follows, so the weights arrive while it computes.
-        share = (code.integer(self.width * self.dtype.itemsize - 1) // tile_count + 1).least(128)
+        share = tiles.prefetch_share(self.width * self.dtype.itemsize, tile_count)
         with (
             runs(scope, begin, end, self.extents) as ((batch, group), start, stop),
             code.loop(start, stop) as number,
@@ -98,9 +97,9 @@ class MatmulKernel:
                     upcoming=self._panel(scope, panel + self.group).to(DType.uint8) + number * share * depth,
                     upcoming_step=share,
                 )
-                for possible in self._possible_rows():
-                    with code.when(count.eq(possible)):
-                        tiles.multiply(self.module, possible, self.width, self.dtype, product)
+                tiles.multiply_rows(
+                    self.module, count, self._possible_rows(), self.width, self.dtype, product
+                )
                 with code.loop(0, count) as row:
                     self._epilogue(
                         scope.inner({at.row: first + row}), tile + row * self.width, panel * self.width

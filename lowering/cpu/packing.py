@@ -12,7 +12,7 @@ from devir.dialect.ops.convolution import Convolution
 from devir.dialect.ops.linear import PackedMatmul
 from devir.dialect.ops.views import Stored, broadcast_index, unflatten
 from devir.dialect.sizes import Counter
-from devir.lowering.cpu import tiles
+from devir.lowering.cpu import tiles, winograd
 from devir.lowering.cpu.target import Target
 from devir.lowering.kernel.access import Access, counters_in, view_chain
 from devir.lowering.kernel.scope import stride_of
@@ -39,11 +39,15 @@ def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
 def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -> Array:
     """The product reads the windows where they lie, with the channels of each tap as a segment."""
     taps = [sizes.example(side) for side in weight.shape[2:]]
-    if sizes.example(weight.shape[1]) >= SHORT_SEGMENT or op.groups > 1 or op.dilation[-1] > 1:
-        return op.decompose(x, weight, functools.partial(pack, target, segments=math.prod(taps)))
-    # With few channels, storing the padded input makes each line of a window one segment.
-    multiply = functools.partial(pack, target, segments=math.prod(taps[:-1]))
-    return op.decompose(x, weight, multiply, store=lambda padded: x.writer.emit(Stored(), padded))
+    if sizes.example(weight.shape[1]) < SHORT_SEGMENT and op.groups == op.dilation[-1] == 1:
+        # With few channels, storing the padded input makes each line of a window one segment.
+        multiply = functools.partial(pack, target, segments=math.prod(taps[:-1]))
+        return op.decompose(x, weight, multiply, store=lambda padded: x.writer.emit(Stored(), padded))
+    channels_last = x.writer.emit(Stored(), x.permute(0, *range(2, x.rank), 1))
+    x = channels_last.permute(0, -1, *range(1, x.rank - 1))
+    if winograd.suits(op, x, weight):
+        return winograd.pack(target, op, x, weight)
+    return op.decompose(x, weight, functools.partial(pack, target, segments=math.prod(taps)))
 
 
 class ProductIndices:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from devir.dialect import sizes
@@ -69,6 +70,20 @@ def multiply(module: KernelModule, rows: int, width: int, left: DType, product: 
     product.result.code.call(name, *given.values())
 
 
+def multiply_rows(
+    module: KernelModule, rows: Lanes, possible: Iterable[int], width: int, left: DType, product: Product
+) -> None:
+    """A tile whose number of rows is known only at run time."""
+    for count in possible:
+        with rows.code.when(rows.eq(count)):
+            multiply(module, count, width, left, product)
+
+
+def prefetch_share(row_bytes: int, tiles: Lanes) -> Lanes:
+    """The `upcoming_step` with which so many tiles fetch the next panel between them."""
+    return (tiles.code.integer(row_bytes - 1) // tiles + 1).least(128)
+
+
 def _tile(code: Code, rows: int, width: int, left: DType, product: Product) -> None:
     dtype = product.result.dtype
     results = [product.result + product.result_stride * row for row in range(rows)]
@@ -92,11 +107,11 @@ def _tile(code: Code, rows: int, width: int, left: DType, product: Product) -> N
 
 
 def transpose(
-    module: KernelModule, source: Pointer, source_stride: int, target: Pointer, target_stride: int
+    module: KernelModule, side: int, source: Pointer, source_stride: int, target: Pointer, target_stride: int
 ) -> None:
-    """Transposes a square with the side of one vector."""
-    dtype, side = source.dtype, module.target.lanes(source.dtype)
-    name = f"transpose_{dtype}"
+    """Transposes a square."""
+    dtype = source.stored
+    name = f"transpose_{side}_{dtype}"
     if name not in module:
         with module.function(name, [Buffer(dtype), DType.int64] * 2, inline=False) as code:
             first, first_stride, second, second_stride = code.arguments

@@ -33,6 +33,10 @@ class Access:
     def is_void(self) -> bool:
         return -1 in self.guards
 
+    @property
+    def looks_up(self) -> bool:
+        return any(isinstance(leaf, Lookup) for at in self.index for leaf in sizes.leaves(at))
+
     def moved(self, value: ir.Value, index: Index, *guards: Size) -> Access:
         added = [-1 if sizes.at_most(guard, -1) else guard for guard in guards if not sizes.at_most(0, guard)]
         return Access(value, index, self.guards + tuple(added))

@@ -1,0 +1,106 @@
+"""Which kernels the CPU back end chooses, and that those for special cases are right."""
+
+import numpy as np
+import pytest
+from programs import assert_same, random_array, run
+
+import devir
+from devir.dialect import reference
+from devir.runtime.dtypes import DType
+
+
+def data(*shape, dtype=DType.float32):
+    return random_array(np.random.default_rng(len(shape)), shape, dtype)
+
+
+def launches(build, *arrays, symbolic=(), tolerance=1e-5, threads=None):
+    """The kernel of each launch, once the results are found to be right."""
+    b = devir.Builder()
+    names = {size: b.size(f"n{size}", example=size) for size in set(symbolic)}
+    inputs = [
+        b.input(f"x{at}", [names.get(size, size) for size in x.shape], x.dtype) for at, x in enumerate(arrays)
+    ]
+    module = b.finish(build(b, *inputs))
+    program = devir.compile(module, threads=threads)
+    assert_same(run(program, *arrays)[0], reference.evaluate(module, *arrays)[0], tolerance)
+    return [launch.kernel for launch in program.profile(*arrays).kernels]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda b, x: (x * 0.5 + x[0]).gelu(approximate=True) * 3,
+        lambda b, x: (x + 1).softmax() * x,
+        lambda b, x: (x + x[0]).layer_norm() * x[1] + x[2],
+        lambda b, x: ((x @ b.constant(data(70, 48), name="w").T + 1).gelu() + x[:, :1]).reshape(37, 7, 10).T,
+        lambda b, x: x.reshape(37, 3, 16).transpose(0, 1).attention(x[:, :16], x[:, 16:]).transpose(0, 1) + 1,
+    ],
+    ids=["pointwise", "softmax", "layer_norm", "matmul", "attention"],
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_kernel(build, threads):
+    assert len(launches(build, data(37, 48), threads=threads)) == 1
+
+
+def test_equal_layers_share_a_kernel():
+    def build(b, x):
+        for layer in range(4):
+            x = (x @ b.constant(data(32, 32) / (8 + layer), name=f"w{layer}")).tanh()
+        return x
+
+    kernels = launches(build, data(5, 32))
+    assert (len(kernels), len(set(kernels))) == (4, 1)
+
+
+def test_memory_is_reused_along_a_chain():
+    b = devir.Builder()
+    x = b.input("x", ["n", 256])
+    for _ in range(20):
+        x = x.flip(0).scan(1)
+    rows = data(100, 256)
+    assert devir.compile(b.finish(x)).profile(rows).peak_bytes["cpu"] <= 3 * rows.nbytes
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding"), [((2, 40, 9, 7), 1), ((1, 64, 20, 21), 0), ((1, 32, 7, 7), (2, 1))]
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_winograd(shape, padding, symbolic):
+    def build(b, x):
+        return x.convolution(b.constant(data(70, shape[1], 3, 3), name="w"), padding=padding).relu()
+
+    kernels = launches(build, data(*shape), symbolic=shape[2:] if symbolic else ())
+    assert any("winograd" in kernel for kernel in kernels)
+
+
+def test_channels_stay_last_between_convolutions():
+    def build(b, x):
+        weight = b.constant(data(16, 16, 1, 1), name="w")
+        skip = x.convolution(weight).relu()
+        pooled = (skip.convolution(weight) + skip).window(3, 2, 2).window(2, 2, 2).amax((3, 5))
+        return pooled.convolution(weight).mean((2, 3))
+
+    # One to turn the input, three products, the pooling and the mean.
+    assert len(launches(build, data(1, 16, 8, 8))) == 6
+
+
+@pytest.mark.parametrize("dtype", [DType.bool, DType.bfloat16, DType.float32, DType.int64], ids=str)
+@pytest.mark.parametrize("symbolic", [(), (37, 50)])
+def test_transposes(dtype, symbolic):
+    x, y = data(3, 37, 50, dtype=dtype), data(3, 50, 37, dtype=dtype)
+    assert len(launches(lambda b, x, y: x.transpose(1, 2) + y, x, y, symbolic=symbolic, tolerance=0)) == 1
+
+
+@pytest.mark.parametrize("name", ["sum", "amin"])
+@pytest.mark.parametrize("dtype", [DType.float32, DType.int32], ids=str)
+@pytest.mark.parametrize("dims", [None, 0])
+def test_a_large_reduction_to_few_results_is_shared(name, dtype, dims):
+    x = data(100_003, 3, dtype=dtype)
+    assert len(launches(lambda b, x: getattr(x + 9, name)(dims), x, symbolic=[100_003])) == 2
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_many_keys_and_shared_heads(causal):
+    q, k = data(2, 3, 150, 24) / 4, data(2, 1, 1100, 24)
+    mask = np.arange(1100) < np.array([1100, 700]).reshape(2, 1, 1, 1)
+    assert len(launches(lambda b, q, k, mask: q.attention(k, k, mask, causal=causal), q, k, mask)) == 1
