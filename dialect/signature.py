@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from devir.dialect import sizes
+from devir.dialect import sizes, state
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.encoding import check_readable, integer_attribute, read_integer
 from devir.dialect.mlir import func, ir
@@ -126,8 +126,9 @@ class Signature:
         stated = "devir.symbols" in function.attributes
         for note in _notes(function):
             ours = [entry.name for entry in note if entry.name.startswith("devir.")]
-            _check_keys(ours, ("devir.name", "devir.sizes"), "an argument")
+            _check_keys(ours, ("devir.name", "devir.sizes", state.STATE), "an argument")
             stated |= bool(ours)
+        state.check(function)
         if stated:
             Signature.read(function)
 

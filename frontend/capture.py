@@ -14,7 +14,7 @@ import torch
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true, sym_eq
 from torch.fx.traceback import preserve_node_meta
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
@@ -145,15 +145,33 @@ class _Holder(torch.nn.Module):
                 tracer.place(leaves[at], device)
             with tracer.tracing():
                 result = model(*args, **kwargs)
-            for name, tensor in self._state().items():
-                if before.get(name, tensor) is not tensor:
-                    message = f"the model assigns to its buffer '{name[len(_ROOT) + 1 :]}'; {NO_STATE}"
-                    raise refusal(message, tracer.origin_of(tensor))
-            return result
+                return self._assignments_as_writes(before, result, tracer)
 
         self.forward = _with_signature(
             forward, model.forward if isinstance(model, torch.nn.Module) else model
         )
+
+    def _assignments_as_writes(self, before: Mapping[str, torch.Tensor], result: Any, tracer: Tracer) -> Any:
+        """Make `self.buffer = new` a write to the buffer, which nothing else gets to see."""
+        assigned = {name: new for name, new in self._state().items() if before.get(name) is not new}
+        for name, new in assigned.items():
+            old = before.get(name)
+            if (
+                old is None
+                or old.dtype != new.dtype
+                or not statically_known_true(sym_eq(old.shape, new.shape))
+            ):
+                raise refusal(
+                    f"the model assigns a tensor of another shape or dtype to '{name[len(_ROOT) + 1 :]}'; "
+                    "state keeps its shape, so make the buffer as large as it will get and write into it",
+                    tracer.origin_of(new),
+                )
+        if assigned:
+            result, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (result, assigned))
+        for name, new in assigned.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.get_submodule(owner), attribute, before[name].copy_(new))
+        return result
 
     @property
     def stand_ins(self) -> dict[str, torch.Tensor]:
@@ -165,9 +183,6 @@ class _Holder(torch.nn.Module):
                 self.named_parameters(remove_duplicate=False), self.named_buffers(remove_duplicate=False)
             )
         )
-
-
-NO_STATE = "a program cannot change its inputs or state, so return the new value instead"
 
 
 def _with_signature(function: Any, original: Callable[..., Any]) -> Any:

@@ -1,7 +1,7 @@
-"""Makes an exported program one flat graph in which nothing is written in place.
+"""Makes an exported program one flat graph of pure ops.
 
-PyTorch does that by tracing again, which costs as much as the export. Most models need less: their
-in-place ops write to tensors that nothing else looks at, and each can become its pure twin.
+An in-place op becomes its pure twin, marked as a write to its first operand, and `memory` does the rest.
+Only where that cannot be done does PyTorch trace the model again, which costs as much as the export.
 """
 
 from __future__ import annotations
@@ -15,42 +15,69 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, InputSpec, OutputKind
+from torch.export.graph_signature import ExportGraphSignature, OutputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from devir.dialect.diagnostics import CompileError
-from devir.frontend.capture import NO_STATE, Capture, exporting
+from devir.frontend.capture import exporting
 from devir.frontend.notes import position_of, refusal
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
 _AUTOGRAD_ONLY = (aten.detach_.default, aten.requires_grad_.default)
+_WRITE = "devir_write"
 
 
-def functional_graph(captured: Capture) -> tuple[ExportedProgram, fx.Graph]:
-    """The graph, and the program whose signature describes it. The captured program is left as it is."""
-    program = captured.program
-    graph = _flattened(program.graph_module)
+def functional_graph(program: ExportedProgram) -> tuple[ExportedProgram, fx.Graph]:
+    """The graph, which returns the user's results, and the program that describes its inputs."""
+    graph = flattened(program.graph_module)
     autocasts = torch.is_autocast_enabled("cpu") or graph.find_nodes(
         op="call_function", target=higher_order.wrap_with_autocast
     )
-    if not _made_pure(graph, captured) or autocasts:
+    if not mark_writes(graph) or autocasts:
         with exporting(), warnings.catch_warnings():
             warnings.simplefilter("ignore", FutureWarning)  # PyTorch warns of its own use of LeafSpec.
             program = program.run_decompositions({})
-        graph = _flattened(program.graph_module)
-    outputs: Any = graph.output_node().args[0]
-    inputs = {spec.target or spec.arg.name: spec for spec in program.graph_signature.input_specs}
-    for spec, node in zip(program.graph_signature.output_specs, outputs, strict=True):
-        if spec.kind is not OutputKind.USER_OUTPUT:
-            if spec.target not in inputs:
-                raise refusal("the model has side effects or gradients, which cannot be compiled")
-            raise _written(inputs[spec.target], node, captured)
+        graph = flattened(program.graph_module)
+    _write_mutations(graph, program.graph_signature)
     return program, graph
 
 
-def _flattened(module: fx.GraphModule) -> fx.Graph:
+def is_write(node: fx.Node) -> bool:
+    return _WRITE in node.meta
+
+
+def _write_mutations(graph: fx.Graph, signature: ExportGraphSignature) -> None:
+    """A program that PyTorch has made pure returns the new values of its inputs and buffers."""
+    placeholders = zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True)
+    inputs = {spec.target or spec.arg.name: node for spec, node in placeholders}
+    output: Any = graph.output_node()
+    if all(spec.kind is OutputKind.USER_OUTPUT for spec in signature.output_specs):
+        return
+    with graph.inserting_before(output):
+        # Each keeps its value, whatever the writes do to the tensors that it may be a view of.
+        values = fx.map_arg(output.args[0], lambda node: _detached(graph, node))
+        results = []
+        for spec, value in zip(signature.output_specs, values, strict=True):
+            if spec.kind is OutputKind.USER_OUTPUT:
+                results.append(value)
+            elif spec.target in inputs:
+                write = graph.call_function(aten.copy.default, (inputs[spec.target], value))
+                write.meta = value.meta | {"val": inputs[spec.target].meta["val"], _WRITE: True}
+            else:
+                raise refusal("the model has side effects or gradients, which cannot be compiled")
+    output.args = (results,)
+
+
+def _detached(graph: fx.Graph, node: fx.Node) -> fx.Node:
+    if not torch.is_tensor(node.meta.get("val")):
+        return node
+    clone = graph.call_function(aten.clone.default, (node,))
+    clone.meta = node.meta | {"val": node.meta["val"].clone()}
+    return clone
+
+
+def flattened(module: fx.GraphModule) -> fx.Graph:
     graph = fx.Graph()
     graph.output(_copy_into(graph, module, None))
     return graph
@@ -83,33 +110,43 @@ def _plain_block(node: fx.Node) -> tuple[Any, ...]:
     return ()
 
 
-def _made_pure(graph: fx.Graph, captured: Capture) -> bool:
-    """Replace in-place ops by their twins, and say whether that was sound for all of them."""
-    order = {node: at for at, node in enumerate(graph.nodes)}
-    specs = zip(graph.find_nodes(op="placeholder"), captured.program.graph_signature.input_specs, strict=True)
-    inputs = {storage: spec for node, spec in specs for storage in _storages(node)}
-    last_read: dict[StorageWeakRef, int] = {}  # through any view that exists so far
+def mark_writes(graph: fx.Graph) -> bool:
+    """Replace in-place ops by their twins, and say whether all could be."""
     is_pure = True
-    for node, at in order.items():
-        if node.target in _AUTOGRAD_ONLY:
+    for node in graph.nodes:
+        op: Any = node.target
+        if op in _AUTOGRAD_ONLY:
             node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
-        elif isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
-            written = _storages(node.args[0]) if torch.Tag.inplace in node.target.tags else []
-            for storage in filter(inputs.__contains__, written):
-                raise _written(inputs[storage], node, captured)
+        elif isinstance(op, OpOverload) and op._schema.is_mutable:
+            written = storages(node.args[0]) if torch.Tag.inplace in op.tags else []
             # A program that was loaded from a file no longer shows which tensors share memory.
-            is_unseen = len(written) == 1 and written == _storages(node) and last_read[written[0]] <= at
-            if is_unseen and (twin := _twin(node)):
-                node.target = twin
-            else:
+            twin = _twin(node) if len(written) == 1 and written == storages(node) else None
+            if torch.Tag.inplace_view in op.tags and node.all_input_nodes[0].op == "placeholder":
+                message = f"{op} changes the shape or strides of an input or buffer; use a view of it instead"
+                raise refusal(message, position_of(node))
+            if twin is None or (torch.Tag.inplace_view in op.tags and not twin.is_view):
                 is_pure = False
-        last_use = max((order[user] for user in node.users), default=at)
-        for storage in _storages(node):
-            last_read[storage] = max(last_read.get(storage, at), last_use)
+            else:
+                node.target = twin
+                node.meta |= {} if twin.is_view else {_WRITE: True}
+        elif isinstance(op, OpOverload) and _updates_statistics(node):
+            is_pure = False
     return is_pure
 
 
-def _storages(node: Any) -> list[StorageWeakRef]:
+def _updates_statistics(node: Any) -> bool:
+    """The schemas of batch norm and its kin hide that they write to their running statistics."""
+    names = (argument.name for argument in node.target._schema.arguments)
+    given = dict(zip(names, node.args, strict=False)) | node.kwargs
+    is_training = given.get("training") or given.get("use_input_stats")
+    return (
+        bool(is_training)
+        and given.get("running_mean") is not None
+        and "functional" not in node.target._opname
+    )
+
+
+def storages(node: Any) -> list[StorageWeakRef]:
     values = pytree.tree_leaves(fx.map_arg(node, lambda each: each.meta.get("val")))
     return [
         StorageWeakRef(value.untyped_storage())
@@ -133,11 +170,3 @@ def _twin(node: Any) -> OpOverload | None:
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:
     return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
-
-
-def _written(spec: InputSpec, node: fx.Node, captured: Capture) -> CompileError:
-    if spec.kind is InputKind.USER_INPUT:
-        return refusal(f"the model writes to its input '{spec.arg.name}'; {NO_STATE}", position_of(node))
-    kind = {InputKind.BUFFER: "buffer", InputKind.PARAMETER: "parameter"}.get(spec.kind, "tensor")
-    message = f"the model writes to its {kind} '{captured.path(spec.target or '')}'; {NO_STATE}"
-    return refusal(f"{message}, or call model.eval() if it is in training mode", position_of(node))

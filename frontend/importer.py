@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch._guards import detect_fake_mode
@@ -16,6 +18,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
+from devir.dialect import state
 from devir.dialect.array import Array
 from devir.dialect.builder import FunctionWriter
 from devir.dialect.diagnostics import CompileError, Diagnostic, Position, make_location
@@ -26,6 +29,7 @@ from devir.frontend import decompositions
 from devir.frontend.capture import Capture, capture
 from devir.frontend.convention import parameters_of, tree_of
 from devir.frontend.functional import functional_graph
+from devir.frontend.memory import Memory
 from devir.frontend.notes import caller, module_path_of, note_of, position_of, refusal
 from devir.frontend.rules import registry
 from devir.frontend.rules.registry import Unsupported
@@ -60,7 +64,7 @@ def import_model(
     results and what the user put on a named device do.
     """
     captured = capture(model, args, kwargs, dynamic_shapes)
-    program, graph = functional_graph(captured)
+    program, graph = functional_graph(captured.program)
     return _Importer(replace(captured, program=program), graph, open_devices).run()
 
 
@@ -79,17 +83,20 @@ class _Importer:
         self.values: dict[fx.Node, Any] = {}
         self.devices: dict[fx.Node, Device] = {}  # as in eager
         self.weights: dict[fx.Node, tuple[str, torch.Tensor]] = {}
-        self.tied: dict[Any, Array] = {}
+        self.arguments: dict[fx.Node, int] = {}  # with their positions
         self.problems: dict[Diagnostic, None] = {}
         self.failed: set[fx.Node] = set()
+        self.inputs = self._sort_inputs()
+        self.memory = Memory(graph)
 
     def run(self) -> tuple[Module, CallingConvention]:
         with self.writer.module.editing():
-            inputs = self._sort_inputs()
+            inputs = self.inputs
             parameters, names = parameters_of(self.captured, [_leaf(node) for node in inputs])
             self._declare(
                 {name: (inputs[at], self.captured.input_devices.get(at)) for at, name in names.items()}
             )
+            states = self._declare_states()
             self._check_guards(0, None)
             for node in self.graph.nodes:
                 if node.op == "call_function":
@@ -97,10 +104,14 @@ class _Importer:
             outputs: Any = self.graph.output_node().args[0]
             if not self.problems:
                 results = [self._result(node) for node in outputs if _leaf(node) is LEAF]
+                written = [node for node in self.memory.written if node.op == "placeholder"]
+                writes = {len(results) + at: self.arguments[node] for at, node in enumerate(written)}
+                results += [self._new_value(node) for node in written]
             if self.problems:
                 raise CompileError(*self.problems)
             self._list_modules()
             module = self.writer.returning(results)
+            state.declare(self.writer.graph.function, states, writes)
             self.writer.finish()
         result = tree_of(self.captured.program.call_spec.out_spec, map(_leaf, outputs))
         return module, CallingConvention(tuple(parameters), result, "torch")
@@ -109,7 +120,7 @@ class _Importer:
         """Record the weights, and return the user's inputs."""
         program, inputs = self.captured.program, []
         stored: dict[Any, Any] = {**program.state_dict, **program.constants}
-        first_names: dict[Any, str] = {}
+        firsts: dict[Any, fx.Node] = {}
         for node, spec in zip(
             self.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
         ):
@@ -117,7 +128,9 @@ class _Importer:
                 inputs.append(node)
                 node.meta.setdefault("val", getattr(spec.arg, "value", None))
             elif isinstance(tensor := stored.get(spec.target), torch.Tensor):
-                name = first_names.setdefault(_identity(tensor), self.captured.path(spec.target or ""))
+                if firsts.setdefault(_identity(tensor), node) is not node:
+                    node.replace_all_uses_with(firsts[_identity(tensor)])
+                name = self.captured.path(spec.target or "")
                 self.weights[node], self.devices[node] = (name, tensor), self.captured.device_of(tensor)
             else:
                 raise refusal(
@@ -133,6 +146,7 @@ class _Importer:
         except Unsupported as error:
             raise refusal(f"an input {error}") from None
         for name, (node, device) in arguments.items():
+            self.arguments[node] = len(self.arguments)
             if name in types:
                 self.devices[node] = device or Device.of(examples[name].device)
                 stated = replace(types[name], shape=shapes[name], device=self.devices[node])
@@ -152,6 +166,34 @@ class _Importer:
                 )
                 self.symbols.bind(examples[name], name, self.writer.graph.size_of(index.result))
                 self.values[node] = examples[name]
+
+    def _declare_states(self) -> dict[int, str | None]:
+        """Make an argument of each weight that is written to."""
+        states, used = {}, defaultdict(list)
+        for node, (name, tensor) in self.weights.items():
+            if node.users and tensor.layout is torch.strided:
+                used[tensor.untyped_storage().data_ptr()].append((name, tensor))
+        for node in filter(self.weights.__contains__, self.memory.written):
+            (name, tensor), position = self.weights[node], position_of(self.memory.written[node])
+            try:
+                stated = self.translator.type_of(tensor)
+            except Unsupported as error:
+                raise refusal(f"'{name}' {error}", position) from None
+            data = host_array(tensor)
+            for other_name, other in used[tensor.untyped_storage().data_ptr()]:
+                if other is not tensor and np.shares_memory(data, host_array(other)):
+                    message = (
+                        f"'{name}' and '{other_name}' overlap in memory, and the model writes to '{name}'"
+                    )
+                    raise refusal(f"{message}; clone one of them", position)
+            self._go_to(position, name.rpartition(".")[0], self.devices[node])
+            self.values[node] = self.writer.argument(
+                f"self.{name}", replace(stated, device=self.writer.device)
+            )
+            is_zero = not np.ascontiguousarray(data).reshape(-1).view(np.uint8).any()
+            self.arguments[node] = len(self.arguments)
+            states[self.arguments[node]] = None if is_zero else self.writer.weights.add(name, data)
+        return states
 
     def _check_guards(self, start: int, node: fx.Node | None) -> None:
         """What tracing assumed of the sizes. Assumptions about strides do not matter here."""
@@ -192,6 +234,8 @@ class _Importer:
                 self.values[node] = value if self.writer.device in (None, value.device) else value.to(device)
             else:
                 self.values[node] = self.translator.translate(node, values.__getitem__)
+            if not self.problems:
+                self.memory.note(node, self.values[node], values.__getitem__)
         self._check_guards(guards, node)
 
     def _placement(self, node: fx.Node, operands: list[fx.Node]) -> tuple[Device, bool, bool]:
@@ -217,16 +261,20 @@ class _Importer:
 
     def _value(self, node: fx.Node, user: fx.Node | None) -> Any:
         """A weight is written before its first use, and has that use's line."""
-        if node not in self.weights:
-            return self.values.get(node, node.meta.get("val"))
-        name, tensor = self.weights[node]
-        if _identity(tensor) not in self.tied:
+        if node in self.weights and node not in self.values:
+            name, tensor = self.weights[node]
             self.translator.type_of(tensor)
             self._go_to(
                 position_of(user) if user else self.start, name.rpartition(".")[0], self.devices[node]
             )
-            self.tied[_identity(tensor)] = self.writer.constant(host_array(tensor), name)
-        return self.tied[_identity(tensor)]
+            self.values[node] = self.writer.constant(host_array(tensor), name)
+        return self.memory.read(node, self.values.get(node, node.meta.get("val")))
+
+    def _new_value(self, written: fx.Node) -> Array:
+        """What an input or a weight holds in the end."""
+        self._go_to(position_of(self.memory.written[written]) or self.start, "", self.devices[written])
+        value = self._value(written, None)
+        return value.to(self.devices[written]) if self.open_devices and written not in self.weights else value
 
     def _result(self, node: fx.Node) -> Array:
         with self._reporting(node):

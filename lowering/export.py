@@ -5,19 +5,22 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from devir.dialect import sizes
 from devir.dialect.diagnostics import CompileError, Invalid, describe
-from devir.dialect.mlir import ir
+from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
 from devir.dialect.reference import scalar_operation
 from devir.dialect.signature import Signature
+from devir.dialect.state import states_of
 from devir.dialect.structure import message_parts, stated_dtype, stated_stream
 from devir.dialect.types import device_of, from_mlir, is_tensor
 from devir.dialect.values import Weights, from_attribute
 from devir.lowering.backend import backend_for
+from devir.lowering.effects import effects_of, host_operations, maker_of
 from devir.lowering.notes import read_notes
 from devir.runtime import plan
-from devir.runtime.device import Device, DeviceType
+from devir.runtime.device import CPU, Device, DeviceType
 
 
 def export(module: Module) -> plan.Executable:
@@ -34,6 +37,12 @@ def _device(buffer: ir.Value) -> Device:
     if device is None or device.index is None:
         raise Invalid("needs a definite device")
     return device
+
+
+def _written_arguments(function: func.FuncOp) -> set[ir.Value]:
+    effects = filter(None, map(effects_of, host_operations(function)))
+    buffers = (buffer for each in effects for buffer in each.writes)
+    return {buffer.owner.operands[0] for buffer in buffers if maker_of(buffer) == "devir_host.import"}
 
 
 def _faults(launch: ir.Operation) -> tuple[str, ...]:
@@ -59,11 +68,16 @@ class _Exporter:
         return self.slots[value]
 
     def run(self) -> plan.Plan:
-        arguments = []
+        arguments, states, written = [], states_of(self.function), _written_arguments(self.function)
         for value, name in zip(self.function.arguments, Signature.read(self.function).names, strict=True):
             stated = from_mlir(value.type)
+            if value.arg_number in states:
+                self._state(value, name, states[value.arg_number])
+                continue
             shape = tuple(size if isinstance(size, int) else None for size in stated.shape)
-            arguments.append(plan.Argument(self.define(value), name, stated.dtype, shape, stated.device))
+            arguments.append(
+                plan.Argument(self.define(value), name, stated.dtype, shape, stated.device, value in written)
+            )
         *body, terminator = (operation.operation for operation in self.function.entry_block)
         for operation in body:
             dialect, _, name = operation.name.partition(".")
@@ -83,6 +97,21 @@ class _Exporter:
         name = self.function.name.value
         return plan.Plan(name, self.count, tuple(arguments), results, tuple(self.bindings), tuple(self.steps))
 
+    def _state(self, argument: ir.Value, name: str, key: str | None) -> None:
+        stated = from_mlir(argument.type)
+        try:
+            device = _device(argument)
+            if key is not None:
+                data = Weight(key, stated.shape, stated.dtype).reference(stated, self.module.weights)
+                key = self.weights.add(key, data)
+                self.bindings.append(plan.Weight(self.count, key, CPU))
+                self.count += 1
+        except Invalid as error:
+            raise CompileError.at(self.function.location, f"the state '{name}' {error}") from None
+        self.bindings.append(
+            plan.State(self.define(argument), name, sizes.example(stated.nbytes), device, key)
+        )
+
     def on_scalar(self, operation: ir.Operation, *operands: plan.Slot) -> None:
         key = scalar_operation(operation)
         slot = self.define(operation.result)
@@ -95,6 +124,11 @@ class _Exporter:
         if not isinstance(operation.operands[0], ir.BlockArgument):
             raise Invalid("must read an argument in a host function")
         position, dim = operation.operands[0].arg_number, operation.attributes["dim"].value
+        if not operation.operands[0].type.is_dynamic_dim(dim):
+            self.bindings.append(
+                plan.Literal(self.define(operation.result), operation.operands[0].type.shape[dim])
+            )
+            return
         self.bindings.append(plan.Dim(self.define(operation.result), position, dim))
 
     def on_check(self, operation: ir.Operation, condition: plan.Slot, *shown: plan.Slot) -> None:

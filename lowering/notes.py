@@ -13,6 +13,7 @@ from devir.dialect.ops.creation import Full
 from devir.dialect.ops.views import Pad, Stored, View
 from devir.dialect.signature import Signature
 from devir.dialect.sizes import Size
+from devir.dialect.state import states_of
 from devir.lowering.effects import effects_of
 from devir.lowering.grouping import is_anchor
 from devir.lowering.kernel.region import Region
@@ -62,7 +63,8 @@ def read_notes(
             result=_text(operation.attributes.get(RESULT)),
             reason=reason_of(operation) or "",
         )
-    shapes = tuple(tuple(max(sizes.example(size), 0) for size in each.shape) for each in signature.types)
+    passed = signature.types[: len(signature.types) - len(states_of(function))]
+    shapes = tuple(tuple(max(sizes.example(size), 0) for size in each.shape) for each in passed)
     symbols = {symbol.name: symbol.example for symbol in signature.origins()}
     return plan.Notes(shapes, symbols, noted, views, devices)
 

@@ -8,6 +8,7 @@ from devir.dialect.array import Array
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
+from devir.dialect.state import states_of
 from devir.dialect.writer import Writer
 
 Rule = Callable[[Writer, Node], Array | None]
@@ -43,4 +44,5 @@ def drop_unused_weights(module: Module) -> None:
 
     for function in module.functions():
         function.walk(note)
+        used.update(filter(None, states_of(function).values()))
     module.weights.keep_only(used)

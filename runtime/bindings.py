@@ -9,7 +9,19 @@ from typing import Any
 
 from devir.runtime.arguments import Signature
 from devir.runtime.errors import ArgumentError
-from devir.runtime.plan import Allocate, Arena, Arithmetic, Check, Dim, Literal, Plan, Slot, View, Weight
+from devir.runtime.plan import (
+    Allocate,
+    Arena,
+    Arithmetic,
+    Check,
+    Dim,
+    Literal,
+    Plan,
+    Slot,
+    State,
+    View,
+    Weight,
+)
 from devir.runtime.scalars import OPERATIONS
 from devir.runtime.storage import Storage
 from devir.runtime.words import from_word, to_word
@@ -72,7 +84,7 @@ class Bindings:
             match binding:
                 case Literal(slot, value):
                     self._values[slot] = value
-                case Weight(slot):
+                case Weight(slot) | State(slot):
                     self._values[slot] = weights[slot].address
                 case Arithmetic(slot, name, operands):
                     operations = _SIZE_OPERATIONS if slot in sizes else OPERATIONS

@@ -17,7 +17,9 @@ from devir.runtime.bindings import Bindings
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError, Error
+from devir.runtime.mutation import MutatingLane, mutates
 from devir.runtime.plan import FAULT_SLOT, Allocate, CpuLaunch, Executable, Plan, Slot, Step
+from devir.runtime.state import States
 from devir.runtime.storage import Recycler, Storage
 from devir.runtime.weights import Weights
 from devir.runtime.words import from_word
@@ -46,18 +48,33 @@ class Executor:
         self._kernels = {step.kernel for step in self.plan.steps if isinstance(step, CpuLaunch)}
         self.library = None
         self.weights = Weights(self.plan, executable.weights)
+        self.states = States(self.plan, self.weights, executable.weights)
         self._installer = None
         if any(not device.is_cpu for device in devices(self.plan)):
             from devir.runtime.cuda.installation import Installer  # It builds on this module.
 
-            self._installer = Installer(executable, self.weights)
+            self._installer = Installer(executable, self.weights, self.states)
         # A loop that rebinds a name holds one call's results while it makes the next, hence two sets.
         self.recycler = Recycler(2 * len(self.plan.results))
         # Popping and appending are atomic, so a call takes no lock.
-        self.idle: list[Lane] = []
+        self.idle: list[Lane | MutatingLane] = []
         self._bindings: Bindings | None = None
         self._lock = threading.Lock()
         _executors.add(self)
+
+    @property
+    def resident_bytes(self) -> dict[Device, int]:
+        """The memory that weights and state take on each device."""
+        totals = self.weights.nbytes
+        for state in self.states.bindings:
+            totals[state.device] = totals.get(state.device, 0) + state.nbytes
+        return totals
+
+    def lane_for_calls(self) -> Lane | MutatingLane:
+        if not self.states.bindings and not mutates(self.plan):
+            return self.new_lane()
+        with self.states.lock:
+            return MutatingLane(self, self.new_lane())
 
     def new_lane(self, one_by_one: bool = False) -> Lane:
         """Devices are first needed here, so that a program can be compiled on a machine that lacks them."""
@@ -74,12 +91,13 @@ class Executor:
             return CudaLane(self._installer, schedule, self.kind, one_by_one)
         with self._lock:
             if self._bindings is None:
-                self._bindings = Bindings(self.plan, self.weights.upload())
+                self._bindings = Bindings(self.plan, self.weights.upload() | self.states.place())
         group = steps.one_by_one if one_by_one else steps.batched
         return Lane(self.plan, self._bindings, schedule(group(self.plan.steps)), self.recycler, self.kind)
 
     def _after_fork(self) -> None:
         self.idle.clear()  # Lanes point to a pool whose threads stayed in the parent.
+        self.states.lock = threading.RLock()
         self._lock = threading.Lock()
 
 

@@ -33,6 +33,7 @@ class Argument:
     dtype: DType
     shape: tuple[int | None, ...]
     device: Device | None
+    written: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,17 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class State:
+    """The address of memory that lasts from call to call. It starts as the CPU weight `initial`, or zeros."""
+
+    slot: Slot
+    name: str
+    nbytes: int
+    device: Device
+    initial: str | None
+
+
+@dataclass(frozen=True)
 class Arena:
     """A device's scratch memory for one call."""
 
@@ -108,7 +120,7 @@ class View:
     offset: Slot
 
 
-Binding = Literal | Dim | Arithmetic | Check | Weight | Arena | View
+Binding = Literal | Dim | Arithmetic | Check | Weight | State | Arena | View
 
 
 # Steps run in order on every call.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,7 @@ from devir.runtime import steps
 from devir.runtime.device import CPU
 from devir.runtime.executor import Executor, devices
 from devir.runtime.files import path_text, replacing
+from devir.runtime.mutation import with_copies
 from devir.runtime.plan import Allocate, Arena, Copy, CpuLaunch, CudaLaunch, Gemm, Stream
 from devir.runtime.trace import trace_of
 
@@ -40,7 +41,7 @@ class CopyTime:
 class Profile:
     kernels: tuple[KernelTime, ...]  # one for each launch, in order
     transfers: tuple[CopyTime, ...]  # one for each copy between devices, in order
-    peak_bytes: dict[str, int]  # by device name: weights, arena and results, but not the arguments
+    peak_bytes: dict[str, int]  # by device name: weights, state, arena and results, but not the arguments
     device_seconds: dict[str, float]  # by device name, in kernels and copies
     emulated: bool  # If so, the times of GPUs are those of their emulation.
 
@@ -93,11 +94,24 @@ class Profile:
 
 
 def profile(executor: Executor, values: Sequence[Any]) -> Profile:
-    """Run twice, one step at a time: first to warm caches and map memory, then under the clock."""
+    """Run twice, one step at a time: first to warm caches and map memory, then under the clock.
+
+    The program's state and the arguments stay as they were.
+    """
+    with executor.states.borrowed() as restore:
+
+        def fresh_values() -> list[Any]:
+            restore()
+            return with_copies(executor.plan, values)
+
+        return _measure(executor, fresh_values)
+
+
+def _measure(executor: Executor, fresh_values: Callable[[], Sequence[Any]]) -> Profile:
     if any(not device.is_cpu for device in devices(executor.plan)):
         executor.idle.clear()  # A GPU may have no room for a second arena.
     lane = executor.new_lane(one_by_one=True)
-    lane.run(values)
+    lane.run(fresh_values())
     (frame,) = lane.frames.values()
     timings: list[tuple[Any, float]] = []
 
@@ -111,13 +125,13 @@ def profile(executor: Executor, values: Sequence[Any]) -> Profile:
         for action, group in frame.actions
     ]
     try:
-        lane.run(values)
+        lane.run(fresh_values())
     finally:
         frame.actions = []  # They refer to the lane, whose memory would wait for the garbage collector.
 
     plan, words = executor.plan, frame.words
     peak_bytes = dict.fromkeys(["cpu", *map(str, devices(plan))], 0)
-    for device, nbytes in executor.weights.nbytes.items():
+    for device, nbytes in executor.resident_bytes.items():
         peak_bytes[str(device)] += nbytes
     for entry in (*plan.bindings, *plan.steps):
         if isinstance(entry, Arena | Allocate):

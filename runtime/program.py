@@ -47,7 +47,7 @@ class Program:
         except IndexError:
             lane = None
         if lane is None:
-            lane = self._executor.new_lane()
+            lane = self._executor.lane_for_calls()
         try:
             results = lane.run(values)
         finally:
@@ -62,7 +62,11 @@ class Program:
         """Where things run, and why each copy exists. It needs no GPU, and runs nothing."""
         from devir.runtime.report.explanation import Explanation
 
-        return Explanation(self._code, self._executor.weights.nbytes)
+        return Explanation(self._code, self._executor.resident_bytes)
+
+    def reset(self) -> None:
+        """Give the program's state the values that it had when it was compiled."""
+        self._executor.states.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file for `devir.load`. If that fails, a file that was at `path` stays as it was."""
@@ -76,7 +80,7 @@ class Program:
         program_file.write(stream, self._contents())
 
     def _contents(self) -> program_file.Contents:
-        weights: Any = self._executor.weights.residents()
+        weights: Any = self._executor.weights.residents() | self._executor.states.snapshot()
         return program_file.Contents(
             replace(self._code, weights=weights), self.convention, self._stated_threads
         )

@@ -63,6 +63,9 @@ class Weights:
         if stray := {name: placed[name] for name in names if placed[name].storage.allocator is not allocator}:
             self._placed[device] = placed | _moved(stray, device, allocator)
 
+    def resident(self, name: str, device: Device) -> Resident:
+        return self._placed[device][name]
+
     def residents(self) -> dict[str, Resident]:
         return {name: each for named in self._placed.values() for name, each in named.items()}
 

@@ -15,7 +15,8 @@ from devir.runtime import elf
 from devir.runtime.errors import ArgumentError
 from devir.runtime.executor import devices
 from devir.runtime.files import replacing
-from devir.runtime.plan import ALIGNMENT, Executable
+from devir.runtime.mutation import mutates
+from devir.runtime.plan import ALIGNMENT, Executable, State
 from devir.runtime.shim import get_include
 from devir.runtime.weights import Resident
 
@@ -26,6 +27,10 @@ def write_bundle(executable: Executable, folder: Path, name: str) -> None:
     if others := [str(device) for device in devices(plan) if not device.is_cpu]:
         raise ArgumentError(
             f"the program uses {', '.join(others)}; C can run only a program for the CPU alone"
+        )
+    if mutates(plan) or any(isinstance(binding, State) for binding in plan.bindings):
+        raise ArgumentError(
+            "C cannot run a program that has state or writes to its arguments; return the new values instead"
         )
     try:
         (folder / "devir").mkdir(parents=True, exist_ok=True)

@@ -110,6 +110,8 @@ def _scatter(region: Region, anchor: Node) -> list[Stage]:
     source = broadcast_index(replaced(element.index, op.dim, *within), graph.type_of(updates).shape)
     # The first update of each position, and then the next of each update. A list ends in -1.
     links = Scratch(DType.int64, length + update.extent)
+    head, along = Counter("head", update.extent), loops_of(element.index[op.dim : op.dim + 1])
+    updated = _span(loops_of(replaced(element.index, op.dim, head.expr)))
 
     def clear(scope: GpuScope, _: list[Pointer]) -> None:
         with scope.code.grid_loop(scope.integer(length)) as position:
@@ -127,29 +129,46 @@ def _scatter(region: Region, anchor: Node) -> list[Stage]:
                 scope.output[end + number] = code.swap(scope.output + position, number)
 
     def walk(scope: GpuScope, passed: list[Pointer]) -> None:
-        code, span, end = scope.code, _span(loops_of(element.index)), scope.integer(length)
-        with code.grid_loop(scope.integer(span.items)) as item:
+        span = _span(loops_of(element.index))
+        with scope.code.grid_loop(scope.integer(span.items)) as item:
             at = span.at(scope, item)
-            value, latest = code.variable(at.element(Access(x, element.index))), code.variable(-1)
-            following = code.variable(passed[0][at.integer(element.index[op.dim])])
-            with code.repeat_while(lambda: following.get() >= 0):
-                number = following.get()
-                new = at.inner({update: number}).element(Access(updates, source))
-                if op.combine == "replace":
-                    value.set((number > latest.get()).where(new, value.get()))
-                    latest.set(latest.get().greatest(number))
-                else:
-                    operands = value.get().cast(dtype.compute), new.cast(dtype.compute)
-                    value.set(combiner(op.combine).element(*operands).cast(dtype))
-                following.set(passed[0][end + number])
-            at.store(element, value.get())
+            apply(at, passed, at.element(Access(x, element.index)))
+
+    def walk_in_place(scope: GpuScope, passed: list[Pointer]) -> None:
+        """Only the elements that change are visited, each for the first update in its list."""
+        code, end = scope.code, scope.integer(length)
+        with code.grid_loop(scope.integer(updated.items)) as item:
+            at = updated.at(scope, item)
+            position = at.element(Access(index, unflatten(head.expr, index_shape))).cast(DType.int64)
+            is_valid = (position >= 0) & (position < end)
+            with code.when(is_valid), code.when(passed[0][position].eq(at.integer(head.expr))):
+                there = at.inner(dict.fromkeys(along, position))
+                apply(there, passed, there.load(scope.output, element))
+
+    def apply(at: Scope, passed: list[Pointer], old: Lanes) -> None:
+        code, end = at.code, at.integer(length)
+        value, latest = code.variable(old), code.variable(-1)
+        following = code.variable(passed[0][at.integer(element.index[op.dim])])
+        with code.repeat_while(lambda: following.get() >= 0):
+            number = following.get()
+            new = at.inner({update: number}).element(Access(updates, source))
+            if op.combine == "replace":
+                value.set((number > latest.get()).where(new, value.get()))
+                latest.set(latest.get().greatest(number))
+            else:
+                operands = value.get().cast(dtype.compute), new.cast(dtype.compute)
+                value.set(combiner(op.combine).element(*operands).cast(dtype))
+            following.set(passed[0][end + number])
+        at.store(element, value.get())
 
     # With an empty result no index is checked, as on the CPU.
     linked: Size = update.extent * sizes.minimum(anchor.type.numel, 1)
     return [
         Stage(blocks_for(length), clear, links),
         Stage(blocks_for(linked), link, links),
-        Stage(blocks_for(anchor.type.numel), walk, reads=[links]),
+        Stage(blocks_for(updated.items), walk_in_place, reads=[links])
+        if region.overwrites
+        else Stage(blocks_for(anchor.type.numel), walk, reads=[links]),
     ]
 
 

@@ -51,6 +51,11 @@ class Region:
         leaves = {leaf for size in found for leaf in sizes.leaves(size) if isinstance(leaf, Symbol)}
         self.symbols = sorted(leaves, key=lambda symbol: symbol.name)
 
+    def overwrite(self, buffer: ir.Value) -> None:
+        """Let the scatter's result take the place of `buffer`, which the kernel then reads as its output."""
+        self.overwrites = True
+        self.buffers.remove(buffer)
+
     def member(self, value: ir.Value) -> Node | None:
         return self._members.get(value)
 

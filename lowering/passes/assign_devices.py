@@ -7,7 +7,7 @@ from devir.dialect.mlir import func
 from devir.dialect.module import Module
 from devir.lowering.base import Pass
 from devir.lowering.placement.cost_model import CostModel
-from devir.lowering.placement.defaults import close_boundaries
+from devir.lowering.placement.defaults import close_boundaries, sync_open_boundaries
 from devir.lowering.placement.flow import Site, sites_of
 from devir.lowering.placement.objective import fewest_bytes, is_free, least_time
 from devir.lowering.placement.propagation import follow_users, propagate
@@ -44,6 +44,7 @@ class AssignDevices(Pass, name="assign-devices"):
             for site in sites:
                 if site.device is None:
                     site.place(chosen[site])
+        sync_open_boundaries(module)
 
     def _choose(self, function: func.FuncOp, sites: Sequence[Site], model: CostModel) -> dict[Site, Device]:
         named = list(dict.fromkeys(site.device for site in sites if site.device))

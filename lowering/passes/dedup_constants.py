@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from devir.dialect.encoding import read_attribute
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.traversal import nested_operations
 from devir.dialect.types import from_mlir
 from devir.dialect.values import Data, Weights, digest, from_attribute
 from devir.lowering.base import Pass
+from devir.lowering.rewriting import drop_unused_weights
 
 _SAMPLE = 64
 
@@ -49,13 +49,7 @@ class DedupConstants(Pass, name="dedup-constants"):
             uses = {position: op for constant in group for position, op in constant.uses.items()}
             _merge([uses[position] for position in sorted(uses)])
 
-        module.weights.keep_only(
-            {
-                read_attribute(operation, "key", "str")
-                for operation in nested_operations(module.mlir.operation)
-                if operation.name in ("devir.weight", "devir_host.weight")
-            }
-        )
+        drop_unused_weights(module)
 
 
 @dataclass

@@ -3,11 +3,14 @@ from __future__ import annotations
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
-from devir.dialect.ops.views import Reshape
+from devir.dialect.ops.indexing import CheckedIndex, Gather, Scatter
+from devir.dialect.ops.views import Reshape, Stored
+from devir.dialect.state import writes_of
 from devir.dialect.writer import Writer
 from devir.lowering.base import Pass
 from devir.lowering.grouping import STANDALONE, group_nodes
 from devir.lowering.passes.resolve_sizes import detach_sizes
+from devir.lowering.rewriting import inputs_of
 
 
 class Fuse(Pass, name="fuse"):
@@ -22,6 +25,8 @@ class Fuse(Pass, name="fuse"):
         writer = Writer(Graph(function), module.weights)
         detach_sizes(writer)
         _give_results_their_own_memory(writer)
+        if writes_of(function):
+            _check_indices_apart(writer)
         writer.finish()
         graph = Graph(function)
         regions = [(members[-1], _wrap(members)) for members in group_nodes(graph)]
@@ -33,7 +38,9 @@ class Fuse(Pass, name="fuse"):
 def _give_results_their_own_memory(writer: Writer) -> None:
     graph, terminator = writer.graph, writer.graph.block.operations[-1]
     returned: set[ir.Value] = set()
-    for position, value in enumerate(graph.returned()):
+    # What is written to an argument comes first, so that it keeps the value that may be computed in place.
+    writes = writes_of(graph.function)
+    for position, value in sorted(enumerate(graph.returned()), key=lambda item: item[0] not in writes):
         node = graph.node(value)
         is_stored = isinstance(value, ir.BlockArgument) or (
             node is not None and not node.inputs and isinstance(node.op, STANDALONE)
@@ -43,6 +50,22 @@ def _give_results_their_own_memory(writer: Writer) -> None:
             writer.position, writer.location, writer.device = terminator, terminator.location, x.device
             terminator.operands[position] = writer.emit(Reshape(x.shape), x).value
         returned.add(value)
+
+
+def _check_indices_apart(writer: Writer) -> None:
+    """Give each gather's check of its indices a kernel, which can run before a scatter writes in place."""
+    nodes = writer.graph.nodes()
+    if not any(isinstance(node.op, Scatter) for node in nodes):
+        return
+    for node in nodes:
+        if not isinstance(node.op, Gather):
+            continue
+        writer.move_to(node)
+        x, index = inputs_of(writer, node)
+        source = writer.graph.node(index.value)
+        if source is None or not isinstance(source.op, Stored):
+            checked = writer.emit(CheckedIndex(x.shape[node.op.dim]), index)
+            node.operation.operands[1] = writer.emit(Stored(), checked).value
 
 
 def _wrap(members: list[Node]) -> ir.Operation:

@@ -3,19 +3,22 @@ from __future__ import annotations
 import math
 
 from devir.dialect import sizes
-from devir.dialect.diagnostics import CompileError
+from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
-from devir.dialect.op import OPS
+from devir.dialect.op import OPS, Constraints
 from devir.dialect.ops.creation import Constant, Copy, Weight
+from devir.dialect.ops.indexing import Scatter
 from devir.dialect.ops.views import Reshape
 from devir.dialect.reference import scalar_operation
 from devir.dialect.sizes import Symbol
+from devir.dialect.state import writes_of
 from devir.dialect.types import is_tensor
 from devir.lowering.backend import Launcher, backend_of
 from devir.lowering.base import Pass
 from devir.lowering.host import LOWERED, HostWriter, is_lowered
+from devir.lowering.in_place import arrange_in_place
 from devir.lowering.kernel.region import Region, by_value
 from devir.lowering.notes import note_kernel
 from devir.lowering.passes.resolve_sizes import add_checks, detach_sizes
@@ -25,7 +28,8 @@ from devir.runtime.device import Device, DeviceType
 class LowerToHost(Pass, name="lower-to-host"):
     """Makes a kernel of each distinct fused region, and the function a host function that launches them.
 
-    The host function checks the arguments' sizes, and then allocates, copies and launches.
+    The host function checks the arguments' sizes, and then allocates, copies and launches. A result with
+    `devir.writes` is copied to its argument at the end, unless scatters can update that in place.
     """
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
@@ -34,7 +38,9 @@ class LowerToHost(Pass, name="lower-to-host"):
         host = HostWriter(Graph(function), module)
         first = function.entry_block.operations[0].operation
         add_checks(host)
+        _check_writes(host)
         detach_sizes(host)
+        in_place = arrange_in_place(host.graph)
         operations = [operation.operation for operation in function.entry_block]
         host.position, host.location = first, function.location
         _check_arguments(host)
@@ -44,7 +50,7 @@ class LowerToHost(Pass, name="lower-to-host"):
         for operation in operations:
             host.position, host.location = operation, operation.location
             if operation.name == "devir.fused":
-                _lower_kernel(host, Region(host.graph, operation), launchers)
+                _lower_kernel(host, Region(host.graph, operation), launchers, in_place.get(operation.result))
             elif operation.name in OPS:
                 _lower_standalone(host, operation)
             elif operation.name == "func.return":
@@ -94,12 +100,37 @@ def _check_arguments(host: HostWriter) -> None:
                 host.check("eq", given, host.index(size), message, [given, host.index(size)])
 
 
-def _lower_kernel(host: HostWriter, region: Region, launchers: dict[DeviceType, Launcher]) -> None:
+def _check_writes(host: HostWriter) -> None:
+    graph = host.graph
+    host.position, returned = graph.block.operations[-1].operation, graph.returned()
+    for position, target in writes_of(graph.function).items():
+        new, old = graph.type_of(returned[position]), graph.signature.types[target]
+        what = f"result {position} is written to argument {target}"
+        if new.dtype is not old.dtype or new.rank != old.rank:
+            raise host.error(f"{what}, but it is {new} and not {old}")
+        need = Constraints()
+        try:
+            for dim, sides in enumerate(zip(new.shape, old.shape, strict=True)):
+                need.same(*sides, f"{what}, so the sizes of dimension {dim}")
+        except Invalid as error:
+            raise host.error(str(error)) from None
+        for requirement in need.pending:
+            host.require(requirement)
+
+
+def _lower_kernel(
+    host: HostWriter, region: Region, launchers: dict[DeviceType, Launcher], replaced: ir.Value | None
+) -> None:
+    """`replaced` is the input whose buffer the result is to have, if any."""
     result, device = region.fused.result, _device(host, region.fused.result)
-    if _only_renames(region):
+    if replaced is not None and isinstance(region.root.op, Scatter):
+        host.buffers[result] = host.buffers[replaced]
+        region.overwrite(replaced)
+    elif replaced is not None or _only_renames(region):
         host.buffers[result] = host.buffers[region.buffers[0]]
         return
-    host.buffers[result] = host.allocate(region.root.type.nbytes, device)
+    else:
+        host.buffers[result] = host.allocate(region.root.type.nbytes, device)
     if device.type not in launchers:
         launchers[device.type] = backend_of(region.root).launcher(host)
     if region.root.type.numel != 0:
@@ -143,8 +174,31 @@ def _lower_standalone(host: HostWriter, operation: ir.Operation) -> None:
 
 
 def _export_results(host: HostWriter, terminator: ir.Operation) -> None:
-    for position, value in enumerate(list(terminator.operands)):
+    function, results = host.graph.function, []
+    writes = writes_of(function)
+    _write_back(host, {function.arguments[to]: terminator.operands[at] for at, to in writes.items()})
+    for position, value in enumerate(terminator.operands):
+        if position in writes:
+            continue
         if is_tensor(value):
             shape = [host.index(size) for size in host.graph.type_of(value).shape]
-            exported = host.create("devir_host.export", [value.type], [host.buffers[value], *shape])
-            terminator.operands[position] = exported.result
+            value = host.create("devir_host.export", [value.type], [host.buffers[value], *shape]).result
+        results.append(value)
+    host.position = host.create("func.return", [], results).operation
+    terminator.erase()
+    if writes:
+        del function.attributes["res_attrs"]
+
+
+def _write_back(host: HostWriter, new_values: dict[ir.Value, ir.Value]) -> None:
+    """These copies come after all that can fail, and after every read of the old values."""
+    copies = []
+    for argument, value in new_values.items():
+        source, nbytes = host.buffers[value], host.graph.type_of(argument).nbytes
+        if _device(host, value) != _device(host, argument):
+            source = host.allocate(nbytes, _device(host, argument))
+            host.create("devir_host.copy", [], [host.buffers[value], source, host.index(nbytes)])
+        if source != host.buffers[argument]:
+            copies.append([source, host.buffers[argument], host.index(nbytes)])
+    for operands in copies:
+        host.create("devir_host.copy", [], operands)

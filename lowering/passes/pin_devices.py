@@ -9,7 +9,7 @@ from devir.dialect.module import Module
 from devir.dialect.traversal import nested_operations
 from devir.lowering.base import Pass
 from devir.lowering.placement import flow
-from devir.lowering.placement.defaults import close_boundaries
+from devir.lowering.placement.defaults import close_boundaries, sync_open_boundaries
 from devir.lowering.placement.intent import Intent
 from devir.lowering.placement.request import Request
 from devir.runtime.device import Device, get_default_device
@@ -41,6 +41,7 @@ class PinDevices(Pass, name="pin-devices"):
         for intent in intents:
             for site, device in intent.pins.items():
                 site.place(device)
+        sync_open_boundaries(module)
 
 
 def _paths(function: func.FuncOp) -> list[str]:

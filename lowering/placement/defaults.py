@@ -7,6 +7,8 @@ from collections.abc import Callable
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.op import OPS
+from devir.dialect.signature import sync_type
+from devir.dialect.state import states_of, writes_of
 from devir.dialect.traversal import nested_operations
 from devir.lowering.placement import flow
 from devir.lowering.placement.copies import make_copy
@@ -31,6 +33,7 @@ def close_boundaries(module: Module, device: Device) -> None:
     """Put open function arguments and results on `device`.
 
     So too the open tensors that an op of another dialect touches, since it may need their types to agree.
+    State stays open, as does what is written to an argument: neither crosses the boundary.
     """
 
     def closed(mlir_type: ir.Type) -> ir.Type:
@@ -44,17 +47,28 @@ def close_boundaries(module: Module, device: Device) -> None:
             returns.append(operation)
         elif name not in OPS and name not in flow.SIZE_QUERIES:
             _retype_signature(operation, closed)
-            for value in (*operation.operands, *flow.defined_by(operation)):
-                _retype(value, closed)
+            states = states_of(operation.opview) if name == "func.func" else {}
+            for position, value in enumerate((*operation.operands, *flow.defined_by(operation))):
+                if position not in states:
+                    _retype(value, closed)
     for operation in returns:
         # A copy leaves the op that computes the result open.
         copies: dict[ir.Value, ir.Value] = {}
+        writes = writes_of(operation.parent.opview)
         for position, value in enumerate(list(operation.operands)):
-            if closed(value.type) != value.type:
+            if closed(value.type) != value.type and position not in writes:
                 if value not in copies:
                     reason = f"result {position} is returned on the default device, {device}"
                     copies[value] = make_copy(value, device, reason, operation)
                 operation.operands[position] = copies[value]
+    sync_open_boundaries(module)
+
+
+def sync_open_boundaries(module: Module) -> None:
+    """Bring functions' types up to date with what `close_boundaries` leaves open."""
+    for function in module.functions():
+        if states_of(function) or writes_of(function):
+            sync_type(function)
 
 
 def _retype(value: ir.Value, retype: Retype) -> None:

@@ -21,9 +21,11 @@ from devir.runtime.plan import (
     Executable,
     Plan,
     Read,
+    State,
     View,
     Weight,
 )
+from devir.runtime.state import States
 from devir.runtime.storage import Recycler
 from devir.runtime.weights import Weights
 
@@ -40,7 +42,8 @@ class Installation:
 
 
 class Installer:
-    def __init__(self, executable: Executable, weights: Weights) -> None:
+    def __init__(self, executable: Executable, weights: Weights, states: States) -> None:
+        self.states = states
         self.plan, self._code, self._weights = executable.plan, executable.cuda, weights
         self.gpus = [device for device in devices(self.plan) if not device.is_cpu]
         _check_host_buffers(self.plan)
@@ -70,7 +73,7 @@ class Installer:
                 each.name for each in self.plan.bindings if isinstance(each, Weight) and each.slot in sources
             ]
             self._weights.move(CPU, streamed, pinned)
-        bindings = Bindings(self.plan, self._weights.upload())
+        bindings = Bindings(self.plan, self._weights.upload() | self.states.place())
         return Installation(machine, bindings, kernels, Recycler(2 * len(self.plan.results)), pinned)
 
     def _load(self, machine: drivers.Machine, device: Device) -> dict[str, Any]:
@@ -91,7 +94,7 @@ def _check_host_buffers(plan: Plan) -> None:
     for entry in (*plan.bindings, *plan.steps):
         if isinstance(entry, View):
             places[entry.slot] = places[entry.arena]
-        elif isinstance(entry, Allocate | Arena | Weight):
+        elif isinstance(entry, Allocate | Arena | State | Weight):
             places[entry.slot] = entry.device
         elif isinstance(entry, CpuLaunch | Read):
             for slot in entry.arguments if isinstance(entry, CpuLaunch) else (entry.source,):

@@ -31,6 +31,7 @@ class CudaLane(Lane):
         plan = installer.plan
         self._installer, self._kind = installer, kind
         self._groups = steps.one_by_one(plan.steps) if one_by_one else work.batched(plan)
+        self._checkpoints = work.checkpoints(plan, self._groups)
         self._schedule = schedule([group for group in self._groups if work.is_for_host(group[0])])
         self._set_up()
 
@@ -88,6 +89,8 @@ class CudaLane(Lane):
             next(on_host) if work.is_for_host(group[0]) else (self._work.action(group, words), group)
             for group in self._groups
         ]
+        for position in self._checkpoints[::-1] if self._faults else ():
+            body.insert(position, (functools.partial(_raise_first, self._faults), ()))
         kinds = {gpu: self._kinds_on(gpu, key) for gpu in self._installer.gpus}
         streams = [
             [callers.stream_finder(kind, gpu.index or 0) for kind in used or ["devir"]]
@@ -96,6 +99,7 @@ class CudaLane(Lane):
         # A devir tensor has no stream, so its work must have ended before it is seen or dropped. And the
         # emulator reports an error only once it runs the work.
         finish = self.is_emulated or any("devir" in used for used in kinds.values())
+        finish |= bool(self._installer.states.bindings)  # The next call may come in any stream.
         end = functools.partial(_end, self._queues, self._faults, streams, finish)
         return [(functools.partial(self._queues.begin, streams), ()), *body, (end, ())]
 
@@ -131,5 +135,9 @@ class CudaLane(Lane):
 
 def _end(queues: Queues, faults: Faults, streams: Callers, finish: bool) -> None:
     queues.end(streams, finish)
+    _raise_first(faults)
+
+
+def _raise_first(faults: Faults) -> None:
     if faults and (fault := faults.first()):
         raise fault

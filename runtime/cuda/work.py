@@ -25,6 +25,7 @@ from devir.runtime.plan import (
     Plan,
     Read,
     Record,
+    State,
     Step,
     Stream,
     Wait,
@@ -68,11 +69,30 @@ def batched(plan: Plan) -> list[list[Step]]:
         return Stream(CPU) if isinstance(step, CpuLaunch) else None
 
     groups: list[list[Step]] = []
-    for stream, run in itertools.groupby((s for s in plan.steps if not isinstance(s, Allocate)), run_of):
+    first_writes = _first_writes(plan)
+    stretches = itertools.accumulate(id(step) in first_writes for step in plan.steps)
+    keys = {id(step): (run_of(step), stretch) for step, stretch in zip(plan.steps, stretches, strict=True)}
+    running = (step for step in plan.steps if not isinstance(step, Allocate))
+    for (stream, _), run in itertools.groupby(running, lambda step: keys[id(step)]):
         group: list[Step] = list(run)
         is_whole = stream is not None and (stream.device.is_cpu or len(group) >= SHORTEST_GRAPH)
         groups += [group] if is_whole else steps.one_by_one(group)
     return groups
+
+
+def checkpoints(plan: Plan, groups: Sequence[Sequence[Step]]) -> list[int]:
+    """The groups before which to look for faults, lest a call that fails change its state or arguments."""
+    first_writes = _first_writes(plan)
+    return [position for position, group in enumerate(groups) if id(group[0]) in first_writes]
+
+
+def _first_writes(plan: Plan) -> set[int]:
+    """The ids of the first kernel, and of the first copy, that write to state or to an argument."""
+    lasting = {argument.slot for argument in plan.arguments if argument.written}
+    lasting |= {binding.slot for binding in plan.bindings if isinstance(binding, State)}
+    kernels = (s for s in plan.steps if isinstance(s, CpuLaunch | CudaLaunch) and s.arguments[0] in lasting)
+    copies = (step for step in plan.steps if isinstance(step, Copy) and step.target in lasting)
+    return {id(step) for found in (kernels, copies) if lasting for step in itertools.islice(found, 1)}
 
 
 class Work:

@@ -19,6 +19,7 @@ from devir.runtime.plan import (
     Notes,
     Plan,
     Slot,
+    State,
     StepNote,
     View,
     Weight,
@@ -66,7 +67,7 @@ class Usage:
 
 
 def example_words(plan: Plan, notes: Notes) -> array[int]:
-    sizes = tuple(binding for binding in plan.bindings if not isinstance(binding, Check | Weight))
+    sizes = tuple(binding for binding in plan.bindings if not isinstance(binding, Check | State | Weight))
     signatures = [
         (shape,)
         if argument.device

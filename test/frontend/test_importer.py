@@ -200,34 +200,6 @@ def test_autocast():
     check(model, X)
 
 
-class Counter(nn.Module):
-    def __init__(self, in_place):
-        super().__init__()
-        self.in_place = in_place
-        self.register_buffer("count", torch.zeros(2))
-
-    def forward(self, x):
-        if self.in_place:
-            self.count[0] += 1
-        else:
-            self.count = self.count + 1
-        return x
-
-
-def test_writes_to_inputs_and_state_are_refused():
-    def model(x):
-        x[0].zero_()
-
-    ((message, line),) = refusals(model, X)
-    assert "writes to its input 'x'" in message and line == "x[0].zero_()"
-    ((message, line),) = refusals(nn.Sequential(Counter(True)), X)
-    assert "writes to its buffer '0.count'" in message and line == "self.count[0] += 1"
-    ((message, line),) = refusals(nn.Sequential(Counter(False)), X)
-    assert "assigns to its buffer '0.count'" in message and line == "self.count = self.count + 1"
-    assert "model.eval()" in refusals(nn.BatchNorm1d(3), X)[0][0]
-    assert "buffer 'count'" in refusals(saved_and_loaded(torch.export.export(Counter(True), (X,))))[0][0]
-
-
 @torch.library.custom_op("devir_test::mystery", mutates_args=())
 def mystery(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
