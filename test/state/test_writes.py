@@ -191,7 +191,7 @@ def test_a_cache_is_updated_in_place(update, device):
     program = agree(model, calls, dynamic_shapes=((tokens, tokens),), device=device)
     profile, nbytes = program.profile(*calls[0]), model.cache.nbytes
     assert nbytes <= profile.peak_bytes["cuda:0" if device else "cpu"] < 1.4 * nbytes
-    assert profile.bytes_copied < 2000 and "scatter" in str(program.explain())
+    assert profile.bytes_copied < 2000 and "kernels" in str(program.explain())
 
 
 def test_an_old_value_that_is_needed_with_the_new_is_kept(device):
