@@ -50,9 +50,10 @@ test-install: install ## Install the last commit as a wheel and by git URL, on e
 gpu-bundle: install ## Write the GPU check's programs to build/gpu-check; ALSO=minilm adds that model
 	$(BIN)/python benchmarks/gpu_check/write.py build/gpu-check $(addprefix --also=,$(ALSO))
 
-lint: install ## Run ruff and mypy
+lint: install ## Run ruff and mypy, and check the import directions
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	cd .venv && bin/mypy --config-file ../pyproject.toml -p devir
 
 format: install ## Format the code

@@ -156,6 +156,19 @@ class Atan2(Function, name="atan2"):
     formula = np.arctan2
 
 
+class Hypot(Function, name="hypot"):
+    """`sqrt(a*a + b*b)`, without overflow on the way."""
+
+    arity = 2
+    formula = np.hypot
+
+    def element(self, x: Element, *others: Element) -> Element:
+        a, b = x.call("absf"), others[0].call("absf")
+        large, small = (a < b).where(b, a), (a < b).where(a, b)
+        ratio = large.eq(0).where(small, small / large)
+        return (a.eq(math.inf) | b.eq(math.inf)).where(math.inf, large * (1 + ratio * ratio).call("sqrt"))
+
+
 class Copysign(Function, name="copysign"):
     """The magnitude of `a` with the sign of `b`."""
 
