@@ -165,10 +165,7 @@ def signbit(call: Call, x: Array) -> Array:
 
 @rule("hypot")
 def hypot(call: Call, a: Array, b: Array) -> Array:
-    a, b = abs(call.widened(a)), abs(call.widened(b))
-    large, ratio = a.maximum(b), a.minimum(b) / a.maximum(b)  # so that no square overflows
-    length = call.writer.where(large.eq(0), 0, large * (1 + ratio * ratio).sqrt())
-    return call.writer.where(a.eq(math.inf) | b.eq(math.inf), math.inf, length).cast(call.dtype)
+    return a.cast(call.dtype).hypot(b.cast(call.dtype))
 
 
 @rule("where")
