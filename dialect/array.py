@@ -205,12 +205,14 @@ class Array:
         padding: int | Sequence[int] = 0,
         dilation: int | Sequence[int] = 1,
         groups: int = 1,
+        rounded: bool = True,
     ) -> Array:
         steps, zeros, gaps = (
             (each,) * (self.rank - 2) if isinstance(each, int) else tuple(each)
             for each in (stride, padding, dilation)
         )
-        return self.writer.emit(convolution.Convolution(steps, zeros, gaps, groups), self, weight)
+        op = convolution.Convolution(steps, zeros, gaps, groups)
+        return self.writer.emit(op, self, weight, dtype=None if rounded else self.dtype.compute)
 
     def scatter(
         self,
@@ -288,18 +290,21 @@ class Array:
     def layer_norm(self, dims: Dims = -1, eps: float = 1e-5) -> Array:
         return self.writer.emit(normalization.LayerNorm(self.axes(dims), eps), self)
 
-    def __matmul__(self, other: Array) -> Array:
+    def matmul(self, other: Array, rounded: bool = True) -> Array:
+        """Unless `rounded`, the result has the compute type."""
         if not isinstance(other, Array):
             raise self.writer.error(
                 f"a {type(other).__name__} is not a tensor of this builder; make it a constant"
             )
         if other.rank == 1:
-            result = self @ other.unsqueeze(1)
+            result = self.matmul(other.unsqueeze(1), rounded)
             return result.reshape(result.shape[:-1])
         if self.rank == 1:
-            result = self.unsqueeze(0) @ other
+            result = self.unsqueeze(0).matmul(other, rounded)
             return result.reshape(replaced(result.shape, result.rank - 2))
-        return self.writer.emit(linear.Matmul(), self, other)
+        return self.writer.emit(linear.Matmul(), self, other, dtype=None if rounded else self.dtype.compute)
+
+    __matmul__ = matmul
 
     def attention(
         self, k: Array, v: Array, mask: Array | None = None, scale: float | None = None, causal: bool = False

@@ -195,7 +195,8 @@ FORMS = {
     "devir_host.gemm": _Gemm(
         "cuBLAS's strided-batched `c = op(a) op(b)` on column-major matrices of `dtype`. It is given m, n, k "
         "and the batch count, and then for each of c, a and b the buffer, its bytes, and in elements the "
-        "offset, the leading dimension and the stride between matrices.",
+        "offset, the leading dimension and the stride between matrices. With `unrounded`, c has the "
+        "compute type.",
         "nnnn" + "bnnnn" * 3,
         attributes={"dtype": "str", "transpose_a": "bool", "transpose_b": "bool"},
     ),

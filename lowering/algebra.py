@@ -89,12 +89,14 @@ _POWERS: dict[float, Callable[[Array], Array]] = {
 
 
 def _small_power(writer: Writer, node: Node) -> Array | None:
-    if not isinstance(node.op, pointwise.Pow) or not node.type.dtype.is_float:
+    if not isinstance(node.op, pointwise.Pow):
         return None
     base, exponent = inputs_of(writer, node)
     known = fill_value(writer, exponent.value)
     # sqrt differs from pow at -0.0 and -inf, and PyTorch takes it only for a scalar exponent.
     if known not in _POWERS or exponent.rank or (known % 1 and not _is_fill(writer, exponent)):
+        return None
+    if known < 0 and not node.type.dtype.is_float:
         return None
     return _POWERS[known](base.cast(node.type.dtype.compute)).cast(node.type.dtype)
 

@@ -21,6 +21,7 @@ from devir.lowering.effects import effects_of, host_operations, maker_of
 from devir.lowering.notes import read_notes
 from devir.runtime import plan
 from devir.runtime.device import CPU, Device, DeviceType
+from devir.runtime.dtypes import DType
 
 
 def export(module: Module) -> plan.Executable:
@@ -214,11 +215,13 @@ class _Exporter:
         return self.count - 1
 
     def on_gemm(self, operation: ir.Operation, *operands: plan.Slot) -> None:
-        def matrices(buffer: plan.Slot, extent: plan.Slot, *layout: plan.Slot) -> plan.Matrices:
-            return plan.Matrices(buffer, extent, stated_dtype(operation), *layout)
+        def matrices(dtype: DType, buffer: plan.Slot, extent: plan.Slot, *layout: plan.Slot) -> plan.Matrices:
+            return plan.Matrices(buffer, extent, dtype, *layout)
 
         m, n, k, batch = operands[:4]
-        c, a, b = (matrices(*operands[at : at + 5]) for at in (4, 9, 14))
+        dtype = stated_dtype(operation)
+        c = matrices(dtype.compute if "unrounded" in operation.attributes else dtype, *operands[4:9])
+        a, b = (matrices(dtype, *operands[at : at + 5]) for at in (9, 14))
         transpose_a, transpose_b = (operation.attributes[f"transpose_{name}"].value for name in "ab")
         device, where = _device(operation.operands[4]), describe(operation.location)
         self.steps.append(plan.Gemm(device, m, n, k, batch, a, b, c, transpose_a, transpose_b, where))

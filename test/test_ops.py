@@ -134,6 +134,18 @@ def test_convolution(shape, weight, options, device):
         assert_same(actual, expected)
 
 
+@pytest.mark.parametrize("dtype", [DType.float16, DType.bfloat16], ids=str)
+def test_a_product_can_stay_unrounded(dtype, device):
+    def build(b, x):
+        return [x.matmul(x[0].T, rounded=False), x.convolution(x[..., :2], rounded=False), x @ x[0].T]
+
+    x = random_array(np.random.default_rng(0), (2, 3, 20), dtype)
+    *wide, _ = results = list(evaluate(build, [x], device))
+    assert all(expected.dtype == np.float32 for _, expected in wide)
+    for actual, expected in results:
+        assert_elements(actual, expected, exact=False, floor=10)
+
+
 def test_nan_and_infinity_through_reductions(device):
     x = np.array([[1, np.nan, 3], [-np.inf] * 3, [np.inf, 0, -np.inf], [0, -np.inf, 1]], np.float32)
 

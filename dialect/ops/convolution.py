@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from operator import matmul
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,6 +10,7 @@ import numpy as np
 from devir.dialect import sizes
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.op import Composite, Constraints, Op, common_dtype
+from devir.dialect.ops.linear import Product
 from devir.dialect.ops.views import Pad, Relayout, Window
 from devir.dialect.types import TensorType
 from devir.dialect.values import Data, convert
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from devir.dialect.array import Array
 
 
-class Convolution(Composite, name="convolution"):
+class Convolution(Product, Composite, name="convolution"):
     """PyTorch's convolution, without a bias, of `[n, c, ...]` with the weight `[o, c / groups, ...]`.
 
-    `stride`, `padding` and `dilation` have an entry for each further dimension.
+    `stride`, `padding` and `dilation` have an entry for each further dimension. As with `matmul`, the
+    result may have the compute type.
     """
 
-    arity = 2
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
@@ -78,10 +78,13 @@ class Convolution(Composite, name="convolution"):
         self,
         x: Array,
         weight: Array,
-        multiply: Callable[[Array, Array], Array] = matmul,
+        multiply: Callable[[Array, Array], Array] = lambda a, b: a.matmul(b, rounded=False),
         store: Callable[[Array], Array] = lambda padded: padded,
     ) -> Array:
-        """Works with the channels last. A back end may give its own product, and store the padded input."""
+        """Works with the channels last, and gives the compute type.
+
+        A back end may give its own product, and store the padded input.
+        """
         rank, groups = x.rank - 2, self.groups
         outputs, channels, *sides = weight.shape
         per_group = sizes.floordiv(outputs, groups)
@@ -99,7 +102,7 @@ class Convolution(Composite, name="convolution"):
             # Depthwise: too little is shared between outputs for a matrix product to gain.
             x = x.permute(*places, *taps, -2, -1).cast(x.dtype.compute)
             weight = weight.reshape(groups, per_group, *sides).permute(*range(2, rank + 2), 0, 1)
-            product = (x * weight.cast(x.dtype)).sum(range(rank + 1, 2 * rank + 1)).cast(weight.dtype)
+            product = (x * weight.cast(x.dtype)).sum(range(rank + 1, 2 * rank + 1)).cast(x.dtype)
         else:
             batch, depth = [groups] if groups > 1 else [], sizes.product(sides) * channels
             x = x.permute(-2, *places, *taps, -1).reshape(*batch, sizes.product(place_shape), depth)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -29,10 +30,20 @@ def _product(a: Data, b: Data) -> Data:
     return convert(a, wide) @ convert(b, wide)
 
 
-class Matmul(Op, name="matmul"):
-    """`[..., m, k]` times `[..., k, n]`, with leading dimensions broadcast. It sums in the compute type."""
+class Product(Op):
+    """It sums in the compute type, and its result may have that type, so that a bias is added unrounded."""
 
     arity = 2
+
+    def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
+        return dtype is inputs[0].dtype.compute
+
+
+class Matmul(Product, name="matmul"):
+    """`[..., m, k]` times `[..., k, n]`, with leading dimensions broadcast.
+
+    It sums in the compute type, which the result may have as well.
+    """
 
     def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
         _require_rank(a, 2)
@@ -46,7 +57,7 @@ class Matmul(Op, name="matmul"):
         return _product(a, b)
 
 
-class PackedMatmul(Op, name="packed_matmul"):
+class PackedMatmul(Product, name="packed_matmul"):
     """A matmul whose right input is cut into panels of columns, `[..., panels, k, width]`.
 
     The result has the first `columns` columns. A row of the left input lies in memory in `segments` equal
@@ -54,7 +65,6 @@ class PackedMatmul(Op, name="packed_matmul"):
     """
 
     internal = True
-    arity = 2
     columns: Size
     segments: int = 1
 

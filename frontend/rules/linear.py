@@ -16,8 +16,7 @@ def matmul(call: Call, a: Array, b: Array) -> Array:
 
 @rule("linear")
 def linear(call: Call, x: Array, weight: Array, bias: Array | None) -> Array:
-    product = x @ weight.T
-    return product if bias is None else product + bias
+    return x @ weight.T if bias is None else addmm(call, bias, x, weight.T, 1, 1)
 
 
 @rule("addmm.default", "baddbmm.default", "addmv")
@@ -25,10 +24,10 @@ def addmm(call: Call, bias: Array, a: Array, b: Array, beta: Operand, alpha: Ope
     def scaled(x: Array, factor: Operand) -> Array:
         return x if is_number(factor, 1) else x * (factor if x.dtype.is_float else call.converted(factor))
 
-    product = scaled(a @ b, alpha)
-    return (
-        product if is_number(beta, 0) else product + scaled(bias, beta)
-    )  # At 0, NaNs in `bias` are ignored.
+    total = scaled(a.matmul(b, rounded=False), alpha)
+    if not is_number(beta, 0):  # At 0, NaNs in `bias` are ignored.
+        total = total + scaled(call.widened(bias), beta)
+    return total.cast(call.dtype)
 
 
 @rule("addbmm")

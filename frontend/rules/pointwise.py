@@ -17,7 +17,7 @@ from devir.frontend.rules.registry import RANDOM, Call, Unsupported, is_number, 
 from devir.runtime.dtypes import DType
 
 # For 16-bit results, eager reads their rank-0 right operand at full precision.
-_SCALING = (pointwise.Mul, pointwise.Div, pointwise.FloorDivide, pointwise.TruncDivide)
+_SCALING = (pointwise.Mul, pointwise.Div, pointwise.FloorDivide)
 
 
 def _apply(call: Call, op: pointwise.Pointwise, *operands: Operand) -> Array:
@@ -80,6 +80,8 @@ def rsub(call: Call, a: Array, b: Operand, alpha: Operand) -> Array:
 
 @rule("div")
 def div(call: Call, a: Operand, b: Operand, rounding: str | None = None) -> Array:
+    if rounding == "trunc" and call.dtype.is_float:  # A 16-bit quotient is rounded before it is cut.
+        return div(call, a, b).trunc()
     ops = {None: pointwise.Div(), "floor": pointwise.FloorDivide(), "trunc": pointwise.TruncDivide()}
     return _apply(call, ops[rounding], a, b)
 
@@ -89,28 +91,9 @@ def reciprocal(call: Call, x: Array) -> Array:
     return 1 / x.cast(call.dtype)
 
 
-# Eager computes these powers without `pow`.
-_POWERS: dict[float, Callable[[Array], Array]] = {
-    1: lambda x: x,
-    2: lambda x: x * x,
-    3: lambda x: x * x * x,
-    0.5: lambda x: x.sqrt(),
-    -0.5: lambda x: x.rsqrt(),
-    -1: lambda x: 1 / x,
-    -2: lambda x: 1 / (x * x),
-}
-
-
-@rule("pow.Tensor_Scalar")
-def power(call: Call, x: Array, exponent: Operand) -> Array:
-    if isinstance(exponent, int | float) and exponent in _POWERS and (call.dtype.is_float or exponent > 0):
-        return _POWERS[exponent](call.widened(x)).cast(call.dtype)
-    return _apply(call, pointwise.Pow(), x, exponent)
-
-
 @rule("square")
 def square(call: Call, x: Array) -> Array:
-    return power(call, x, 2)
+    return _apply(call, pointwise.Pow(), x, 2)
 
 
 @rule("round.decimals")

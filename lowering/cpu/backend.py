@@ -42,9 +42,9 @@ class CpuBackend(Backend):
             return split_reduction(node.op, *inputs_of(writer, node))
         if isinstance(node.op, Matmul):
             a, b = inputs_of(writer, node)
-            return packing.pack(target, a, b)
+            return packing.pack(target, a, b).cast(node.type.dtype)
         if isinstance(node.op, Convolution):
-            return packing.pack_convolution(target, node.op, *inputs_of(writer, node))
+            return packing.pack_convolution(target, node.op, *inputs_of(writer, node)).cast(node.type.dtype)
         return None
 
     def takes_epilogue(self, node: Node) -> bool:

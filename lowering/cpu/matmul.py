@@ -27,7 +27,7 @@ class MatmulKernel:
         self.at = at = ProductIndices(region.graph, anchor)
         self.rows, self.columns = at.row.extent, at.column.extent
         self.panels, self.depth = at.panel.extent, at.depth.extent
-        self.width, self.dtype = sizes.example(at.lane.extent), anchor.type.dtype
+        self.width, self.dtype = sizes.example(at.lane.extent), region.graph.type_of(anchor.inputs[0]).dtype
         self.left, self.right = region.stored(at.left), region.stored(at.right)
         self.root = Access(region.root.result, region.root_index(anchor, at.result))
         self.tile_rows = tiles.tile_rows(module.target, self.dtype, self.width)
@@ -128,7 +128,9 @@ class MatmulKernel:
 
         def finish(at: Scope) -> None:
             at.supplied = {
-                self.anchor.result: (sums + (at.bound[column] - first)).load(at.width).cast(self.dtype)
+                self.anchor.result: (sums + (at.bound[column] - first))
+                .load(at.width)
+                .cast(self.anchor.type.dtype)
             }
             at.store(self.root, at.element(self.root))
 

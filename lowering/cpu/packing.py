@@ -25,7 +25,7 @@ MAX_PADDED_SEGMENT = 8192
 
 
 def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
-    """`a @ b` as a `packed_matmul`."""
+    """`a @ b` as a `packed_matmul`, in the compute type."""
     if b.rank == 2 and a.rank > 2:
         rows = a.reshape(sizes.product(a.shape[:-1]), a.shape[-1])
         return pack(target, rows, b).reshape(*a.shape[:-1], b.shape[-1])
@@ -33,7 +33,9 @@ def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
     width = tiles.panel_width(target, b.dtype, columns)
     count = sizes.ceildiv(columns, width)
     panels = b.pad(-1, 0, count * width - columns).reshape(*batch, depth, count, width).transpose(-3, -2)
-    return a.writer.emit(PackedMatmul(columns, segments if segments <= MAX_SEGMENTS else 1), a, panels)
+    return a.writer.emit(
+        PackedMatmul(columns, segments if segments <= MAX_SEGMENTS else 1), a, panels, dtype=a.dtype.compute
+    )
 
 
 def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -> Array:

@@ -18,7 +18,10 @@ from devir.runtime.plan import CudaCode
 
 class CudaBackend(Backend):
     def prepare(self, writer: Writer, node: Node) -> Array | None:
-        return blas.prepare(*inputs_of(writer, node)) if isinstance(node.op, Matmul) else None
+        if not isinstance(node.op, Matmul):
+            return None
+        a, b = inputs_of(writer, node)
+        return blas.prepare(a, b, node.type.dtype)
 
     def reads_in_place(self, graph: Graph, node: Node, position: int) -> bool:
         return not isinstance(node.op, Matmul) or blas.reads_in_place(graph, node.inputs[position])

@@ -18,6 +18,7 @@ from devir.dialect.sizes import Counter, Size
 from devir.lowering.host import HostWriter
 from devir.lowering.kernel.access import Access, counting, loops_of, view_chain
 from devir.lowering.kernel.region import Region, by_value
+from devir.runtime.dtypes import DType
 
 # cuBLAS takes its sizes, batch count and leading dimensions as 32-bit integers.
 LIMIT = 2**31 - 1
@@ -34,19 +35,19 @@ class Layout:
     transposed: bool = False
 
 
-def prepare(a: Array, b: Array) -> Array | None:
+def prepare(a: Array, b: Array, dtype: DType) -> Array | None:
     """`a @ b` with the same leading dimensions on both sides, or without cuBLAS. None if it is so already."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     rank = max(a.rank, b.rank)
     left, right = ((1,) * (rank - x.rank) + x.shape[:-2] for x in (a, b))
     batch = tuple(other if size == 1 else size for size, other in zip(left, right, strict=True))
     if k == 0:
-        return a.writer.full((*batch, m, n), 0, a.dtype)
+        return a.writer.full((*batch, m, n), 0, dtype)
     if not a.dtype.is_float or any(
         sizes.at_most(LIMIT + 1, size) for size in (m, n, k, sizes.product(batch))
     ):
         wide = a.dtype.compute
-        return (a.cast(wide).unsqueeze(-1) * b.cast(wide).unsqueeze(-3)).sum(-2).cast(a.dtype)
+        return (a.cast(wide).unsqueeze(-1) * b.cast(wide).unsqueeze(-3)).sum(-2).cast(dtype)
     # Dimensions along which `b` is repeated are better taken as further rows of `a`.
     kept = len(batch) - len(list(itertools.takewhile(lambda size: size == 1, reversed(right))))
     rows = sizes.product(batch[kept:]) * m
@@ -54,10 +55,12 @@ def prepare(a: Array, b: Array) -> Array | None:
         tall = a.reshape(*left[:kept], rows, k)
         spread = (x.broadcast(*batch, *x.shape[-2:]) for x in (a, b))
         if _is_readable(tall) or not all(map(_is_readable, spread)):
-            return a.writer.emit(Matmul(), tall, b.reshape(*right[:kept], k, n)).reshape(*batch, m, n)
+            return a.writer.emit(Matmul(), tall, b.reshape(*right[:kept], k, n), dtype=dtype).reshape(
+                *batch, m, n
+            )
     if a.shape[:-2] == b.shape[:-2]:
         return None
-    return a.writer.emit(Matmul(), a.broadcast(*batch, m, k), b.broadcast(*batch, k, n))
+    return a.writer.emit(Matmul(), a.broadcast(*batch, m, k), b.broadcast(*batch, k, n), dtype=dtype)
 
 
 def _is_readable(x: Array) -> bool:
@@ -115,13 +118,15 @@ def multiply(host: HostWriter, region: Region, output: ir.Value) -> bool:
         numbers = graph.type_of(layout.stored).nbytes, layout.offset, layout.leading, layout.stride
         operands += [output if layout.stored == node.result else host.buffers[layout.stored]]
         operands += map(host.index, numbers)
+    dtype = graph.type_of(node.inputs[0]).dtype
     host.create(
         "devir_host.gemm",
         [],
         operands,
-        dtype=ir.StringAttr.get(node.type.dtype.name),
+        dtype=ir.StringAttr.get(dtype.name),
         transpose_a=ir.BoolAttr.get(right.transposed),
         transpose_b=ir.BoolAttr.get(left.transposed),
+        **({} if node.type.dtype is dtype else {"unrounded": ir.UnitAttr.get()}),
     )
     return True
 

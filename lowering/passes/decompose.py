@@ -21,4 +21,4 @@ class Decompose(Pass, name="decompose"):
 def _decompose(writer: Writer, node: Node) -> Array | None:
     if not isinstance(node.op, Composite) or backend_of(node).keeps(writer.graph, node):
         return None
-    return node.op.decompose(*inputs_of(writer, node))
+    return node.op.decompose(*inputs_of(writer, node)).cast(node.type.dtype)
