@@ -62,6 +62,8 @@ class Translator:
         """The node's value. A number stays PyTorch's until an op uses it."""
         op, example = node.target, node.meta.get("val")
         if isinstance(example, (*SYMBOLIC, int, float)):
+            if _is_tensor_index(node):
+                return value_of(node.all_input_nodes[0])
             if not self._is_known(example):
                 raise Unsupported(
                     "reads a tensor's value into Python, which cannot be compiled; keep it a tensor"
@@ -79,6 +81,8 @@ class Translator:
             return None
         if not isinstance(op, OpOverload) or op._schema.is_mutable:
             raise Lacking(op)
+        if not self._open and _reads_input_storage(node):
+            raise Unsupported("depends on where an input lies in its storage; slice it, or clone it first")
         examples = fx.map_arg(given, lambda each: each.meta.get("val"))
         results = pytree.tree_map_only(torch.Tensor, self.type_of, example)
         value = NotImplemented
@@ -128,6 +132,22 @@ class Translator:
             elif node.op == "call_function":
                 values[node] = self.translate(node, values.__getitem__)
         return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+
+def _is_tensor_index(node: fx.Node) -> bool:
+    """Tracing turns `x[i]`, for a rank-0 tensor `i`, into a select at `i.item()`."""
+    reads = node.target in (aten.item.default, aten._local_scalar_dense.default)
+    return reads and bool(node.users) and all(user.target is aten.select.int for user in node.users)
+
+
+def _reads_input_storage(node: fx.Node) -> bool:
+    """Whether it is an `as_strided` from a stated place in an input's storage, which a program never sees."""
+    if node.target not in (aten.as_strided.default, aten.as_strided_copy.default):
+        return False
+    x, _, _, offset = registry.bound(node.target, node.args, node.kwargs)
+    while isinstance(x.target, OpOverload) and x.target.is_view:
+        x = x.args[0]
+    return offset is not None and x.op == "placeholder"
 
 
 def _check(value: Any, expected: Any) -> None:

@@ -11,14 +11,14 @@ from devir.dialect import reference
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.op import OPS
 from devir.dialect.ops.functions import Function, Gelu
-from devir.dialect.ops.pointwise import Bitcast, Cast, Division, Pointwise, Pow
+from devir.dialect.ops.pointwise import Bitcast, Cast, Checked, Division, Logaddexp, Pointwise, Pow
 from devir.dialect.values import convert
 from devir.runtime.dtypes import DType
 
 FLOATS = [0.0, -0.0, 1, -1, 0.1, -2.5, 3.5, 7, 300.7, -1e-40, 7e4, -3e9, 1e20, np.inf, -np.inf, np.nan]
 INTEGERS = [0, 1, -1, 2, -3, 7, 31, 64, 127, -128, 255, -(2**15), -(2**31), 2**53 + 1, 2**63 - 1, -(2**63)]
 ROUNDING = {DType.float64: 1e-14, DType.float32: 1e-6, DType.float16: 1e-3, DType.bfloat16: 8e-3}
-POINTWISE = [op for op in OPS.values() if issubclass(op, Pointwise) and op not in (Cast, Bitcast)]
+POINTWISE = [op for op in OPS.values() if issubclass(op, Pointwise) and op not in (Cast, Bitcast, Checked)]
 
 
 @pytest.fixture(params=["cpu", "cuda:0"])
@@ -72,7 +72,7 @@ def test_pointwise(op, device):
 
     dtypes = [dtype for dtype in DType if dtype.is_float or dtype is DType.int32 or not op.floating]
     for actual, expected in evaluate(build, [awkward(dtype) for dtype in dtypes], device):
-        exact = not issubclass(op, Function | Pow) or expected.dtype.kind in "iu"
+        exact = not issubclass(op, Function | Logaddexp | Pow) or expected.dtype.kind in "iu"
         # As in PyTorch, gelu adds 1 to a number near -1, so its error is relative to 1.
         assert_elements(actual, expected, exact, floor=1 if op is Gelu else 0.1)
 
@@ -177,6 +177,7 @@ def test_a_long_sum_keeps_its_precision(device):
         (lambda b, i: [i.scatter([i + 2**40], i)], "index out of range"),
         (lambda b, i: [7 // i], "division by zero"),
         (lambda b, i: [7 % i], "division by zero"),
+        (lambda b, i: [i.checked(i > 0, message="not positive")], "not positive"),
     ],
 )
 def test_bad_data_is_an_error_that_names_the_line(build, message, device):

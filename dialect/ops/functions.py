@@ -182,6 +182,17 @@ class Erfc(Function, name="erfc"):
     formula = staticmethod(np.vectorize(math.erfc, otypes=[np.float64]))
 
 
+class Lgamma(Function, name="lgamma"):
+    """The logarithm of the gamma function's absolute value."""
+
+    cost = 100
+
+    def formula(self, x: Data) -> Data:
+        from scipy.special import gammaln  # It takes a while to import.
+
+        return np.where(np.isinf(x), np.inf, gammaln(x))
+
+
 class Tanh(Function, name="tanh"):
     """The hyperbolic tangent."""
 

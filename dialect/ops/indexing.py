@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Constraints, Op, checked_dim, common_dtype, replaced
+from devir.dialect.op import Constraints, Op, checked_dim, common_dtype, replaced, require_float
 from devir.dialect.ops.pointwise import combiner
 from devir.dialect.ops.views import Broadcast
 from devir.dialect.sizes import Size
@@ -67,8 +67,8 @@ class Gather(Op, name="gather"):
 class Scatter(Op, name="scatter"):
     """`x` after `x[:, index] = updates`, the inverse of `gather`.
 
-    `combine` is "replace", where the last of equal indices wins, or one of "add", "mul", "maximum" and
-    "minimum", which is applied to the old value and each update in turn.
+    `combine` is "replace", where the last of equal indices wins, or one of those of `scan`, which
+    is applied to the old value and each update in turn.
     """
 
     arity = 3
@@ -76,8 +76,8 @@ class Scatter(Op, name="scatter"):
     combine: str = "replace"
 
     def infer(self, need: Constraints, x: TensorType, index: TensorType, updates: TensorType) -> TensorType:
-        if self.combine != "replace":
-            combiner(self.combine)
+        if self.combine != "replace" and combiner(self.combine).floating:
+            require_float(x)
         common_dtype(x, updates)
         Broadcast(Gather(self.dim).infer(need, x, index).shape).infer(need, updates)
         return x

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from devir.dialect.op import Constraints, Op, checked_dim
+from devir.dialect.op import Constraints, Op, checked_dim, require_float
 from devir.dialect.ops.pointwise import combiner
 from devir.dialect.types import TensorType
 from devir.dialect.values import Data, convert
@@ -12,7 +12,7 @@ from devir.runtime.dtypes import DType
 
 
 class Scan(Op, name="scan"):
-    """The running result of `combine` along `dim`: "add", "mul", "maximum" or "minimum".
+    """The running result of `combine` along `dim`: "add", "mul", "maximum", "minimum" or "logaddexp".
 
     Floats accumulate in float64.
     """
@@ -22,8 +22,7 @@ class Scan(Op, name="scan"):
 
     def infer(self, need: Constraints, x: TensorType) -> TensorType:
         checked_dim(self.dim, x.rank)
-        combiner(self.combine)
-        return x
+        return require_float(x) if combiner(self.combine).floating else x
 
     @staticmethod
     def accumulator(dtype: DType) -> DType:

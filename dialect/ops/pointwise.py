@@ -213,9 +213,20 @@ class Minimum(Binary, name="minimum"):
         return b.ne(b).where(b, (b < a).where(b, a))
 
 
+class Logaddexp(Binary, name="logaddexp"):
+    """`log(exp(a) + exp(b))`, without overflow."""
+
+    floating, cost = True, 40
+    formula = np.logaddexp
+
+    def element(self, a: Element, b: Element) -> Element:
+        gap = a.eq(b).where(a.like(0), (a - b).call("absf"))  # Equal infinities have no difference.
+        return (a < b).where(b, a) + (-gap).call("exp").call("log1p")
+
+
 def combiner(name: str) -> Binary:
     """The op that a scan or scatter folds with."""
-    known = {op.name: op for op in (Add(), Mul(), Maximum(), Minimum())}
+    known = {op.name: op for op in (Add(), Mul(), Maximum(), Minimum(), Logaddexp())}
     if name not in known:
         raise Invalid(f"cannot combine with '{name}'; use one of {', '.join(known)}")
     return known[name]
@@ -347,6 +358,33 @@ class Where(Pointwise, name="where"):
 
     def element(self, condition: Element, a: Element, b: Element) -> Element:
         return condition.where(a, b)
+
+
+class Checked(Binary, name="checked"):
+    """`a`. Wherever the bool `b` is false, the call fails with `message`."""
+
+    message: str = "a check failed"
+
+    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
+        if inputs[1].dtype is not DType.bool:
+            raise Invalid(f"needs a bool condition, but it is {inputs[1].dtype}; compare it with devir.ne")
+        return inputs[0].dtype
+
+    def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
+        return False
+
+    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
+        return [(), ()]
+
+    def formula(self, a: Data, holds: Data) -> Data:
+        a, holds = np.broadcast_arrays(a, holds)
+        if not holds.all():
+            raise ExecutionError(self.message)
+        return a
+
+    def element(self, a: Element, holds: Element) -> Element:
+        a.code.fault(~holds, self.message)
+        return a
 
 
 class Cast(Pointwise, name="cast"):

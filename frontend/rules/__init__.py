@@ -1,6 +1,8 @@
 """The import rules, a family to a file."""
 
 from devir.frontend.rules import (
+    bags,
+    convolution,
     creation,
     indexing,
     linear,
@@ -8,12 +10,17 @@ from devir.frontend.rules import (
     ordering,
     pointwise,
     reductions,
+    resampling,
     scatter,
+    solvers,
+    special,
     views,
     windows,
 )
 
 __all__ = [
+    "bags",
+    "convolution",
     "creation",
     "indexing",
     "linear",
@@ -21,7 +28,10 @@ __all__ = [
     "ordering",
     "pointwise",
     "reductions",
+    "resampling",
     "scatter",
+    "solvers",
+    "special",
     "views",
     "windows",
 ]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 from devir.dialect.array import Array
@@ -26,6 +28,7 @@ def _running_extreme(combine: str, call: Call, x: Array, dim: int) -> tuple[Arra
 
 rule("cumsum")(functools.partial(_scan, "add"))
 rule("cumprod")(functools.partial(_scan, "mul"))
+rule("logcumsumexp", "_logcumsumexp")(functools.partial(_scan, "logaddexp"))
 rule("cummax")(functools.partial(_running_extreme, "maximum"))
 rule("cummin")(functools.partial(_running_extreme, "minimum"))
 
@@ -67,6 +70,31 @@ def median_along(call: Call, x: Array, dim: int, keepdim: bool) -> list[Array]:
     return [x.gather(*along(dim, place)).reshape(shape), place.reshape(shape)]
 
 
-@rule("median.default")
-def median(call: Call, x: Array) -> Array:
-    return median_along(call, x.reshape(x.type.numel), 0, False)[0] if x.type.numel != 0 else NotImplemented
+@rule("nanmedian.dim")
+def nanmedian_along(call: Call, x: Array, dim: int, keepdim: bool) -> list[Array]:
+    x = x.reshape(x.shape or [1])
+    middle = (x.eq(x).sum(dim, keepdim=True) - 1).maximum(0) // 2
+    shape = call.result[0].shape if isinstance(call.result, tuple | list) else ()
+    return [each.gather(*along(dim, middle)).reshape(shape) for each in _ranked(x, dim, False)]
+
+
+def _of_all(along_dim: Callable[..., list[Array]], call: Call, x: Array) -> Array:
+    if x.type.numel == 0:
+        return call.converted(math.nan)
+    return along_dim(call, x.reshape(x.type.numel), 0, False)[0]
+
+
+rule("median.default")(functools.partial(_of_all, median_along))
+rule("nanmedian.default")(functools.partial(_of_all, nanmedian_along))
+
+
+@rule("mode")
+def mode(call: Call, x: Array, dim: int, keepdim: bool) -> list[Array]:
+    """The least of the most frequent values, and the last place that has it."""
+    values, places = _ranked(x.reshape(x.shape or [1]), dim, False)
+    where, size = call.writer.where, values.shape[dim]
+    at = call.writer.iota(values.shape, values.axis(dim))
+    previous = values.gather(call.writer.iota([size]).maximum(1) - 1, dim=dim)
+    run = at - where(values.ne(previous), at, 0).scan(dim, "maximum")
+    best = where(run.eq(run.amax(dim, keepdim=True)), at, size).amin(dim, keepdim=True)
+    return [each.gather(*along(dim, best)).reshape(call.result[0].shape) for each in (values, places)]

@@ -146,9 +146,22 @@ def signbit(call: Call, x: Array) -> Array:
     return (call.writer.full((), 1, x.dtype).copysign(x) if x.dtype.is_float else x) < 0
 
 
+@rule("angle")
+def angle(call: Call, x: Array) -> Array:
+    return call.writer.where(x.ne(x), math.nan, (x < 0).cast(call.dtype) * math.pi)
+
+
 @rule("hypot")
 def hypot(call: Call, a: Array, b: Array) -> Array:
     return a.cast(call.dtype).hypot(b.cast(call.dtype))
+
+
+@rule("nextafter")
+def nextafter(call: Call, a: Array, b: Array) -> Array:
+    a, b, where = call.converted(a), call.converted(b), call.writer.where
+    bits = a.bitcast(dtype=DType[f"int{8 * a.dtype.itemsize}"])
+    moved = where(a.eq(0) | (a < b).eq(a > 0), bits + 1, bits - 1).bitcast(dtype=a.dtype)
+    return where(a.eq(b) | b.ne(b), b, where(a.ne(a), a, where(a.eq(0), moved.copysign(b), moved)))
 
 
 @rule("where")

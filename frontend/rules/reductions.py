@@ -67,7 +67,20 @@ rule("argmin")(_index_only(Array.amin))
 
 @rule("_cdist_forward")
 def distances(call: Call, a: Array, b: Array, p: float, *_: object) -> Array:
-    gaps = abs(call.widened(a).unsqueeze(-2) - call.widened(b).unsqueeze(-3))
+    return _norms(call, call.widened(a).unsqueeze(-2) - call.widened(b).unsqueeze(-3), p)
+
+
+@rule("_pdist_forward")
+def pairwise_distances(call: Call, x: Array, p: float) -> Array:
+    """Pair number k, counted from the last, is in the row with t(t + 1) / 2 <= k < (t + 1)(t + 2) / 2."""
+    last, back = x.shape[0] - 1, call.shape[0] - 1 - call.writer.iota(call.shape)
+    row = (((8 * back + 1).cast(DType.float64).sqrt() - 1) / 2).cast(DType.int64)
+    first, second = last - 1 - row, last - back + row * (row + 1) // 2
+    return _norms(call, call.widened(x).gather(first) - call.widened(x).gather(second), p)
+
+
+def _norms(call: Call, differences: Array, p: float) -> Array:
+    gaps = abs(differences)
     if p == 0:
         return gaps.ne(0).sum(-1).cast(call.dtype)
     if p == math.inf:

@@ -33,6 +33,12 @@ def bitcast(call: Call, x: Array) -> Array:
     return x.cast(call.dtype) if x.dtype is DType.bool else x.bitcast(dtype=call.dtype)
 
 
+@rule("resize", "resize_as")
+def resize(call: Call, x: Array, *_: Any) -> Array:
+    """Eager leaves new elements undefined."""
+    return x.reshape(x.type.numel).pad(0, 0, call.result.numel - x.type.numel).reshape(call.shape)
+
+
 @rule("view_as", "reshape_as")
 def reshape_as(call: Call, x: Array, other: Array) -> Array:
     return x.reshape(other.shape)
@@ -100,8 +106,8 @@ def slice_(call: Call, x: Array, dim: int, start: Size | None, stop: Size | None
 
 
 @rule("select.int", "select_copy.int")
-def select(call: Call, x: Array, dim: int, at: Size) -> Array:
-    return x.select(dim, at)
+def select(call: Call, x: Array, dim: int, at: Size | Array) -> Array:
+    return x.gather(at.reshape(()), dim=dim, wrap=True) if isinstance(at, Array) else x.select(dim, at)
 
 
 @rule("narrow.default", "narrow_copy")

@@ -1,0 +1,79 @@
+"""Rules for convolution, its transpose and its gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from devir.dialect import sizes
+from devir.dialect.array import Array
+from devir.dialect.types import Shape
+from devir.frontend.rules.registry import Call, rule
+from devir.frontend.rules.windows import each_of, overlap_added, windows_of
+
+
+def _transposed(x: Array, weight: Array, extents: Shape, groups: int, *settings: Sequence[int]) -> Array:
+    """In the compute type. Each input element scales a window of weights, and the windows are added up."""
+    stride, padding, dilation = settings
+    (batch, inputs, *counts), (_, outputs, *sides) = x.shape, weight.shape
+    rank, per_group = len(sides), inputs // groups
+    if set(stride) == {1}:
+        # That is a plain convolution by the weight turned around, which stores no windows.
+        for at, dim in enumerate(range(2, x.rank)):
+            reach = dilation[at] * (sides[at] - 1)
+            x = x.pad(dim, reach - padding[at], extents[at] + padding[at] - counts[at])
+        weight = weight.reshape(groups, per_group, outputs, *sides).transpose(1, 2)
+        weight = weight.reshape(groups * outputs, per_group, *sides).flip(range(2, x.rank))
+        return x.convolution(weight, 1, 0, dilation, groups, rounded=False)
+    rows = x.reshape(batch, groups, per_group, sizes.product(counts)).transpose(2, 3)
+    taps = weight.reshape(groups, per_group, outputs * sizes.product(sides))
+    windows = rows.matmul(taps, rounded=False).reshape(batch, groups, *counts, outputs, *sides)
+    windows = windows.permute(0, 1, rank + 2, *range(2, rank + 2), *range(rank + 3, windows.rank))
+    return overlap_added(windows, extents, stride, padding, dilation).reshape(
+        batch, groups * outputs, *extents
+    )
+
+
+@rule("convolution")
+def convolution(call: Call, x: Array, weight: Array, bias: Array | None, *settings: Any) -> Array:
+    *geometry, is_transposed, _extra, groups = settings
+    rank = weight.rank - 2
+    stride, padding, dilation = (each_of(each, rank) for each in geometry)
+    if is_transposed:
+        result = _transposed(x, weight, call.shape[2:], groups, stride, padding, dilation)
+    else:
+        result = x.convolution(weight, stride, padding, dilation, groups, rounded=bias is None)
+    return (result if bias is None else result + bias.reshape(bias.shape + (1,) * rank)).cast(call.dtype)
+
+
+@rule("conv1d.default", "conv2d.default", "conv3d.default")
+def plain_convolution(call: Call, x: Array, weight: Array, bias: Any, *settings: Any) -> Array:
+    stride, padding, dilation, groups = settings
+    batch = x if x.rank == weight.rank else x.unsqueeze(0)
+    result = convolution(call, batch, weight, bias, stride, padding, dilation, False, 0, groups)
+    return result.reshape(result.shape[-x.rank :])
+
+
+def _weight_gradient(x: Array, y: Array, shape: Shape, groups: int, *settings: Sequence[int]) -> Array:
+    """For a plain convolution of `x`, whose result has the gradient `y`."""
+    (outputs, inputs, *sides), (batch, _, *counts) = shape, y.shape
+    places, taps = sizes.product(counts), sizes.product(sides)
+    windows = windows_of(x, counts, 0, each_of(sides, len(sides)), *settings)
+    windows = windows.reshape(batch, groups, inputs, places, taps).permute(1, 0, 3, 2, 4)
+    y = y.transpose(0, 1).reshape(groups, outputs // groups, batch * places)
+    return (y @ windows.reshape(groups, batch * places, inputs * taps)).reshape(shape)
+
+
+@rule("convolution_backward")
+def convolution_backward(call: Call, y: Array, x: Array, weight: Array, _bias: Any, *settings: Any) -> Any:
+    *geometry, is_transposed, _extra, groups, _wanted = settings
+    geometry = stride, padding, dilation = [each_of(each, weight.rank - 2) for each in geometry]
+    if is_transposed:
+        of_input = y.convolution(weight, stride, padding, dilation, groups)
+        for dim in range(2, x.rank):
+            of_input = of_input.narrow(dim, 0, x.shape[dim])
+        of_weight = _weight_gradient(y, x, weight.shape, groups, *geometry)
+    else:
+        of_input = _transposed(y, weight, x.shape[2:], groups, *geometry).cast(x.dtype)
+        of_weight = _weight_gradient(x, y, weight.shape, groups, *geometry)
+    return of_input, of_weight, y.sum([0, *range(2, y.rank)])
