@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := --config-settings editable_mode=strict --editable
 FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name __pycache__)
 
-.PHONY: help install demo test test-models test-soak test-torchrun test-install gpu-bundle lint format docs bench clean
+.PHONY: help install demo test conformance test-models test-soak test-torchrun test-install gpu-bundle lint format docs bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -34,6 +34,9 @@ demo: .venv/.base ## Lower and run a small program; needs no PyTorch
 test: install ## Run pytest and lit; needs no GPU and no model
 	$(BIN)/pytest -q
 	$(BIN)/lit -sv test/lit
+
+conformance: install ## Run PyTorch's OpInfo database against eager; see ARGS=--help
+	PYTHONPATH=test $(BIN)/python -m conformance $(ARGS)
 
 test-models: install ## Compare pretrained models with eager PyTorch; downloads them
 	$(BIN)/pytest -q -m models

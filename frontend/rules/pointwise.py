@@ -17,7 +17,7 @@ from devir.frontend.rules.registry import RANDOM, Call, Unsupported, is_number, 
 from devir.runtime.dtypes import DType
 
 # For 16-bit results, eager reads their rank-0 right operand at full precision.
-_SCALING = (pointwise.Mul, pointwise.Div, pointwise.FloorDivide)
+_SCALING = (pointwise.Mul, pointwise.Div, pointwise.FloorDivide, pointwise.TruncDivide)
 
 
 def _apply(call: Call, op: pointwise.Pointwise, *operands: Operand) -> Array:
@@ -80,7 +80,8 @@ def rsub(call: Call, a: Array, b: Operand, alpha: Operand) -> Array:
 
 @rule("div")
 def div(call: Call, a: Operand, b: Operand, rounding: str | None = None) -> Array:
-    if rounding == "trunc" and call.dtype.is_float:  # A 16-bit quotient is rounded before it is cut.
+    if rounding == "trunc" and call.dtype.is_float and isinstance(b, Array) and b.type.numel != 1:
+        # Eager rounds a 16-bit quotient before it cuts it, unless there is only one divisor.
         return div(call, a, b).trunc()
     ops = {None: pointwise.Div(), "floor": pointwise.FloorDivide(), "trunc": pointwise.TruncDivide()}
     return _apply(call, ops[rounding], a, b)

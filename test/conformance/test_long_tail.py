@@ -1,0 +1,66 @@
+"""Rules on the values and sizes that OpInfo's samples leave out."""
+
+from math import inf, nan
+
+import pytest
+import torch
+from frontend.eager import assert_same, check, imported
+from torch import linalg, special
+from torch.export import Dim
+from torch.nn import functional as F
+
+import devir
+
+POINTS = [0.0, -0.0, 1e-20, 1e-3, 0.3, -0.4, 0.999999, 1, -1, -2, 2.5, -7.25, 24.9, 25.1, 80, -30.5, 1e6, nan]
+FUNCTIONS = {
+    **{
+        name: getattr(special, name)
+        for name in ["digamma", "erfinv", "ndtri", "erfcx", "i0", "i0e", "i1", "i1e", "gammaln"]
+    },
+    **{f"polygamma {n}": lambda x, n=n: torch.polygamma(n, x.where(x != x.floor(), 3)) for n in (1, 2, 5)},
+    "logcumsumexp": lambda x: torch.cat([x.new_full([2], -inf), x]).logcumsumexp(0),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_special_functions_in_float64(name):
+    check(FUNCTIONS[name], torch.tensor(POINTS, dtype=torch.float64), rtol=1e-8, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_nextafter(dtype):
+    x = torch.tensor([0.0, -0.0, 1, -1, inf, -inf, nan], dtype=dtype)
+    check(lambda x: torch.nextafter(x[:, None], x), x, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiased_resize_at_other_sizes(mode):
+    def model(x):
+        return F.interpolate(x, (4, 9), mode=mode, antialias=True)
+
+    torch.manual_seed(0)
+    run = imported(model, torch.randn(1, 2, 8, 8), dynamic_shapes=({2: Dim.DYNAMIC, 3: Dim.DYNAMIC},))
+    for x in (torch.randn(1, 2, 19, 5), torch.randn(1, 2, 4, 31)):
+        assert_same(run(x), model(x))
+
+
+@pytest.mark.parametrize(("function", "message"), [(linalg.inv, "singular"), (linalg.cholesky, "definite")])
+def test_a_bad_matrix_is_an_error(function, message):
+    good = torch.tensor([[1.0, 2.0], [2.0, 5.0]])
+    program = devir.compile(lambda a: function(a), (good,))
+    assert_same(program(good), function(good))
+    with pytest.raises(devir.Error, match=rf"test_long_tail\.py:\d+.*{message}"):
+        program(torch.ones(2, 2))
+
+
+def test_a_large_matrix_is_refused():
+    with pytest.raises(devir.Error, match=r"linalg_inv is supported only .* at most 32"):
+        devir.compile(linalg.inv, (torch.eye(33),))
+
+
+def test_bad_offsets_of_bags_are_an_error():
+    inputs = torch.tensor([0, 2, 1]), torch.eye(3)
+    program = devir.compile(lambda *given: F.embedding_bag(*given), (*inputs, torch.tensor([0, 0, 2])))
+    for offsets in ([1, 1, 2], [0, 2, 1], [0, 1, 4]):
+        with pytest.raises(devir.Error, match="offsets must rise"):
+            program(*inputs, torch.tensor(offsets))
