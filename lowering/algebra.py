@@ -81,8 +81,6 @@ _POWERS: dict[float, Callable[[Array], Array]] = {
     1: lambda x: x,
     2: lambda x: x * x,
     3: lambda x: x * x * x,
-    0.5: lambda x: x.sqrt(),
-    -0.5: lambda x: x.rsqrt(),
     -1: lambda x: 1 / x,
     -2: lambda x: 1 / (x * x),
 }
@@ -93,17 +91,9 @@ def _small_power(writer: Writer, node: Node) -> Array | None:
         return None
     base, exponent = inputs_of(writer, node)
     known = fill_value(writer, exponent.value)
-    # sqrt differs from pow at -0.0 and -inf, and PyTorch takes it only for a scalar exponent.
-    if known not in _POWERS or exponent.rank or (known % 1 and not _is_fill(writer, exponent)):
-        return None
-    if known < 0 and not node.type.dtype.is_float:
+    if known not in _POWERS or exponent.rank or (known < 0 and not node.type.dtype.is_float):
         return None
     return _POWERS[known](base.cast(node.type.dtype.compute)).cast(node.type.dtype)
-
-
-def _is_fill(writer: Writer, array: Array) -> bool:
-    node = writer.graph.node(array.value)
-    return node is not None and isinstance(node.op, creation.Full)
 
 
 def _neutral_operand(writer: Writer, node: Node) -> Array | None:

@@ -71,7 +71,7 @@ def one_by_one(steps: Iterable[Step]) -> list[list[Step]]:
 
 def fault(launch: CpuLaunch | CudaLaunch, number: int) -> ExecutionError:
     message = launch.faults[number - 1]
-    return ExecutionError(f"{launch.location}: {message}" if launch.location else message)
+    return ExecutionError(message if message.startswith(launch.location) else f"{launch.location}: {message}")
 
 
 def _pointer(words: array[int]) -> ctypes.c_void_p:

@@ -92,6 +92,16 @@ def reciprocal(call: Call, x: Array) -> Array:
     return 1 / x.cast(call.dtype)
 
 
+@rule("pow.Tensor_Scalar")
+def power(call: Call, x: Array, exponent: Operand) -> Array:
+    """Eager takes a square root for these, which differs from `pow` at -0.0 and -inf."""
+    if is_number(exponent, 0.5):
+        return call.converted(x).sqrt()
+    return (
+        call.converted(x).rsqrt() if is_number(exponent, -0.5) else _apply(call, pointwise.Pow(), x, exponent)
+    )
+
+
 @rule("square")
 def square(call: Call, x: Array) -> Array:
     return _apply(call, pointwise.Pow(), x, 2)

@@ -142,7 +142,7 @@ def test_factories():
                 torch.full_like(x, 2, dtype=torch.int8),
                 torch.tensor([1, 2]),
             ],
-            [F.one_hot(ROWS, 5), F.embedding(ROWS, x), x.as_strided((2, 2), (1, 2), 1)],
+            [F.one_hot(ROWS, 5), F.embedding(ROWS, x), (x + 1).as_strided((2, 2), (1, 2), 1)],
         ]
 
     check(model, floats(4, 3))
