@@ -60,7 +60,7 @@ class Step(nn.Module):
         hidden = self.body.embed_tokens(token)
         angles = self.body.rotary_emb(hidden, position)
         for layer in self.body.layers:
-            hidden = layer(hidden, attention_mask=mask, position_embeddings=angles, past_key_values=past)
+            hidden = layer(hidden, attention_mask=mask, position_embeddings=angles, cache=past)
         return self.head(self.body.norm(hidden)), torch.stack(past.added)
 
 
