@@ -12,6 +12,8 @@ from devir.runtime.dtypes import DType
 _ROUNDER = 1.5 * 2**23
 # The first part has so few bits that its products with exponents are exact.
 _LN2 = 0.693359375, math.log(2) - 0.693359375
+# Multiplies by a power of two, with the right results at both ends of the range.
+_SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
 
 
 def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
@@ -28,13 +30,20 @@ def _clamped(x: Lanes, low: float, high: float) -> Lanes:
 
 
 def exp(x: Lanes) -> Lanes:
-    # Lanes that underflow, as masked ones do, compute exp(0) instead: subnormal arithmetic is slow.
     vanishes = x < -104.0
-    x = vanishes.where(0.0, (x > 89.0).where(89.0, x))
+    x = (x > 89.0).where(89.0, x)
+    can_scale = x.width == 16 and "avx512f" in x.code.features
+    if not can_scale:
+        # Masked scores all underflow, and subnormal arithmetic is slow.
+        x = vanishes.where(0.0, x)
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.fma(-_LN2[1], whole.fma(-_LN2[0], x))
     power = _polynomial(rest, (1.0, 1.0, 0.5, 0.16666578, 0.041666854, 0.008363145, 0.0013901287))
+    if can_scale:
+        every_lane, current_rounding = x.code.constant(-1, DType.int16), x.code.constant(4, DType.int32)
+        operands = power, whole, power, every_lane, current_rounding
+        return vanishes.where(0.0, x.code.call(_SCALE, *operands, result=DType.float32, width=16))
     # Scaling in two halves reaches both the subnormals and infinity.
     exponent = shifted.bitcast(DType.int32) - 0x4B400000
     half = exponent >> 1

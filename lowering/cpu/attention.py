@@ -102,7 +102,7 @@ class AttentionKernel:
             code.stack(dtype, self.query_block * self.lanes),
         )
         self.limits = code.stack(DType.int64, self.query_block)
-        self.keys = code.stack(dtype, self.depth * self.score_stride)
+        self.keys = code.stack(dtype, self.depth * self.key_block)
         self.values = code.stack(dtype, self.key_block * self.breadth)
         self.scores = code.stack(dtype, self.tile_rows * self.score_stride)
         rows, blocks = scope.integer(self.row.extent), scope.integer(self.blocks)
@@ -177,6 +177,11 @@ class AttentionKernel:
             return value.where(scope.code.constant(0, self.dtype), -math.inf)
         return value.cast(self.dtype)
 
+    def _keys_from(self, column: Lanes) -> Pointer:
+        """The transposed keys lie in panels."""
+        within = column & (self.score_width - 1)
+        return self.keys + ((column - within) * self.depth + within)
+
     def _stage_keys(self, scope: Scope, first: Lanes, count: Lanes) -> None:
         code = scope.code
         rows = code.stack(self.dtype, self.lanes * self.depth)
@@ -186,8 +191,8 @@ class AttentionKernel:
                 self._stage(at, self.k, self.d, rows + row * self.depth)
                 self._stage(at, self.v, self.e, self.values + (column + row) * self.breadth)
             with code.loop(0, self.depth, self.lanes) as d:
-                target = self.keys + (d * self.score_stride + column)
-                tiles.transpose(self.module, self.lanes, rows + d, self.depth, target, self.score_stride)
+                target = self._keys_from(column) + d * self.score_width
+                tiles.transpose(self.module, self.lanes, rows + d, self.depth, target, self.score_width)
 
     def _attend(
         self, scope: Scope, first: Lanes, row: Lanes, live: Lanes, first_key: Lanes, seen: Lanes
@@ -198,8 +203,8 @@ class AttentionKernel:
         wide = (seen + self.lanes - 1) & -self.score_width
         for start, stop, width in ((0, wide, self.score_width), (wide, seen, self.lanes)):
             with code.loop(start, stop, width) as column:
-                right, scores = self.keys + column, self.scores + column
-                product = tiles.Product(queries, right, self.score_stride, depth, scores, self.score_stride)
+                right, scores = self._keys_from(column), self.scores + column
+                product = tiles.Product(queries, right, self.score_width, depth, scores, self.score_stride)
                 tiles.multiply(self.module, self.tile_rows, width, self.dtype, product)
         with code.loop(0, live) as each:
             at = scope.inner({self.row: first + row + each})

@@ -78,6 +78,6 @@ class KernelModule:
             function.attributes["llvm.passthrough"] = ir.ArrayAttr.get([ir.StringAttr.get("noinline")])
         with ir.InsertionPoint(function.add_entry_block()):
             code = CpuCode(function.entry_block, parameters, self.operation)
-            code.target = self.target
+            code.target, code.features = self.target, self.target.features
             yield code
             func.ReturnOp([code.returned.value] if code.returned else [])

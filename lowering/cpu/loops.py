@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from devir.dialect import sizes
 from devir.dialect.ops.reductions import Reduction, Sum
-from devir.lowering.cpu.target import Target
+from devir.lowering.cpu.target import Target, private_cache_bytes
 from devir.lowering.cpu.work import Grid, Work, vector_loop
 from devir.lowering.kernel.access import Access
 from devir.lowering.kernel.lanes import Lanes
 from devir.lowering.kernel.nest import Loop, Nest, Sweep, cost_of
-from devir.lowering.kernel.scope import Scope
+from devir.lowering.kernel.scope import Scope, stride_of
 
 # A sum starts afresh after so many steps and adds up the partial sums, which bounds its rounding error.
 SUM_BLOCK = 512
@@ -35,6 +35,7 @@ class LoopKernel:
         width = self._width(self.across, step_cost) if self.across else 1
         self.grid = Grid([loop for loop in nest.outer if loop is not self.across], self.across, width)
         self.kept = self._choose_kept()
+        self.longest = max(nest.sweeps.values(), key=lambda sweep: nest.cost(sweep.needs))
 
     @property
     def work(self) -> Work:
@@ -102,6 +103,8 @@ class LoopKernel:
             keeps = self.kept in sweep.needs and sweep.loops == nest.sweeps[None].loops
             if self.kept and keeps and holds_kept:
                 at.known[self.kept] = at.load(at.output, nest.root)
+            if sweep is self.longest:
+                self._prefetch_next_row(at, sweep)
             value = at.element(sweep.element)
             if self.kept and keeps and not holds_kept:
                 at.store(nest.root, at.element(self.kept))
@@ -119,6 +122,26 @@ class LoopKernel:
         last = nest.sweeps[None]
         width = self._width(last.loops[-1], math.inf) if last.loops and not self.across else 1
         self._sweep(scope, last, width, lambda at: at.store(nest.root, element(last, at)))
+
+    def _prefetch_next_row(self, scope: Scope, sweep: Sweep) -> None:
+        """Of several sweeps only one reaches memory, which would otherwise idle during the others."""
+        nest = self.nest
+        streams = sizes.example(nest.region.root.type.nbytes) > private_cache_bytes() // 2
+        if len(nest.sweeps) == 1 or self.across or not (streams and nest.outer and sweep.loops):
+            return
+        buffers = [(scope.inputs[access.value], access) for access in sweep.needs if nest.is_load(access)]
+        buffers += [(scope.output, nest.root)] if sweep.loops == nest.sweeps[None].loops else []
+        for base, access in buffers:
+            offset = access.offset(nest.graph)
+            step = stride_of(offset, nest.outer[-1].counter)
+            if (
+                step is not None
+                and step != 0
+                and not access.looks_up
+                and stride_of(offset, sweep.loops[-1].counter) == 1
+            ):
+                for lane in range(0, scope.width, 64 // base.dtype.itemsize):
+                    (base + scope.integer(offset + step + lane)).prefetch()
 
     def _reduce(self, scope: Scope, sweep: Sweep, op: Reduction, element: Callable[[Scope], Lanes]) -> Lanes:
         assert sweep.result is not None

@@ -20,6 +20,9 @@ from devir.lowering.kernel.region import Region
 from devir.lowering.kernel.scope import Scope, known_stride
 from devir.runtime.dtypes import DType
 
+# The tiles that use one chunk of a deep panel before the next chunk takes its place.
+BAND = 64
+
 
 class MatmulKernel:
     def __init__(self, region: Region, anchor: Node, module: KernelModule) -> None:
@@ -33,6 +36,7 @@ class MatmulKernel:
         self.tile_rows = tiles.tile_rows(module.target, self.dtype, self.width)
         self.tiles = sizes.ceildiv(self.rows, self.tile_rows)
         self.group = self._panels_per_group()
+        self.chunks = self._chunks_per_panel()
         self.extents = [at.batch.extent, sizes.ceildiv(self.panels, self.group), self.tiles]
 
     def _panels_per_group(self) -> int:
@@ -42,6 +46,13 @@ class MatmulKernel:
         if rows * (depth + self.width) <= budget:
             return 1
         return -(-panels // -(-panels // max(budget // (depth * self.width), 1)))
+
+    def _chunks_per_panel(self) -> int:
+        """A deep panel is taken in chunks, so that one chunk and the next fit the cache together."""
+        panel_bytes = sizes.example(self.depth) * self.width * self.dtype.itemsize
+        if self.group > 1 or self.tiles == 1 or panel_bytes <= private_cache_bytes() * 2 // 5:
+            return 1
+        return -(-panel_bytes * 4 // private_cache_bytes())
 
     @property
     def work(self) -> Work:
@@ -63,47 +74,68 @@ class MatmulKernel:
         )
 
     def emit(self, scope: Scope, begin: Lanes, end: Lanes) -> None:
-        code, graph, at = scope.code, scope.graph, self.at
-        table = code.stack(DType.int64, tiles.MAX_ROWS * sizes.example(at.segment.extent))
-        tile = code.stack(self.dtype.compute, self.tile_rows * self.width)
+        code, at = scope.code, self.at
+        # Between chunks the sums of a band of tiles wait on the stack.
+        band, tile_size = BAND if self.chunks > 1 else 1, self.tile_rows * self.width
+        sums = code.stack(self.dtype.compute, band * tile_size)
         zeros = self._zeros(scope) if self.left.guards else None
-        scope = scope.inner(dict.fromkeys((at.k, at.depth, at.lane), code.integer(0)))
-        rows, tile_count, depth = map(scope.integer, (self.rows, self.tiles, self.depth))
-        left_step = scope.integer(known_stride(self.left.offset(graph), at.k))
-        right_stride = scope.integer(known_stride(self.right.offset(graph), at.depth))
-        share = tiles.prefetch_share(self.width * self.dtype.itemsize, tile_count)
+        scope = scope.inner({at.lane: code.integer(0)})
         with (
             runs(scope, begin, end, self.extents) as ((batch, group), start, stop),
-            code.loop(start, stop) as number,
+            code.loop(start, stop, band) as first,
+            code.loop(0, self.chunks) as chunk,
+            code.loop(first, (first + band).least(stop)) as number,
         ):
-            scope = scope.inner({at.batch: batch})
-            first = number * rows // tile_count
-            count = (number + 1) * rows // tile_count - first
-            with code.loop(0, count) as row:
-                self._locate_row(scope.inner({at.row: first + row}), table + row, zeros)
-            first_panel = group * self.group
-            with code.loop(
-                first_panel, (first_panel + self.group).least(scope.integer(self.panels))
-            ) as panel:
-                product = tiles.Product(
-                    left=table,
-                    left_step=left_step,
-                    right=self._panel(scope, panel),
-                    right_stride=right_stride,
-                    segments=scope.integer(at.segment.extent),
-                    depth=scope.integer(at.k.extent),
-                    result=tile,
-                    result_stride=self.width,
-                    upcoming=self._panel(scope, panel + self.group).to(DType.uint8) + number * share * depth,
-                    upcoming_step=share,
+            tile = sums + (number - first) * tile_size
+            self._tile(scope.inner({at.batch: batch}), group, number, chunk, tile, zeros)
+
+    def _tile(
+        self, scope: Scope, group: Lanes, number: Lanes, chunk: Lanes, sums: Pointer, zeros: Pointer | None
+    ) -> None:
+        """One chunk of the product of a tile's rows with each panel of a group."""
+        code, graph, at = scope.code, scope.graph, self.at
+        rows, tile_count = scope.integer(self.rows), scope.integer(self.tiles)
+        first = number * rows // tile_count
+        count = (number + 1) * rows // tile_count - first
+        # A chunk is some of the segments or, if there is only one, a part of that.
+        spans = {counter: (code.integer(0), scope.integer(counter.extent)) for counter in (at.segment, at.k)}
+        cut = at.k if at.segment.extent == 1 else at.segment
+        spans[cut] = chunk * spans[cut][1] // self.chunks, (chunk + 1) * spans[cut][1] // self.chunks
+        (first_segment, last_segment), (first_k, last_k) = spans.values()
+        offset = first_segment * scope.integer(at.k.extent) + first_k
+        length = (last_segment - first_segment) * (last_k - first_k)
+        table = code.stack(DType.int64, tiles.MAX_ROWS * sizes.example(at.segment.extent))
+        with code.loop(0, count) as row, code.loop(first_segment, last_segment) as segment:
+            place = scope.inner({at.row: first + row, at.segment: segment, at.k: first_k})
+            table[(segment - first_segment) * tiles.MAX_ROWS + row] = self._row_address(place, zeros)
+        right_stride = scope.integer(known_stride(self.right.offset(graph), at.depth))
+        share, is_last = (
+            tiles.prefetch_share(self.width * self.dtype.itemsize, tile_count),
+            chunk.eq(self.chunks - 1),
+        )
+        last_panel = (group * self.group + self.group).least(scope.integer(self.panels))
+        with code.loop(group * self.group, last_panel) as panel:
+            upcoming = self._panel(
+                scope, is_last.where(panel + self.group, panel), is_last.where(0, offset + length)
+            )
+            product = tiles.Product(
+                left=table,
+                left_step=scope.integer(known_stride(self.left.offset(graph), at.k)),
+                right=self._panel(scope, panel, offset),
+                right_stride=right_stride,
+                segments=last_segment - first_segment,
+                depth=last_k - first_k,
+                result=sums,
+                result_stride=self.width,
+                accumulates=chunk,
+                upcoming=upcoming.to(DType.uint8) + number * share * length,
+                upcoming_step=share,
+            )
+            tiles.multiply_rows(self.module, count, self._possible_rows(), self.width, self.dtype, product)
+            with code.when(is_last), code.loop(0, count) as row:
+                self._epilogue(
+                    scope.inner({at.row: first + row}), sums + row * self.width, panel * self.width
                 )
-                tiles.multiply_rows(
-                    self.module, count, self._possible_rows(), self.width, self.dtype, product
-                )
-                with code.loop(0, count) as row:
-                    self._epilogue(
-                        scope.inner({at.row: first + row}), tile + row * self.width, panel * self.width
-                    )
 
     def _zeros(self, scope: Scope) -> Pointer:
         zeros = scope.code.stack(self.dtype, int(sizes.interval(self.at.k.extent)[1]))
@@ -111,17 +143,14 @@ class MatmulKernel:
             zeros[position] = 0
         return zeros
 
-    def _locate_row(self, scope: Scope, entries: Pointer, zeros: Pointer | None) -> None:
-        with scope.code.loop(0, scope.integer(self.at.segment.extent)) as segment:
-            scope = scope.inner({self.at.segment: segment})
-            address = scope.locate(scope.inputs[self.left.value], self.left)[0].address()
-            inside = scope.active(self.left, varying=False)
-            entries[segment * tiles.MAX_ROWS] = (
-                inside.where(address, zeros.address()) if inside and zeros else address
-            )
+    def _row_address(self, scope: Scope, zeros: Pointer | None) -> Lanes:
+        address = scope.locate(scope.inputs[self.left.value], self.left)[0].address()
+        inside = scope.active(self.left, varying=False)
+        return inside.where(address, zeros.address()) if inside and zeros else address
 
-    def _panel(self, scope: Scope, panel: Lanes) -> Pointer:
-        return scope.inner({self.at.panel: panel}).locate(scope.inputs[self.right.value], self.right)[0]
+    def _panel(self, scope: Scope, panel: Lanes, depth: Lanes) -> Pointer:
+        place = scope.inner({self.at.panel: panel, self.at.depth: depth})
+        return place.locate(scope.inputs[self.right.value], self.right)[0]
 
     def _epilogue(self, scope: Scope, sums: Pointer, first: Lanes) -> None:
         column = self.at.column

@@ -30,6 +30,9 @@ Parameter = DType | Buffer
 class Code:
     """A back end subclasses this to say how real functions are computed."""
 
+    # The instruction sets that the code may use, by LLVM's names.
+    features: tuple[str, ...] = ()
+
     def __init__(self, block: ir.Block, parameters: Sequence[Parameter], module: ir.Operation) -> None:
         self.block = block
         self.module = module
@@ -103,15 +106,17 @@ class Code:
             yield
             scf.YieldOp([])
 
-    def call(self, name: str, *arguments: Lanes | Pointer | int, result: DType | None = None) -> Any:
+    def call(
+        self, name: str, *arguments: Lanes | Pointer | int, result: DType | None = None, width: int = 1
+    ) -> Any:
         """Calls a function of the module or, if it has none of that name, of the C library."""
         values = [(each if isinstance(each, Pointer) else self.integer(each)).value for each in arguments]
-        results = [] if result is None else [register_type(result)]
+        results = [] if result is None else [register_type(result, width)]
         if name not in ir.SymbolTable(self.module):
             with ir.InsertionPoint.at_block_begin(self.module.regions[0].blocks[0]):
                 func.FuncOp(name, ([value.type for value in values], results), visibility="private")
         call = func.CallOp(results, name, values)
-        return None if result is None else Lanes(self, call.result, result)
+        return None if result is None else Lanes(self, call.result, result, width)
 
 
 def parameter_types(parameters: Sequence[Parameter]) -> list[ir.Type]:

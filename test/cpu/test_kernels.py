@@ -73,6 +73,16 @@ def test_winograd(shape, padding, symbolic):
     assert any("winograd" in kernel for kernel in kernels)
 
 
+@pytest.mark.parametrize("symbolic", [(), (9001, 400)])
+def test_a_deep_product(symbolic):
+    assert len(launches(lambda b, x, y: x @ y + 1, data(400, 9001), data(9001, 64), symbolic=symbolic)) == 1
+
+
+def test_a_deep_convolution():
+    x, weight = data(1, 700, 5, 5), data(64, 700, 3, 3)
+    launches(lambda b, x: x.convolution(b.constant(weight, name="w"), padding=1), x)
+
+
 def test_channels_stay_last_between_convolutions():
     def build(b, x):
         weight = b.constant(data(16, 16, 1, 1), name="w")
