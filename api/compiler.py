@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,14 +15,20 @@ from devir.dialect.registration import COMPILER_LOCK
 from devir.file_kinds import kind_of
 from devir.interrupts import SafeInterrupts
 from devir.lowering.base import Pass
+from devir.lowering.budget.request import parse_budgets
+from devir.lowering.budget.search import Search
 from devir.lowering.cpu.target import named_target, set_target
 from devir.lowering.export import export
 from devir.lowering.manager import run_passes
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement import placement_passes
+from devir.lowering.placement.cost_model import stored_calibration
+from devir.lowering.placement.request import AUTO
 from devir.progress import announce
 from devir.runtime.convention import CallingConvention
-from devir.runtime.errors import ArgumentError
+from devir.runtime.cuda import drivers
+from devir.runtime.device import CPU, Device, DeviceType, get_default_device_ordinal
+from devir.runtime.errors import ArgumentError, DeviceError
 from devir.runtime.program import Program
 from devir.runtime.threads import thread_count
 
@@ -33,9 +40,10 @@ def compile(
     dynamic_shapes: Any = None,
     device: Any = None,
     device_map: Mapping[str, Any] | None = None,
-    *,
+    memory_budget: Mapping[Any, int | str] | None = None,
     copies: str = "insert",
     threads: int | None = None,
+    *,
     target: str | None = None,
 ) -> Program:
     """Compile `model` into a program, which is called as the model would be.
@@ -47,6 +55,8 @@ def compile(
         dynamic_shapes: The sizes that may vary, as `torch.export` takes them.
         device: Where to compute, or "auto". Inputs and outputs stay where the examples are.
         device_map: Devices for submodules, by path.
+        memory_budget: The most that the program may hold on each GPU, as in `{"cuda:0": "2GiB"}`. Weights
+            that do not fit are uploaded during each call. With "auto", these are the GPUs to use.
         copies: "insert" repairs a mismatch of devices with a copy, and "error" reports it.
         threads: The most CPU threads that a call uses. The default is the cores that this process may use.
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
@@ -54,7 +64,10 @@ def compile(
     # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
     with SafeInterrupts(), COMPILER_LOCK:
         thread_count(threads)  # A bad value is refused before the long work.
-        placement = placement_passes(device, device_map, copies)
+        budgets, is_auto = parse_budgets(memory_budget), isinstance(device, str) and device == AUTO
+        request = {"device": device, "device_map": device_map, "copies": copies}
+        placement = functools.partial(placement_passes, **request, calibration=stored_calibration())
+        passes = placement(devices=_candidates() if is_auto and not budgets else None)
         cpu = None if target is None else named_target(target)
         announce("reading the model")
         module, convention = _read_ir(model), None
@@ -66,9 +79,28 @@ def compile(
         with module.editing():
             if cpu is not None:
                 set_target(module.entry(), cpu)
-            run_passes(module, _announced(pipeline(module, placement)))
+        if budgets:
+            module = Search(budgets, placement, is_auto, _run).lower(module)
+        else:
+            _run(module, pipeline(module, passes))
         announce("generating machine code")
         return Program(export(module), convention, threads)
+
+
+def _candidates() -> list[Device] | None:
+    """The visible GPUs, the default one first, and the CPU. None leaves it to what the program names."""
+    try:
+        count = drivers.machine().driver.count
+    except DeviceError:
+        if drivers.is_emulating():
+            raise
+        return None
+    ordinals = sorted(range(count), key=lambda ordinal: ordinal != get_default_device_ordinal())
+    return [*(Device(DeviceType.CUDA, ordinal) for ordinal in ordinals), CPU]
+
+
+def _run(module: Module, passes: Sequence[Pass]) -> None:
+    run_passes(module, _announced(passes))
 
 
 def _announced(passes: Sequence[Pass]) -> Iterator[Pass]:

@@ -63,11 +63,15 @@ def cached_record(cls: type[Record], build: Callable[[], Record], *inputs: str |
 
 
 def _folder() -> Path | None:
+    return (base := root()) and base / "kernels"
+
+
+def root() -> Path | None:
     if stated := os.environ.get("DEVIR_CACHE_DIR"):
-        return Path(os.path.expanduser(stated), "kernels")
+        return Path(os.path.expanduser(stated))
     for base in (os.environ.get("XDG_CACHE_HOME", ""), os.path.expanduser("~/.cache")):
         if os.path.isabs(base):
-            return Path(base, "devir", "kernels")
+            return Path(base, "devir")
     return None
 
 

@@ -17,6 +17,7 @@ from devir.dialect.structure import message_parts, stated_dtype, stated_stream
 from devir.dialect.types import device_of, from_mlir, is_tensor
 from devir.dialect.values import Weights, from_attribute
 from devir.lowering.backend import backend_for
+from devir.lowering.budget.request import read_budgets
 from devir.lowering.effects import effects_of, host_operations, maker_of
 from devir.lowering.notes import read_notes
 from devir.runtime import plan
@@ -30,7 +31,9 @@ def export(module: Module) -> plan.Executable:
         host = exporter.run()
         cpu, cuda = (backend_for(kind).compile(module) for kind in (DeviceType.CPU, DeviceType.CUDA))
         notes = read_notes(exporter.function, exporter.origins, exporter.slots)
-        return plan.Executable(host, cpu, dict(exporter.weights), cuda, notes)
+        return plan.Executable(
+            host, cpu, dict(exporter.weights), cuda, notes, read_budgets(exporter.function)
+        )
 
 
 def _device(buffer: ir.Value) -> Device:

@@ -25,7 +25,11 @@ from devir.lowering.passes.unfuse import Unfuse
 def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
     """What is left to do for `module`, which may come from any stage."""
     if is_lowered(module.entry()):
-        return _host_passes()
+        return [*planning(), ScheduleStreams()]
+    return [*before_placement(), *placement, *after_placement(), *planning(), ScheduleStreams()]
+
+
+def before_placement() -> list[Pass]:
     return [
         InlineCalls(),
         Unfuse(),
@@ -33,15 +37,19 @@ def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
         ResolveSizes(),
         DedupConstants(),
         Simplify(),
-        *placement,
+    ]
+
+
+def after_placement() -> list[Pass]:
+    return [
         Decompose(),
         PrepareLayouts(),
         Simplify(),
         Fuse(),
         LowerToHost(),
-        *_host_passes(),
     ]
 
 
-def _host_passes() -> list[Pass]:
-    return [OverlapCopies(), PlanMemory(), ScheduleStreams()]
+def planning() -> list[Pass]:
+    """With a `memory_budget`, `--stream-weights` follows these."""
+    return [OverlapCopies(), PlanMemory()]

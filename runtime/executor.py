@@ -21,6 +21,7 @@ from devir.runtime.mutation import MutatingLane, mutates
 from devir.runtime.plan import FAULT_SLOT, Allocate, CpuLaunch, Executable, Plan, Slot, Step
 from devir.runtime.state import States
 from devir.runtime.storage import Recycler, Storage
+from devir.runtime.turns import SharedLane
 from devir.runtime.weights import Weights
 from devir.runtime.words import from_word
 
@@ -57,8 +58,9 @@ class Executor:
         # A loop that rebinds a name holds one call's results while it makes the next, hence two sets.
         self.recycler = Recycler(2 * len(self.plan.results))
         # Popping and appending are atomic, so a call takes no lock.
-        self.idle: list[Lane | MutatingLane] = []
+        self.idle: list[Lane | MutatingLane | SharedLane] = []
         self._bindings: Bindings | None = None
+        self.shared = SharedLane(self) if executable.budgets else None
         self._lock = threading.Lock()
         _executors.add(self)
 
@@ -98,6 +100,7 @@ class Executor:
     def _after_fork(self) -> None:
         self.idle.clear()  # Lanes point to a pool whose threads stayed in the parent.
         self.states.lock = threading.RLock()
+        self.shared = self.shared and SharedLane(self)
         self._lock = threading.Lock()
 
 

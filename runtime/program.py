@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 from dataclasses import replace
@@ -47,7 +48,7 @@ class Program:
         except IndexError:
             lane = None
         if lane is None:
-            lane = self._executor.lane_for_calls()
+            lane = self._executor.shared or self._executor.lane_for_calls()
         try:
             results = lane.run(values)
         finally:
@@ -56,7 +57,8 @@ class Program:
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """The time, copies and memory of one warm run on these arguments."""
-        return profile(self._executor, self.convention.flatten(args, kwargs))
+        with shared.vacated() if (shared := self._executor.shared) else contextlib.nullcontext():
+            return profile(self._executor, self.convention.flatten(args, kwargs))
 
     def explain(self) -> Explanation:
         """Where things run, and why each copy exists. It needs no GPU, and runs nothing."""

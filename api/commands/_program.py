@@ -7,7 +7,7 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import devir
 from devir import progress
@@ -21,6 +21,15 @@ if TYPE_CHECKING:
     from devir.runtime.program import Program
 
 
+class _Pairs(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, options: Any, given: Any, flag: Any = None) -> None:
+        key, equals, value = given.rpartition("=")
+        pairs = getattr(options, self.dest) or {}
+        if not equals or key in pairs:
+            parser.error(f"{flag} {given} is not valid; write {self.metavar}, once for each")
+        setattr(options, self.dest, pairs | {key: value})
+
+
 def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "file",
@@ -31,6 +40,18 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
         "--weights", metavar="FILE", help="a safetensors file with the data of each devir.weight"
     )
     parser.add_argument("--device", help="where to compute, such as cpu or cuda:0")
+    parser.add_argument(
+        "--device-map",
+        action=_Pairs,
+        metavar="PATH=DEVICE",
+        help="a submodule's device, such as encoder.layer.0=cuda:1; may be repeated",
+    )
+    parser.add_argument(
+        "--memory-budget",
+        action=_Pairs,
+        metavar="GPU=AMOUNT",
+        help="the most to hold on a GPU, such as cuda:0=2GiB; may be repeated",
+    )
     parser.add_argument("--threads", type=int, metavar="N", help="(default: one for each available CPU)")
     parser.add_argument(
         "--target", metavar="LEVEL", help="a CPU level such as x86-64-v3 (default: this CPU's)"
@@ -45,15 +66,18 @@ def check_output(options: argparse.Namespace, output: str, what: str, flag: str)
 
 def load_program(options: argparse.Namespace) -> Program:
     kind = kind_of(options.file)
-    for name in {"ir": (), "exported": ("weights",), "saved": ("weights", "device", "target")}[kind]:
+    compiling = {name: getattr(options, name) for name in ("device", "device_map", "memory_budget", "target")}
+    for name in {"ir": (), "exported": ("weights",), "saved": ("weights", *compiling)}[kind]:
         if getattr(options, name) is not None:
-            raise ArgumentError(f"'{options.file}' already has its {name}; leave out --{name}")
+            raise ArgumentError(
+                f"'{options.file}' already has its {name}; leave out --{name.replace('_', '-')}"
+            )
     if kind == "saved":
         return read_program(options.file, None, options.threads)
     # Nothing is drawn over a terminal at which the program is being typed.
     with progress.showing(None if options.file == "-" and os.isatty(0) else sys.stderr):
         model = _read_module(options) if kind == "ir" else Path(options.file)
-        return devir.compile(model, device=options.device, threads=options.threads, target=options.target)
+        return devir.compile(model, threads=options.threads, **compiling)
 
 
 def _read_module(options: argparse.Namespace) -> Module:

@@ -10,10 +10,27 @@ from devir.runtime.threads import thread_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    pass
+    parser.add_argument(
+        "--calibrate",
+        action="store_true",
+        help="measure the CPU and each real GPU, and keep the figures for device='auto'",
+    )
 
 
 def run(options: argparse.Namespace) -> None:
+    _list()
+    if options.calibrate:
+        from devir.calibration import calibrate
+
+        measured, path = calibrate()
+        for device, figures in measured.items():
+            print("", *(f"{device:<7} {name:<24} {value:.3g}" for name, value in figures.items()), sep="\n")
+        if drivers.is_emulating():
+            print("\nthe GPUs are emulated, so they were not measured")
+        print(f"\nstored in {path}")
+
+
+def _list() -> None:
     import llvmlite.binding as llvm
 
     print(f"cpu     {llvm.get_host_cpu_name()}, threads: {thread_count(None)}")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+from devir.lowering import cache
 from devir.lowering.placement.workload import Work
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
@@ -61,6 +63,16 @@ class CostModel:
             return CostModel(_parse(json.loads(Path(path).read_bytes())))
         except (OSError, ValueError, RecursionError) as error:
             raise ArgumentError(f"cannot use the calibration file {path!r}: {error}") from None
+
+
+def calibration_path() -> Path | None:
+    """Where `devir devices --calibrate` keeps its figures."""
+    return (folder := cache.root()) and folder / "calibration.json"
+
+
+def stored_calibration() -> Path | None:
+    path = calibration_path()
+    return path if path and os.path.isfile(path) else None
 
 
 def _time(amount: int, per_second: float) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from devir.lowering.base import Pass
@@ -25,10 +25,12 @@ def placement_passes(
     *,
     devices: Iterable[Any] | None = None,
     calibration: str | os.PathLike[str] | None = None,
+    pinning: Sequence[Pass] = (),
 ) -> list[Pass]:
     """The passes after which every tensor has a device, and every operand is on its op's device.
 
-    `device="auto"` chooses among `devices`, with the cost figures in the file `calibration`.
+    `device="auto"` chooses among `devices`, with the cost figures in the file `calibration`, for the
+    ops that the passes `pinning` leave open.
     """
     if not isinstance(copies, str) or copies not in ("insert", "error"):
         raise ArgumentError(f"copies={copies!r} is not valid; use 'insert' or 'error'")
@@ -47,6 +49,7 @@ def placement_passes(
     return [
         *passes,
         ElideDeviceCopies(),  # so that a round trip does not draw ops to a device that nothing needs
+        *pinning,
         AssignDevices("time", candidates, os.fspath(calibration or "")) if auto else AssignDevices(),
         InsertDeviceCopies(),
         ElideDeviceCopies(),

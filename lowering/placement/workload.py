@@ -13,12 +13,17 @@ from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
 from devir.dialect.op import OPS
-from devir.dialect.ops.indexing import Gather
+from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.indexing import Gather, Scatter
 from devir.dialect.ops.linear import Attention, Matmul, PackedMatmul
+from devir.dialect.ops.ordering import Argsort, Scan
 from devir.dialect.ops.pointwise import Pointwise
 from devir.dialect.ops.views import View
 from devir.dialect.types import DYNAMIC
 from devir.lowering.placement.flow import COPY, CREATIONS, Site
+
+# What a step costs that cannot share a vector with the next, in operations.
+_SERIAL_COST = 16
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,16 @@ class Workload:
             return Work(2 * keys * (queries * depth + elements), traffic)
         if issubclass(declaration, Gather):  # it reads only the rows that it takes
             return Work(elements, traffic - self.nbytes[site.inputs[0]] + self.nbytes[site])
+        if issubclass(declaration, Convolution):
+            return Work(2 * elements * math.prod(inputs[1][1:]), traffic)
+        if issubclass(declaration, Scatter):  # it copies the tensor, and then visits each update
+            dim = site.value.owner.attributes["dim"].value if "dim" in site.value.owner.attributes else 0
+            return Work(elements + math.prod([*inputs[0][:dim], *inputs[1], *inputs[0][dim + 1 :]]), traffic)
+        if issubclass(declaration, Scan):  # each step waits for the one before
+            return Work(elements * _SERIAL_COST, traffic)
+        if issubclass(declaration, Argsort):
+            rounds = max(inputs[0][site.value.owner.attributes["dim"].value] - 1, 1).bit_length()
+            return Work(elements * rounds * _SERIAL_COST, traffic * rounds)
         return Work(max([elements, *map(math.prod, inputs)]), traffic)
 
     @functools.cached_property

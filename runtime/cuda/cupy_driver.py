@@ -250,10 +250,11 @@ class CupyDriver(Driver):
         self._driver.launchKernel(kernel.function, *grid, *block, 0, stream, pointers.buffer_info()[0], 0)
 
     @_reporting
-    def new_blas(self) -> cublas.Blas:
+    def new_blas(self, most: int | None = None) -> cublas.Blas:
         runtime = self._runtime
         major = runtime.getDeviceProperties(runtime.getDevice())["major"]
         nbytes = cublas.workspace_bytes(major)
+        nbytes = nbytes if most is None else min(nbytes, most)
         workspace = self._owned(runtime.malloc(nbytes), runtime.free, True)
         return cublas.Blas(lambda handle, destroy: self._owned(handle, destroy, True), workspace, nbytes)
 

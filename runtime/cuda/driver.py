@@ -148,8 +148,8 @@ class Driver(abc.ABC):
         """
 
     @abc.abstractmethod
-    def new_blas(self) -> Any:
-        """What `gemm` needs. One call at a time may use it."""
+    def new_blas(self, most: int | None = None) -> Any:
+        """What `gemm` needs, with at most so many bytes of workspace. One call at a time may use it."""
 
     @abc.abstractmethod
     def gemm(self, blas: Any, product: Gemm, stream: int) -> None:

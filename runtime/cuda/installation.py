@@ -15,6 +15,7 @@ from devir.runtime.executor import devices
 from devir.runtime.plan import (
     Allocate,
     Arena,
+    Budget,
     Copy,
     CpuLaunch,
     CudaLaunch,
@@ -39,12 +40,14 @@ class Installation:
     kernels: dict[Device, dict[str, Any]]
     recycler: Recycler
     host_memory: Allocator | None  # for the CPU's arena: pinned, if GPUs copy to or from the host
+    budgets: dict[Device, Budget]
 
 
 class Installer:
     def __init__(self, executable: Executable, weights: Weights, states: States) -> None:
         self.states = states
         self.plan, self._code, self._weights = executable.plan, executable.cuda, weights
+        self._budgets = executable.budgets
         self.gpus = [device for device in devices(self.plan) if not device.is_cpu]
         _check_host_buffers(self.plan)
         self._lock = threading.Lock()
@@ -74,7 +77,10 @@ class Installer:
             ]
             self._weights.move(CPU, streamed, pinned)
         bindings = Bindings(self.plan, self._weights.upload() | self.states.place())
-        return Installation(machine, bindings, kernels, Recycler(2 * len(self.plan.results)), pinned)
+        # A budget has no room for spare results.
+        is_tight = any(result.device in self._budgets for result in self.plan.results)
+        recycler = Recycler(0 if is_tight else 2 * len(self.plan.results))
+        return Installation(machine, bindings, kernels, recycler, pinned, self._budgets)
 
     def _load(self, machine: drivers.Machine, device: Device) -> dict[str, Any]:
         names = {

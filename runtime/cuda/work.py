@@ -104,7 +104,8 @@ class Work:
         self._blas = {}
         for device in dict.fromkeys(step.device for step in plan.steps if isinstance(step, Gemm)):
             with self._driver.on(device.index or 0):
-                self._blas[device] = self._driver.new_blas()
+                budget = installation.budgets.get(device)
+                self._blas[device] = self._driver.new_blas(budget.workspace if budget else None)
 
     def action(self, group: Sequence[Any], words: array[int]) -> steps.Action:
         driver, step = self._driver, group[0]

@@ -235,7 +235,7 @@ class EmulatedDriver(Driver):
         run = functools.partial(kernel.runner.launch, kernel.name, grid, block, parameters, buffers)
         self._enqueue(stream, Task(what, accesses, run))
 
-    def new_blas(self) -> int:
+    def new_blas(self, most: int | None = None) -> int:
         self._refuse_in_capture("starting cuBLAS")
         return self._current()
 

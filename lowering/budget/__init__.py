@@ -1,0 +1,1 @@
+"""Keeps a program within `memory_budget` on each GPU."""
