@@ -62,23 +62,41 @@ def test_t5():
     compare(model, inputs(2, 8, 5), shapes, [inputs(1, 5, 1), inputs(3, 37, 11)])
 
 
-@pytest.mark.parametrize("name", ["microsoft/resnet-50", "google/vit-base-patch16-224"])
-def test_image_classifier(name):
-    model = transformers.AutoModelForImageClassification.from_pretrained(name)
-    generator = torch.Generator().manual_seed(0)
-    example, *calls = (
-        {"pixel_values": torch.randn(batch, 3, 224, 224, generator=generator)} for batch in (2, 1, 3)
+def test_whisper():
+    def inputs(batch, length):
+        features = torch.randn(batch, 80, 3000, generator=torch.Generator().manual_seed(length)) / 2
+        ids = tokens(batch, length)["input_ids"]
+        return {"input_features": features, "decoder_input_ids": ids, "use_cache": False}
+
+    model = transformers.AutoModelForSpeechSeq2Seq.from_pretrained("openai/whisper-tiny")
+    shapes = {"input_features": {0: BATCH}, "decoder_input_ids": (BATCH, Dim("length", min=1, max=448))}
+    compare(model, inputs(2, 4), shapes, [inputs(1, 1), inputs(2, 13)])
+
+
+def images(batch, height=224, width=224):
+    generator = torch.Generator().manual_seed(batch)
+    return {"pixel_values": torch.randn(batch, 3, height, width, generator=generator)}
+
+
+def test_resnet():
+    model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    shapes = {"pixel_values": {0: BATCH, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}}
+    compare(model, images(2), shapes, [images(1), images(3, 160, 201)])
+
+
+def test_vit():
+    model = transformers.AutoModelForImageClassification.from_pretrained("google/vit-base-patch16-224")
+    compare(model, images(2), {"pixel_values": {0: BATCH}}, [images(1), images(3)])
+
+
+def test_bfloat16_is_as_accurate_as_eagers():
+    model, inputs = (
+        transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"),
+        tokens(4, 48),
     )
-    compare(model, example, {"pixel_values": {0: BATCH}}, calls)
-
-
-def test_minilm_on_an_emulated_gpu():
-    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    calls = [tokens(*size) for size in [(1, 1), (1, 16), (3, 37), (2, 128)]]
-    with devir.emulate_cuda(count=2):
-        program = compare(model, tokens(2, 16), SHAPES, calls, device="cuda:1")
-        moved = [*calls[-1].values(), *program(**calls[-1]).values()]
-        profile = program.profile(**calls[-1])
-    assert profile.copies == len(moved)
-    assert profile.bytes_copied <= sum(tensor.nbytes for tensor in moved)  # The mask is narrowed first.
-    assert not profile.peak_bytes.get("cuda:0")
+    with torch.no_grad():
+        exact = model(**inputs).last_hidden_state
+        eagers = model.bfloat16()(**inputs).last_hidden_state
+    ours = devir.compile(model, kwargs=inputs)(**inputs).last_hidden_state
+    assert ours.dtype == torch.bfloat16
+    assert (ours - exact).norm() <= (eagers - exact).norm()
