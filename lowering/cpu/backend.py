@@ -73,7 +73,7 @@ def _kernels(kernels: ir.Operation, target: Target) -> bytes:
 def _object_code(kernels: ir.Operation, target: Target) -> bytes:
     machine = llvm_ir.target_machine(target.triple, target.llvm_cpu)
     module = llvm_ir.translate(kernels)
-    llvm_ir.optimize(module, machine)
+    llvm_ir.optimize(module, machine, level=1)  # The next level takes twice as long, for no faster code.
     return machine.emit_object(module)
 
 

@@ -42,9 +42,9 @@ def translate(module: ir.Operation, pipeline: str = TO_LLVM) -> Any:
     return binding.parse_assembly(text, binding.create_context())
 
 
-def optimize(module: Any, machine: Any) -> None:
+def optimize(module: Any, machine: Any, level: int = 2) -> None:
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    options = binding.create_pipeline_tuning_options(speed_level=2)
+    options = binding.create_pipeline_tuning_options(speed_level=level)
     # Kernels come vectorized and unrolled.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     options.loop_interleaving = False
