@@ -146,6 +146,15 @@ def test_a_product_can_stay_unrounded(dtype, device):
         assert_elements(actual, expected, exact=False, floor=10)
 
 
+def test_floats_that_a_kernel_makes_from_integer_constants(device):
+    def build(b, x):
+        from_index = b.arange(2**25 + 1)[-1].cast("float32")
+        return [x.eq(np.inf), x.maximum(b.full((), 1e-12, x.dtype)), x.cast("float32") + from_index]
+
+    for actual, expected in evaluate(build, [awkward(DType.bfloat16)], device):
+        assert_elements(actual, expected, exact=True)
+
+
 def test_nan_and_infinity_through_reductions(device):
     x = np.array([[1, np.nan, 3], [-np.inf] * 3, [np.inf, 0, -np.inf], [0, -np.inf, 1]], np.float32)
 

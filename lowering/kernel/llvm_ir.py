@@ -15,6 +15,7 @@ TO_LLVM = (
     "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-arith-to-llvm,"
     "convert-func-to-llvm,convert-cf-to-llvm,reconcile-unrealized-casts"
 )
+_FROM_INTEGERS = ("arith.bitcast", "arith.sitofp", "arith.uitofp")
 
 
 @functools.cache
@@ -58,16 +59,34 @@ def optimize(module: Any, machine: Any, level: int = 2) -> None:
         passes.detach()
 
 
+def _folds(value: ir.Value) -> bool:
+    """Whether translation may make a literal of it."""
+    pending, seen = [value], {value}
+    while pending:
+        owner = pending.pop().owner
+        if isinstance(owner, ir.Block) or not owner.operation.name.startswith(("arith.", "vector.")):
+            return False
+        pending += set(owner.operands) - seen
+        seen.update(owner.operands)
+    return True
+
+
 def _hide_float_literals(module: ir.Operation) -> None:
     """MLIR's LLVM prints floats in a form that llvmlite's older one rejects, so they cross as frozen bits."""
     constants: list[ir.Operation] = []
+    conversions: list[ir.Operation] = []
 
     def note(operation: ir.Operation) -> ir.WalkResult:
         if operation.name == "arith.constant" and isinstance(operation.result.type, ir.FloatType):
             constants.append(operation)
+        elif operation.name in _FROM_INTEGERS and _folds(operation.operands[0]):
+            conversions.append(operation)
         return ir.WalkResult.ADVANCE
 
     module.walk(note)
+    for conversion in conversions:
+        with conversion.location, ir.InsertionPoint(conversion):
+            conversion.operands[0] = llvm.freeze(conversion.operands[0])
     for constant in constants:
         float_type, value = constant.result.type, constant.attributes["value"].value
         codes = {32: "fi", 64: "dq"}[float_type.width]
