@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from devir.dialect import sizes
 from devir.dialect.array import Array, Operand
 from devir.dialect.op import replaced
@@ -41,6 +43,37 @@ def addbmm(call: Call, bias: Array, a: Array, b: Array, beta: Operand, alpha: Op
 def bilinear(call: Call, a: Array, b: Array, weight: Array, bias: Array | None) -> Array:
     pairs = (a.unsqueeze(-1) * b.unsqueeze(-2)).reshape(*a.shape[:-1], a.shape[-1] * b.shape[-1])
     return linear(call, pairs, weight.reshape(weight.shape[0], pairs.shape[-1]), bias)
+
+
+@rule("_grouped_mm", "transformers::grouped_mm_fallback")
+def grouped_matmul(
+    call: Call, x: Array, weights: Array, ends: Array | None, bias: Any = None, *_: Any
+) -> Array:
+    """A mixture of experts: the rows up to each of `ends` are multiplied by that expert's matrix.
+
+    Each expert's rows are cut into blocks of one length, so that shapes do not depend on the routing. There
+    are at most twice as many blocks as experts.
+    """
+    if ends is None or bias is not None or (x.rank, weights.rank) != (2, 3):
+        raise Unsupported("is supported only for rows in groups, with a matrix for each and no bias")
+    writer, rows, experts, ends = call.writer, x.shape[0], weights.shape[0], ends.cast("int64")
+    length, count = sizes.maximum(sizes.ceildiv(rows, experts), 1), sizes.minimum(rows, 2 * experts)
+    starts = ends.pad(0, 1, -1)
+    blocks = (ends - starts + (length - 1)) // length
+    block_ends = blocks.scan(0)
+    # How far an expert's rows move when each expert starts a new block.
+    shift = (block_ends - blocks) * length - starts
+
+    def owners(limits: Array, count: Size) -> Array:
+        return (limits <= writer.iota([count, 1])).sum(1).minimum(experts - 1)
+
+    owner, row = owners(block_ends, count), writer.iota([rows])
+    sources = writer.iota([count * length]).reshape(count, length) - shift.gather(owner).unsqueeze(1)
+    products = x.gather(sources.minimum(rows - 1)) @ weights.gather(owner)
+    is_routed = row < ends.select(0, -1)
+    places = writer.where(is_routed, row + shift.gather(owners(ends, rows)), 0)
+    results = products.reshape(count * length, weights.shape[2]).gather(places)
+    return writer.where(is_routed.unsqueeze(1), results, 0).cast(call.dtype)
 
 
 @rule("scaled_dot_product_attention")

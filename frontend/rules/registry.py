@@ -63,7 +63,10 @@ class Call:
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:
-    """Declare the rule of ATen ops: "add.Tensor" is one overload, and "add" all that have no other rule."""
+    """Declare the rule of ATen ops: "add.Tensor" is one overload, and "add" all that have no other rule.
+
+    An op of another library is "library::name".
+    """
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names, function))
@@ -74,7 +77,7 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 def find(op: OpOverload) -> Callable[..., Any] | None:
     if op.namespace != "aten":
-        return None
+        return RULES.get(f"{op.namespace}::{op._opname}")
     return RULES.get(f"{op._opname}.{op._overloadname}") or RULES.get(op._opname)
 
 

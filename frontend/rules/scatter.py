@@ -119,6 +119,19 @@ def put(call: Call, x: Array, index: Array, source: Array, accumulate: bool) -> 
     return flat.scatter([index], new, wrap=True, combine="add" if accumulate else "replace").reshape(x.shape)
 
 
+@rule("histc")
+def histogram(call: Call, x: Array, bins: int, low: Any, high: Any) -> Array:
+    x, where = call.widened(x).reshape(x.type.numel), call.writer.where
+    if low == high and x.shape != (0,):
+        low, high = x.amin(), x.amax()
+    low, high = call.widened(low), call.widened(high)
+    low, high = (where(low.eq(high), end + margin, end) for end, margin in ((low, -1), (high, 1)))
+    place = ((x - low) * bins / (high - low)).cast(DType.int64).minimum(bins - 1)
+    place = where((x >= low) & (x <= high), place, bins)  # One more bin takes what is outside.
+    counts = call.writer.full([bins + 1], 0).scatter([place], call.writer.full((), 1), combine="add")
+    return counts.narrow(0, 0, bins).cast(call.dtype)
+
+
 @rule("diagonal_scatter")
 def diagonal_scatter(call: Call, x: Array, new: Array, offset: int, a: int, b: int) -> Array:
     order, indices = diagonal_of(x, offset, a, b, new.shape[-1])

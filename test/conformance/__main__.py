@@ -44,11 +44,16 @@ def options():
 
 
 def results_of(jobs, given):
-    def run(name, dtype):
-        return check(name, dtype, given.samples, given.device)
+    """The dtypes of an entry are run together, and apart if that ends the worker."""
 
+    def run(name, dtypes):
+        return check(name, dtypes, given.samples, given.device)
+
+    together = {}
+    for name, dtype in jobs:
+        together.setdefault(name, []).append(dtype)
     workers = [Worker(run, given.limit) for _ in range(given.workers)]
-    waiting, idle, busy = jobs[::-1], list(workers), {}
+    waiting, idle, busy = list(together.items())[::-1], list(workers), {}
     try:
         while waiting or busy:
             while waiting and idle:
@@ -56,12 +61,15 @@ def results_of(jobs, given):
                 worker.submit(*job)
                 busy[worker.connection] = worker, job
             for connection in wait(list(busy)):
-                worker, job = busy.pop(connection)
+                worker, (name, dtypes) = busy.pop(connection)
                 idle.append(worker)
                 try:
-                    yield worker.result()
+                    yield from worker.result()
                 except Died as death:
-                    yield Outcome(*job, death.status, str(death))
+                    if len(dtypes) > 1:
+                        waiting += [(name, [dtype]) for dtype in dtypes]
+                    else:
+                        yield Outcome(name, dtypes[0], death.status, str(death))
     finally:
         for worker in workers:
             worker.close()

@@ -44,10 +44,12 @@ class Case:
         """New copies, with the sample's strides and offsets."""
         return [copy.deepcopy(leaf.detach()) for leaf in self._leaves if torch.is_tensor(leaf)]
 
-    def call(self, tensors):
+    def call(self, tensors, dtype=None):
+        """`dtype` replaces the sample's own where that is an argument."""
         given = iter(tensors)
+        leaves = (dtype if dtype and leaf is self.dtype else leaf for leaf in self._leaves)
         first, args, kwargs = self._nesting.unflatten(
-            [next(given) if torch.is_tensor(leaf) else leaf for leaf in self._leaves]
+            [next(given) if torch.is_tensor(leaf) else leaf for leaf in leaves]
         )
         return pytree.tree_leaves(self.entry.op(first, *args, **kwargs))
 
@@ -88,8 +90,9 @@ class Case:
         """PyTorch's rule for its own decompositions: no further from the float64 result than eager is."""
         if not expected.is_floating_point() or (got.shape, got.dtype) != (expected.shape, expected.dtype):
             return False
+        wide = [x.double() if x.is_floating_point() else x for x in self.tensors()]
         try:
-            exact = self.call([x.double() if x.is_floating_point() else x for x in self.tensors()])[position]
+            exact = self.call(wide, torch.float64 if self.dtype.is_floating_point else None)[position]
         except RuntimeError:
             return False
         rtol, atol = tolerances(self.entry, expected.dtype)

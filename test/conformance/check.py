@@ -13,14 +13,21 @@ from devir.dialect.diagnostics import CompileError
 _BY_FLOAT64 = "pass", "float64"
 
 
-def check(name, dtype, count, device):
-    cases, available = cases_of(name, dtype, count)
-    if not cases:
-        return Outcome(name, dtype, "no samples", available=available)
+def check(name, dtypes, count, device):
+    """An outcome for each dtype."""
+    found = {dtype: cases_of(name, dtype, count) for dtype in dtypes}
+    cases = [case for chosen, _ in found.values() for case in chosen]
     with devir.emulate_cuda() if device == "cuda" else contextlib.nullcontext():
-        verdicts = _verdicts(cases, device)
-    status, detail = min(verdicts, key=lambda verdict: STATUSES.index(verdict[0]))
-    counts = len(cases), available, sum(verdict[0] == "pass" for verdict in verdicts)
+        verdicts = iter(_verdicts(cases, device) if cases else ())
+    return [
+        _outcome(name, dtype, [next(verdicts) for _ in chosen], available)
+        for dtype, (chosen, available) in found.items()
+    ]
+
+
+def _outcome(name, dtype, verdicts, available):
+    status, detail = min(verdicts, key=lambda verdict: STATUSES.index(verdict[0]), default=("no samples", ""))
+    counts = len(verdicts), available, sum(verdict[0] == "pass" for verdict in verdicts)
     return Outcome(
         name, dtype, status, "" if status == "pass" else detail, *counts, verdicts.count(_BY_FLOAT64)
     )
@@ -43,9 +50,11 @@ def _verdicts(cases, device):
             if any(status != "pass" for status, _ in apart):
                 return apart
         if _is_refusal(error):
-            return [("refused", error.diagnostics[0].message.partition("\n")[0])]
+            return [("refused", error.diagnostics[0].message.partition("\n")[0])] * len(cases)
         last = traceback.extract_tb(error.__traceback__)[-1]
-        return [("crash", f"sample {cases[0].number}: {error!r} at {last.filename}:{last.lineno}")]
+        return [("crash", f"sample {cases[0].number}: {error!r} at {last.filename}:{last.lineno}")] * len(
+            cases
+        )
     return [_compared(case, result) for case, result in zip(cases, results, strict=True)]
 
 

@@ -53,6 +53,19 @@ def test_a_bad_matrix_is_an_error(function, message):
         program(torch.ones(2, 2))
 
 
+def test_experts_with_any_routing():
+    torch.manual_seed(0)
+    x, weights = torch.randn(7, 8).bfloat16(), torch.randn(3, 8, 8).bfloat16()
+
+    def model(x, ends):
+        return torch._grouped_mm(x, weights, ends)
+
+    run = imported(model, x, torch.tensor([1, 2, 7]).int(), dynamic_shapes=({0: Dim("rows")}, None))
+    for ends in ([0, 0, 7], [1, 2, 7], [4, 4, 7], [0, 1, 1]):
+        inputs = x[: ends[-1]], torch.tensor(ends).int()
+        assert_same(run(*inputs), model(*inputs))
+
+
 def test_a_large_matrix_is_refused():
     with pytest.raises(devir.Error, match=r"linalg_inv is supported only .* at most 32"):
         devir.compile(linalg.inv, (torch.eye(33),))
