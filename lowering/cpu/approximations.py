@@ -12,6 +12,8 @@ from devir.runtime.dtypes import DType
 _ROUNDER = 1.5 * 2**23
 # The first part has so few bits that its products with exponents are exact.
 _LN2 = 0.693359375, math.log(2) - 0.693359375
+# Within ln(2) / 2 of zero.
+_EXP_SERIES = 1.0, 1.0, 0.5, 0.16666578, 0.041666854, 0.008363145, 0.0013901287
 # Multiplies by a power of two, with the right results at both ends of the range.
 _SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
 
@@ -39,7 +41,7 @@ def exp(x: Lanes) -> Lanes:
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.fma(-_LN2[1], whole.fma(-_LN2[0], x))
-    power = _polynomial(rest, (1.0, 1.0, 0.5, 0.16666578, 0.041666854, 0.008363145, 0.0013901287))
+    power = _polynomial(rest, _EXP_SERIES)
     if can_scale:
         every_lane, current_rounding = x.code.constant(-1, DType.int16), x.code.constant(4, DType.int32)
         operands = power, whole, power, every_lane, current_rounding
@@ -61,6 +63,17 @@ def log(x: Lanes) -> Lanes:
     tail = _polynomial(rest, (*series, -0.115140654, 0.07035832)).fma(rest * rest, whole * _LN2[1])
     special = x.eq(0).where(-math.inf, (x < 0).where(math.nan, x))
     return ((x > 0) & (x < math.inf)).where(whole.fma(_LN2[0], rest + tail), special)
+
+
+def expm1(x: Lanes) -> Lanes:
+    return (x.call("absf") < math.log(2) / 2).where(x * _polynomial(x, _EXP_SERIES[1:]), exp(x) - 1)
+
+
+def log1p(x: Lanes) -> Lanes:
+    rounded = x + 1
+    # The second term makes up for the rounding of the sum.
+    corrected = log(rounded) + (x - (rounded - 1)) / rounded
+    return (rounded.eq(1) | x.eq(math.inf)).where(x, rounded.eq(0).where(-math.inf, corrected))
 
 
 def _odd_rational(x: Lanes, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Lanes:
@@ -108,4 +121,6 @@ def cos(x: Lanes) -> Lanes:
 
 
 PERIODIC: dict[str, Callable[[Lanes], Lanes]] = {"sin": sin, "cos": cos}
-APPROXIMATIONS: dict[str, Callable[[Lanes], Lanes]] = {"exp": exp, "log": log, "tanh": tanh, "erf": erf}
+APPROXIMATIONS: dict[str, Callable[[Lanes], Lanes]] = {
+    function.__name__: function for function in (erf, exp, expm1, log, log1p, tanh)
+}

@@ -20,6 +20,8 @@ from devir.lowering.kernel.scope import Scope, stride_of
 SUM_BLOCK = 512
 # What a load or store with scattered lanes costs, per lane.
 SCATTER_COST = 2
+# A step of at most this cost waits for its accumulator, as long as it would take to fill so many registers.
+LIGHT_STEP, STEP_OVERHEAD = 12, 2
 # An op that costs this much is kept for the row's last sweep rather than computed again.
 WORTH_KEEPING = 8
 
@@ -70,11 +72,13 @@ class LoopKernel:
         longest = sizes.interval(loop.extent)[1]
         if longest <= self.lanes:
             return max(2, 1 << (int(longest) - 1).bit_length())
-        for registers in (4, 2) if cost <= 12 else ():
-            width = registers * self.lanes
-            if loop.extent % width == 0 or sizes.example(loop.extent) >= 8 * width:
-                return width
-        return self.lanes
+        if cost > LIGHT_STEP:
+            return self.lanes
+        length = sizes.example(loop.extent)
+        choices = (self.lanes, 2 * self.lanes, 4 * self.lanes)
+        return min(
+            choices, key=lambda width: math.ceil(length / width) * (width + STEP_OVERHEAD * self.lanes)
+        )
 
     def _choose_kept(self) -> Access | None:
         """The costliest element that the last sweep shares with an earlier one. It waits in the output."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 from devir.dialect import sizes
 from devir.dialect.sizes import Size
-from devir.lowering.cpu.code import KernelModule
+from devir.lowering.cpu.code import CpuCode, KernelModule
 from devir.lowering.cpu.target import Target
-from devir.lowering.kernel.code import Buffer, Code
+from devir.lowering.kernel.code import Buffer
 from devir.lowering.kernel.lanes import Lanes
 from devir.lowering.kernel.pointers import Pointer
 from devir.runtime.dtypes import DType
@@ -84,24 +85,31 @@ def prefetch_share(row_bytes: int, tiles: Lanes) -> Lanes:
     return (tiles.code.integer(row_bytes - 1) // tiles + 1).least(128)
 
 
-def _tile(code: Code, rows: int, width: int, left: DType, product: Product) -> None:
-    dtype = product.result.dtype
-    results = [product.result + product.result_stride * row for row in range(rows)]
-    sums = [code.variable(code.constant(0, dtype).spread(width)) for _ in range(rows)]
+def _tile(code: CpuCode, rows: int, width: int, left: DType, product: Product) -> None:
+    # A register at a time: LLVM takes a vector whose length is no power of two apart into scalars.
+    dtype, lanes = product.result.dtype, math.gcd(code.target.lanes(product.result.dtype), width)
+    columns = range(0, width, lanes)
+    results = [
+        product.result + (product.result_stride * row + column) for row in range(rows) for column in columns
+    ]
+    sums = [code.variable(code.constant(0, dtype).spread(lanes)) for _ in results]
     with code.when(code.integer(product.accumulates).ne(0)):
         for result, total in zip(results, sums, strict=True):
-            total.set(result.load(width))
+            total.set(result.load(lanes))
     with code.loop(0, product.segments) as segment:
         starts = [Pointer.at(product.left[segment * MAX_ROWS + row], left) for row in range(rows)]
         with code.loop(0, product.depth) as k:
             position = segment * product.depth + k
-            columns = (product.right + position * product.right_stride).load(width).cast(dtype)
+            right = product.right + position * product.right_stride
+            vectors = [(right + column).load(lanes).cast(dtype) for column in columns]
             if product.upcoming:
                 ahead = product.upcoming + position * product.upcoming_step
                 ahead.prefetch()
                 (ahead + 64).prefetch()
-            for start, total in zip(starts, sums, strict=True):
-                total.set(columns.fma(start[k * product.left_step].cast(dtype), total.get()))
+            for row, start in enumerate(starts):
+                factor = start[k * product.left_step].cast(dtype).spread(lanes)
+                for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
+                    total.set(vector.fma(factor, total.get()))
     for result, total in zip(results, sums, strict=True):
         result.store(total.get())
 

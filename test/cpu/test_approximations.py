@@ -7,7 +7,7 @@ import pytest
 
 import devir
 
-BOUNDS = {"exp": 1.5, "log": 1.5, "sin": 2, "cos": 2, "tanh": 6, "erf": 7}
+BOUNDS = {"exp": 1.5, "log": 1.5, "log1p": 2, "expm1": 4, "sin": 2, "cos": 2, "tanh": 6, "erf": 7}
 EXACT = {"erf": np.vectorize(math.erf)}
 
 

@@ -6,6 +6,7 @@ from programs import assert_same, random_array, run
 
 import devir
 from devir.dialect import reference
+from devir.lowering.cpu.target import TARGETS
 from devir.runtime.dtypes import DType
 
 
@@ -76,6 +77,18 @@ def test_winograd(shape, padding, symbolic):
 @pytest.mark.parametrize("symbolic", [(), (9001, 400)])
 def test_a_deep_product(symbolic):
     assert len(launches(lambda b, x, y: x @ y + 1, data(400, 9001), data(9001, 64), symbolic=symbolic)) == 1
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", "armv8-a"])
+def test_the_tiles_of_every_width_stay_in_registers(target, tmp_path):
+    """Code that spills or falls apart into scalars is many times larger."""
+    sizes = []
+    for vectors in (1, 2, 3, 4):
+        b = devir.Builder()
+        product = b.input("x", [24, 5]) @ b.input("y", [5, vectors * TARGETS[target].lanes()])
+        devir.compile(b.finish(product), target=target).save(tmp_path / "product.devir")
+        sizes.append((tmp_path / "product.devir").stat().st_size)
+    assert max(sizes) - min(sizes) <= 4096
 
 
 def test_a_deep_convolution():
