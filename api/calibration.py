@@ -23,7 +23,9 @@ from devir.runtime.tensor import tensor
 _TINY, _CPU_SIDE, _GPU_SIDE = 4, 1024, 4096
 # A matrix that is streamed has sides this much longer, to leave the caches behind.
 _STREAMED = 4
-_CHAIN, _CALLS = 64, 9
+_CHAIN = 256
+# A program is called at least so often, and for so long.
+_CALLS, _SECONDS = 5, 0.2
 
 
 def calibrate() -> tuple[dict[str, dict[str, float]], Path]:
@@ -79,8 +81,11 @@ def _seconds(compute: Callable[[Array], Array], side: int, source: Device, devic
     x = builder.input("x", (side, side), device=source)
     with builder.on(device):
         program = compile(builder.finish(compute(x)))
-    value, times = tensor(np.full((side, side), 1 / side, np.float32), source), []
-    for _ in range(_CALLS):
+    value = tensor(np.full((side, side), 1 / side, np.float32), source)
+    program(value)
+    times: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(times) < _CALLS or time.perf_counter() < deadline:
         start = time.perf_counter()
         program(value)
         times.append(time.perf_counter() - start)

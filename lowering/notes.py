@@ -14,7 +14,7 @@ from devir.dialect.ops.views import Pad, Stored, View
 from devir.dialect.signature import Signature
 from devir.dialect.sizes import Size
 from devir.dialect.state import states_of
-from devir.lowering.effects import effects_of
+from devir.lowering.effects import effects_of, maker_of
 from devir.lowering.grouping import is_anchor
 from devir.lowering.kernel.region import Region
 from devir.lowering.placement.copies import reason_of
@@ -49,14 +49,16 @@ def read_notes(
     for position, operation in steps.items():
         if (effects := effects_of(operation)) is None or not effects.writes:
             continue
-        for buffer in effects.writes:
-            if isinstance(size := buffer.owner.attributes.get(EXAMPLE_BYTES), ir.IntegerAttr):
-                views[slots[buffer]] = size.value
+        (target,) = effects.writes
+        if maker_of(target) and isinstance(
+            size := target.owner.attributes.get(EXAMPLE_BYTES), ir.IntegerAttr
+        ):
+            views[slots[target]] = size.value
         devices[str(effects.stream.device)] = effects.stream.device
         ops = operation.attributes.get(OPS)
         noted[position] = plan.StepNote(
             reads=tuple(slots[buffer] for buffer in effects.reads),
-            writes=slots[effects.writes[0]],
+            writes=slots[target],
             source=str(position_of(operation.location) or ""),
             module=_text(operation.attributes.get(MODULE)) or module_path_of(operation.location),
             ops=tuple(map(_text, ops)) if isinstance(ops, ir.ArrayAttr) else (),

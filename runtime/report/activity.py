@@ -16,6 +16,7 @@ from devir.runtime.plan import (
     Check,
     Copy,
     Executable,
+    Gemm,
     Notes,
     Plan,
     Slot,
@@ -106,7 +107,11 @@ def events_of(plan: Plan, notes: Notes, words: array[int]) -> list[Event]:
             event.name = getattr(step, "kernel", "cublas_gemm")
             event.device = str(getattr(step, "device", CPU))
         events.append(event)
-        writers.setdefault(note.writes, []).append(event)
+        earlier = writers.setdefault(note.writes, [])
+        if not isinstance(step, Gemm):  # Any other kernel that writes a buffer again updates it in place.
+            event.inputs += earlier
+            earlier = writers[note.writes] = []
+        earlier.append(event)
     for position, each in enumerate(plan.results):
         if each.device:
             result, inputs = f"{each.dtype}{[words[slot] for slot in each.shape]}", writers.get(each.slot, [])

@@ -59,7 +59,7 @@ class Explanation:
         # A frame keeps the page's styles, ids and script apart from the notebook's, and from other reports'.
         return (
             '<iframe title="devir report" sandbox="allow-scripts" '
-            f'style="width:100%;height:760px;border:0" srcdoc="{html.escape(self._page())}"></iframe>'
+            f'style="width:100%;height:900px;border:0" srcdoc="{html.escape(self._page())}"></iframe>'
         )
 
 

@@ -12,7 +12,7 @@ from devir.runtime.report.activity import Event
 # A fold with more children is cut into ranges.
 _MOST_CHILDREN = 32
 # How many rows the page starts with, and how deep modules nest before the rest of a path is one name.
-_FIRST_ROWS = 40
+_FIRST_ROWS = 32
 _DEEPEST = 24
 _ALIKE = 0.7
 

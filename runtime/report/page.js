@@ -54,7 +54,7 @@ function addRow(item) {
     if (copies.length && !item.open) {
       const moved = bytes(copies.reduce((sum, copy) => sum + copy.bytes, 0));
       facts.append(", ");
-      add(facts, "b", "", `${counted(copies.length, "copy", "copies")} of ${moved}`);
+      add(facts, "b", "", `${counted(copies.length, "copy", "copies")} (${moved})`);
     }
     row.setAttribute("role", "button");
     row.setAttribute("aria-expanded", item.open);
@@ -106,7 +106,8 @@ function drawEdges(shown, rowOf) {
   edgesAt = new Map(shown.map(item => [item, []]));
   events.forEach((event, number) => {
     const to = rowOf[number], ends = event.inputs.map(input => [rowOf[input], events[input].lane]);
-    if (event.kind === "copy" && !ends.length) ends.push([to, event.origin]); // of a weight
+    const isWeight = event.kind === "copy" && !ends.length;
+    if (isWeight) ends.push([to, event.origin]);
     for (const [from, lane] of ends) {
       const key = [from.y, lane, to.y, event.lane].join();
       if (drawn.has(key) || (from === to && lane === event.lane)) continue;
@@ -114,6 +115,7 @@ function drawEdges(shown, rowOf) {
       const passed = Math.max(to.above[lane] - from.above[lane] - 1, 0);
       const d = pathOf(from, lane, to, event.lane, passed);
       const edge = shape("path", { d, class: lane === event.lane ? lanes[lane][1] : "crossing" });
+      if (isWeight) shape("rect", { x: xOf(lane) - 5, y: to.y - 5, width: 10, height: 10, class: lanes[lane][1] });
       edgesAt.get(from).push(edge);
       edgesAt.get(to).push(edge);
     }

@@ -29,7 +29,7 @@ def counted(number: int, noun: str) -> str:
 
 def summary(devices: Mapping[str, Usage], copies: Sequence[Event]) -> str:
     ops, kernels = sum(each.ops for each in devices.values()), sum(each.kernels for each in devices.values())
-    moved = f" of {format_bytes(sum(copy.nbytes for copy in copies))}" if copies else ""
+    moved = f" ({format_bytes(sum(copy.nbytes for copy in copies))})" if copies else ""
     return f"{counted(ops, 'op')} in {counted(kernels, 'kernel')}, {counted(len(copies), 'copy')}{moved}"
 
 

@@ -1,3 +1,4 @@
+import os
 import re
 import threading
 
@@ -5,8 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from programs import random_program, run
 
 import devir
+from devir.dialect.mlir import ir
 from devir.lowering.budget import staging
 from devir.runtime import plan
 
@@ -180,6 +183,21 @@ def test_bad_budgets(budget, message):
 def test_a_budget_for_no_gpu_in_use_is_pointed_out():
     with pytest.warns(UserWarning, match="nothing runs on cuda:0"):
         check_mlp(devir.compile(mlp(), memory_budget={GPU: 0}), 2)
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DEVIR_TEST_PROGRAMS", "60")) // 10))
+def test_random_programs_at_their_smallest_budget(seed):
+    case = random_program(seed, ("cpu", GPU))
+    with case.module.editing():
+        bounds = ir.Attribute.parse("{m = {min = 1, max = 18, example = 6}, n = {min = 1, max = 9}}")
+        case.module.entry().attributes["devir.symbols"] = bounds
+    del case.calls[2:]  # It has a size of 0.
+    least = smallest(case.module)
+    program = devir.compile(case.module, device=GPU, memory_budget={GPU: least})
+    with devir.emulate_cuda(1, least):
+        case.check(lambda *arguments: [devir.tensor(each, "cpu") for each in run(program, *arguments)])
+    assert all(max(each.in_use, default=0) <= each.peak_bytes for each in program.explain().devices.values())
+    assert "srcdoc" in program._repr_html_()
 
 
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)

@@ -152,7 +152,7 @@ def test_a_large_program_starts_as_one_screen(path_of):
     rows = [root]
     for row in rows:
         rows += row.children if isinstance(row, Fold) and row.is_open else []
-    assert root.events() == events and 2 < len(rows) <= 41
+    assert root.events() == events and 2 < len(rows) <= 33
 
 
 def test_a_trace_has_every_kernel_and_copy_in_order(program, tmp_path):
