@@ -12,9 +12,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+    statically_known_true,
+    sym_eq,
+)
 from torch.fx.traceback import preserve_node_meta
 from torch.nn.utils.stateless import _reparametrize_module
 from torch.utils import _pytree as pytree
@@ -108,7 +114,9 @@ def exporting() -> Iterator[None]:
 
 
 def _explained(error: Exception) -> str:
-    if isinstance(error, GuardOnDataDependentSymNode):
+    if isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
+        return f"{error.func} gives a Python value or a shape that depends on data, which cannot be compiled"
+    if isinstance(error, GuardOnDataDependentSymNode | PendingUnbackedSymbolNotFound):
         return (
             "a branch or a size here depends on a tensor's values, which cannot be compiled; use torch.where"
         )
