@@ -103,13 +103,14 @@ class _Streamer:
             end = offsets.stop
         arena = host.buffer("arena", self._device, host.index(end)) if end else None
         for operation, pieces in steps.items():
-            host.location = operation.location
+            # An op's hash follows its operands, so it is looked up before they change.
+            host.location, after = operation.location, following[operation]
             streamed = staging.ranked(piece for piece in pieces if piece not in self._staging.resident)
             for piece, slots in zip(streamed, ranks, strict=False):
                 slot = next((slot for slot in slots if slot.piece == piece), slots[0])
                 if slot.piece != piece:
                     slot.piece, slot.view = piece, self._upload(piece, arena, slot)
-                slot.free_from = following[operation]
+                slot.free_from = after
                 slots.remove(slot)
                 slots.append(slot)
                 self._redirect(operation, piece, slot.view)

@@ -127,6 +127,23 @@ def test_a_table_larger_than_the_budget_is_read_on_the_host(tmp_path):
     assert [copy.nbytes for copy in program.explain().copies] == [5 * 128 * 4] * 2
 
 
+def test_kernels_that_read_several_streamed_weights():
+    b, weights = devir.Builder(), normal(4, 3, 1024)
+    x, expected = b.input("x", (1024,), device="cpu"), np.ones(1024, "float32")
+    for scale, shift, gate in weights:
+        with b.on(GPU):
+            x = (x * b.constant(scale) + b.constant(shift)) * b.constant(gate[:1]) + b.constant(gate)
+        with b.on("cpu"):
+            x = -x
+        expected = -((expected * scale + shift) * gate[:1] + gate)
+    module = b.finish(x)
+    for budget in (smallest(module), weights.nbytes):
+        program = devir.compile(module, memory_budget={GPU: budget})
+        with devir.emulate_cuda(1, budget):
+            np.testing.assert_allclose(program(np.ones(1024, "float32")), expected, atol=1e-5)
+        assert sum("no room" in copy.reason for copy in program.explain().copies) > 3
+
+
 def test_threads_take_turns_within_the_budget():
     program, done = devir.compile(mlp(), device=GPU, memory_budget={GPU: 300_000}), []
     threads = [threading.Thread(target=lambda: done.append(check_mlp(program, 8))) for _ in range(4)]
