@@ -165,7 +165,9 @@ class Array:
             return self.flip(dim).slice(dim, start, stop, -step)
         first = 0 if start is None else _clamped(start, size)
         last = size if stop is None else _clamped(stop, size)
-        return self.narrow(dim, first, sizes.ceildiv(sizes.maximum(last - first, 0), step), step)
+        # A start past the end leaves nothing whether or not it is clamped, and unclamped it is simpler.
+        skipped = start if start is not None and sizes.at_most(0, start) else first
+        return self.narrow(dim, first, sizes.ceildiv(sizes.maximum(last - skipped, 0), step), step)
 
     def select(self, dim: int, at: Size) -> Array:
         dim = self.axis(dim)
@@ -331,4 +333,5 @@ def _from_front(at: Size, size: Size) -> Size:
 def _clamped(at: Size, size: Size) -> Size:
     if isinstance(at, int) and at >= 2**62:  # PyTorch's way to say "to the end"
         return size
-    return sizes.minimum(sizes.maximum(_from_front(at, size), 0), size)
+    position = sizes.maximum(_from_front(at, size), 0)
+    return position if sizes.at_most(at, -1) else sizes.minimum(position, size)

@@ -92,7 +92,11 @@ class Graph:
         """The value of a scalar, if it is known."""
         if isinstance(size := self._sizes.get(scalar), int):
             return size
-        if isinstance(scalar, ir.OpResult) and scalar.owner.name == "arith.constant":
+        if (
+            isinstance(scalar, ir.OpResult)
+            and scalar.owner.name == "arith.constant"
+            and self.is_scalar(scalar)
+        ):
             return scalar.owner.attributes["value"].value
         return None
 
@@ -158,7 +162,8 @@ class Graph:
         left, right = map(self.size_of, operands)
         if "div" in name and not sizes.at_most(0, right):
             return None
-        return _INDEX_ARITHMETIC[name](left, right)
+        size = _INDEX_ARITHMETIC[name](left, right)
+        return size if sizes.is_manageable(size) else None
 
     def is_scalar(self, value: ir.Value) -> bool:
         return isinstance(self._types[value], ScalarType)

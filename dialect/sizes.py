@@ -2,7 +2,7 @@
 
 A `Size` is an int or a polynomial over atoms, in a normal form, so `==` is a sound (not complete) test of
 equality. A remainder is written `a - b * (a // b)`, which lets a reshape and its inverse cancel by plain
-arithmetic. Divisors are sizes, and are taken to be positive: where one is zero, the tensor is empty.
+arithmetic. Divisors are sizes, so they are never negative. Dividing by zero gives zero.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ Interval: TypeAlias = tuple[float, float]
 
 DEFAULT_EXAMPLE = 64
 MAX_TERMS = 100
+MAX_LENGTH = 400
 
 
 class Atom:
@@ -89,8 +90,9 @@ class Call(Atom):
         if self.function != "floordiv":
             choose = min if self.function == "min" else max
             return choose(a, c), choose(b, d)
-        c, d = max(c, 1), max(d, 1)
-        return _floor_ratio(a, d if a >= 0 else c), _floor_ratio(b, c if b >= 0 else d)
+        least, most = max(c, 1), max(d, 1)
+        low, high = _floor_ratio(a, most if a >= 0 else least), _floor_ratio(b, least if b >= 0 else most)
+        return (low, high) if c > 0 else (min(low, 0), max(high, 0))
 
 
 class Expr:
@@ -168,6 +170,13 @@ class Expr:
             found |= leaves(atom.left) | leaves(atom.right) if isinstance(atom, Call) else {atom}
         return frozenset(found)
 
+    @cached_property
+    def length(self) -> int:
+        """How many terms and atoms it has when written out."""
+        calls = (atom for atom in atoms(self) if isinstance(atom, Call))
+        inner = (side.length for call in calls for side in (call.left, call.right) if isinstance(side, Expr))
+        return sum(1 + len(monomial) for monomial in self.terms) + sum(inner)
+
 
 def terms(size: Size) -> Mapping[Monomial, int]:
     return size.terms if isinstance(size, Expr) else {(): size} if size else {}
@@ -204,11 +213,25 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def minimum(a: Size, b: Size) -> Size:
-    return a if at_most(a, b) else b if at_most(b, a) else Call("min", *sorted((a, b), key=str)).expr
+    return a if at_most(a, b) else b if at_most(b, a) else _choice("min", a, b)
 
 
 def maximum(a: Size, b: Size) -> Size:
-    return b if at_most(a, b) else a if at_most(b, a) else Call("max", *sorted((a, b), key=str)).expr
+    return b if at_most(a, b) else a if at_most(b, a) else _choice("max", a, b)
+
+
+def _choice(function: str, a: Size, b: Size) -> Size:
+    """Clamping twice is clamping once: max(max(n - 1, 0) - 1, 0) is max(n - 2, 0)."""
+    for size, bound in ((a, b), (b, a)):
+        for monomial, factor in terms(size).items():
+            inner = monomial[0] if len(monomial) == factor == 1 else None
+            if isinstance(inner, Call) and inner.function == function:
+                rest = size - inner.expr
+                for dropped, kept in ((inner.left, inner.right), (inner.right, inner.left)):
+                    gap = bound - (dropped + rest)
+                    if isinstance(gap, int) and (gap >= 0 if function == "max" else gap <= 0):
+                        return _FUNCTIONS[function](kept + rest, bound)
+    return Call(function, *sorted((a, b), key=str)).expr
 
 
 def ceildiv(a: Size, b: Size) -> Size:
@@ -304,7 +327,7 @@ def parse(text: str, lookup: Callable[[str], Size]) -> Size:
         ast.Add: operator.add,
         ast.Sub: operator.sub,
         ast.Mult: operator.mul,
-        ast.FloorDiv: floordiv,
+        ast.FloorDiv: _quotient,
     }
 
     def read(node: ast.expr) -> Size:
@@ -329,13 +352,24 @@ def parse(text: str, lookup: Callable[[str], Size]) -> Size:
         raise ValueError(f"{text!r} is not a size; use names, integers, +, -, *, //, min and max") from None
 
 
+def is_manageable(size: Size) -> bool:
+    """A few operations can multiply out to an expression of any length."""
+    is_short = isinstance(size, int) or (len(size.terms) <= MAX_TERMS and size.length <= MAX_LENGTH)
+    return is_short and all(-(2**63) <= factor < 2**63 for factor in terms(size).values())
+
+
 def _bounded(size: Size) -> Size:
-    """A short text can multiply out to a polynomial of any length."""
-    if len(terms(size)) > MAX_TERMS or any(abs(factor) >= 2**63 for factor in terms(size).values()):
+    if not is_manageable(size):
         raise ValueError(
-            f"a size is too large; it may have {MAX_TERMS} terms, with factors that fit in int64"
+            f"a size is too large; it may have {MAX_TERMS} terms, nested little, with factors that fit in int64"
         )
     return size
+
+
+def _quotient(a: Size, b: Size) -> Size:
+    if not isinstance(b, int) and not at_most(0, b):
+        raise ValueError(f"a size is divided by {b}, which may be negative; give its names a min")
+    return floordiv(a, b)
 
 
 def _collect(items: Iterable[tuple[Monomial, int]]) -> Size:

@@ -41,6 +41,7 @@ class Writer:
         # Size arithmetic gathers at the top of the function, where every op can see it.
         self._indices: dict[Size, ir.Value] = {}
         self._last_index: ir.Operation | None = None
+        self._origins: dict[Symbol, tuple[int, int]] = {}
 
     def move_to(self, node: Node) -> None:
         """Write what is to replace `node`."""
@@ -206,14 +207,17 @@ class Writer:
         if isinstance(atom, Call):
             return _CALLS[atom.function], index, [self.index(atom.left), self.index(atom.right)], {}
         if atom is not None:
-            origin = self.graph.signature.origins().get(atom) if isinstance(atom, Symbol) else None
+            if atom not in self._origins:  # A builder's signature grows.
+                self._origins = self.graph.signature.origins()
+            origin = self._origins.get(atom) if isinstance(atom, Symbol) else None
             if origin is None:
                 raise self.error(f"size {atom} has no value here; it must be a dimension of an argument")
             argument = self.graph.function.arguments[origin[0]]
             return "devir.dim", index, [argument], {"dim": encoding.integer_attribute(origin[1])}
-        *others, (monomial, factor) = sizes.ordered_terms(size)
-        if others:
-            last = factor * sizes.product(atom.expr for atom in monomial)
+        ordered = sizes.ordered_terms(size)
+        monomial, factor = ordered[0]
+        if half := len(ordered) // 2:
+            last = sizes.total(c * sizes.product(atom.expr for atom in m) for m, c in ordered[-half:])
             return "arith.addi", index, [self.index(size - last), self.index(last)], {}
         parts: list[Size] = [atom.expr for atom in monomial] + ([] if factor == 1 else [factor])
         return "arith.muli", index, [self.index(sizes.product(parts[:-1])), self.index(parts[-1])], {}

@@ -100,7 +100,10 @@ class Scope:
         left, right = self.integer(atom.left, each_lane), self.integer(atom.right, each_lane)
         if atom.function != "floordiv":
             return left.least(right) if atom.function == "min" else left.greatest(right)
-        right = right if sizes.at_most(1, atom.right) else right.greatest(1)
+        if not sizes.at_most(1, atom.right):
+            # A size must be what the host made it. With a counter, a zero divisor means an empty loop.
+            left = left if counters_in([atom.left]) else (right > 0).where(left, 0)
+            right = right.greatest(1)
         if sizes.at_most(0, atom.left):
             return left // right
         sign = left >> 63
