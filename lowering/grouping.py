@@ -18,10 +18,10 @@ from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
 from devir.dialect.ops.indexing import CheckedIndex, Gather
 from devir.dialect.ops.pointwise import Pointwise
 from devir.dialect.ops.reductions import Reduction
-from devir.dialect.ops.views import Concat, Pad, Stored, View
+from devir.dialect.ops.views import Concat, Pad, Reshape, Stored, View
 from devir.dialect.sizes import Counter
 from devir.lowering.backend import backend_of
-from devir.lowering.kernel.access import Access, counting, loops_of, reads
+from devir.lowering.kernel.access import Access, counting, loops_of, reads, view_chain
 from devir.lowering.kernel.nest import cost_of
 from devir.lowering.kernel.region import carries_over
 
@@ -150,10 +150,22 @@ class _Grouping:
             g
             for g, how in readers.items()
             if not how.by_anchor and g.accesses + len(how.accesses) <= MAX_ACCESSES
+            if not self._tangles(node, how)
         ]
         if isinstance(node.op, _FREE):
             return must + able if len(must) + len(able) == len(readers) else must
         return able if len(readers) == len(able) == 1 and self._suits(node, able[0], readers[able[0]]) else []
+
+    def _tangles(self, node: Node, how: _Reads) -> bool:
+        accesses = how.accesses if isinstance(node.op, Reshape) else ()
+        return any(read.is_tangled for access in accesses for read in reads(self.graph, node, access))
+
+    def _is_read_in_place(self, anchor: Node, position: int) -> bool:
+        value = anchor.inputs[position]
+        whole = Access(value, counting("i", self.graph.type_of(value).shape))
+        if any(access.is_tangled for access in view_chain(self.graph, whole, padded=True)):
+            return False
+        return backend_of(anchor).reads_in_place(self.graph, anchor, position)
 
     def _suits(self, node: Node, group: _Group, how: _Reads) -> bool:
         could_be_epilogue = list(how.accesses.values()) == [True] and not (
@@ -198,7 +210,7 @@ class _Grouping:
         if is_anchor(node):
             group.has_anchor = True
             for position, value in enumerate(node.inputs):
-                if backend_of(node).reads_in_place(self.graph, node, position):
+                if self._is_read_in_place(node, position):
                     self.readers[value][group].by_anchor = True
                 else:
                     self.stored.add(value)

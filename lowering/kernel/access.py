@@ -17,8 +17,12 @@ from devir.dialect.ops.indexing import CheckedIndex, Gather
 from devir.dialect.ops.pointwise import Pointwise
 from devir.dialect.ops.reductions import Reduction
 from devir.dialect.ops.views import Concat, Index, Pad, Stored, View, broadcast_index, flatten
-from devir.dialect.sizes import Atom, Counter, Size
+from devir.dialect.sizes import Atom, Call, Counter, Size
 from devir.dialect.types import Shape
+
+# Each reshape of a permuted tensor nests an index's divisions deeper, and multiplies its length and its
+# factors. Beyond this depth the dividends could overflow.
+MAX_DIVISION_DEPTH = 2
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,10 @@ class Access:
     @property
     def looks_up(self) -> bool:
         return any(isinstance(leaf, Lookup) for at in self.index for leaf in sizes.leaves(at))
+
+    @property
+    def is_tangled(self) -> bool:
+        return any(_division_depth(at) > MAX_DIVISION_DEPTH for at in self.index)
 
     def moved(self, value: ir.Value, index: Index, *guards: Size) -> Access:
         added = [-1 if sizes.at_most(guard, -1) else guard for guard in guards if not sizes.at_most(0, guard)]
@@ -71,6 +79,12 @@ def counters_in(expressions: Iterable[Size]) -> frozenset[Counter]:
         elif isinstance(leaf, Counter):
             found.add(leaf)
     return frozenset(found)
+
+
+def _division_depth(size: Size) -> int:
+    """Divisions of sizes alone do not count."""
+    calls = (atom for atom in sizes.atoms(size) if isinstance(atom, Call) and counters_in([atom.left]))
+    return max((1 + _division_depth(call.left) for call in calls), default=0)
 
 
 def counting(prefix: str, shape: Shape) -> Index:
