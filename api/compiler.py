@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -62,7 +63,7 @@ def compile(
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
     """
     # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
-    with SafeInterrupts(), COMPILER_LOCK:
+    with SafeInterrupts(), COMPILER_LOCK, _reporting_memory():
         thread_count(threads)  # A bad value is refused before the long work.
         budgets, is_auto = parse_budgets(memory_budget), isinstance(device, str) and device == AUTO
         request = {"device": device, "device_map": device_map, "copies": copies}
@@ -101,6 +102,15 @@ def _candidates() -> list[Device] | None:
 
 def _run(module: Module, passes: Sequence[Pass]) -> None:
     run_passes(module, _announced(passes))
+
+
+@contextlib.contextmanager
+def _reporting_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        detail = f" ({error})" if str(error) else ""
+        raise DeviceError(f"out of memory while compiling{detail}; use smaller constants") from None
 
 
 def _announced(passes: Sequence[Pass]) -> Iterator[Pass]:

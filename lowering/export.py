@@ -92,6 +92,9 @@ class _Exporter:
                 raise CompileError.at(operation.location, f"'{operation.name}' op {error}") from None
             if len(self.steps) > len(self.origins):
                 self.origins[len(self.origins)] = operation
+        if any(is_tensor(value) and value not in self.results for value in terminator.operands):
+            problem = "a host function must make each tensor that it returns with 'devir_host.export'"
+            raise CompileError.at(terminator.location, problem)
         results = tuple(
             self.results[value]
             if is_tensor(value)

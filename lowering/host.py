@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from devir.dialect.diagnostics import describe
+from devir.dialect.diagnostics import CompileError, describe
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
@@ -35,7 +35,10 @@ def buffer_type(device: Device) -> ir.Type:
 def find_kernels(module: Module, device_type: str) -> ir.Operation | None:
     """The nested module that holds a device type's kernels."""
     symbols, name = ir.SymbolTable(module.mlir.operation), f"{device_type}_kernels"
-    return symbols[name].operation if name in symbols else None
+    found = symbols[name].operation if name in symbols else None
+    if found is not None and found.name not in ("builtin.module", "gpu.module"):
+        raise CompileError.at(found.location, f"the name @{name} is kept for the kernels; rename this")
+    return found
 
 
 def kernel_name(region: Region, kernels: ir.Operation) -> str:
