@@ -6,7 +6,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 EDITABLE := --config-settings editable_mode=strict --editable
 FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name __pycache__)
 
-.PHONY: help install demo test conformance test-models test-soak test-torchrun test-install gpu-bundle lint format docs bench clean
+.PHONY: help install demo test conformance test-models test-soak test-fuzz test-torchrun test-install gpu-bundle lint format docs bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -43,6 +43,9 @@ test-models: install ## Compare pretrained models with eager PyTorch; downloads 
 
 test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; takes minutes
 	$(BIN)/pytest -q -m soak
+
+test-fuzz: install ## Run the random programs and the readers' fuzzers at length; PROGRAMS sets how long
+	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/test_random_programs.py
 
 test-torchrun: install ## Run the sharded example on two local ranks
 	$(BIN)/pytest -q -m torchrun

@@ -1,13 +1,17 @@
 """What the tests of shipping share."""
 
+import json
+import struct
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
 
 import devir
 
+HEADER = struct.Struct("<8sIQQ")
 ROOT = Path(__file__).parent.parent.parent
 SCORER = ROOT / "examples" / "c" / "scorer.mlir"
 FEATURES = np.array([[1, 2, 3], [-1, 0, 0.5]], np.float32)
@@ -43,3 +47,14 @@ def python(code, *arguments, timeout=300, **options):
     done = subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def rewrite(path, change=lambda manifest: None, version=1):
+    """As another release might have written it."""
+    whole = path.read_bytes()
+    magic, _, text_bytes, data_bytes = HEADER.unpack_from(whole)
+    manifest = json.loads(whole[HEADER.size : HEADER.size + text_bytes])
+    change(manifest)
+    text = json.dumps(manifest).encode().ljust(text_bytes + 8192)
+    body = HEADER.pack(magic, version, len(text), data_bytes) + text + whole[HEADER.size + text_bytes : -4]
+    path.write_bytes(body + struct.pack("<I", zlib.crc32(body)))

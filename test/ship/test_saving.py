@@ -8,23 +8,19 @@ import os
 import pickle
 import platform
 import random
-import struct
 import sys
 import types
-import zlib
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from ship.programs import IDS, TABLE, check_lookup, lookup, python
+from ship.programs import HEADER, IDS, TABLE, check_lookup, lookup, python, rewrite
 
 import devir
 from devir.runtime import plan, records
 from devir.runtime.program import Program
 from devir.runtime.trees import LEAF, Fields, Tree
-
-HEADER = struct.Struct("<8sIQQ")
 
 
 def test_a_loaded_program_is_the_same_and_saves_the_same(program, saved, tmp_path):
@@ -97,17 +93,6 @@ def test_every_cut_and_every_flipped_bit_is_refused(saved):
         saved.write_bytes(whole[:at] + bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :])
         with pytest.raises(devir.Error, match="damaged" if at >= HEADER.size else None):
             devir.load(saved)
-
-
-def rewrite(path, change=lambda manifest: None, version=1):
-    """As another release might have written it."""
-    whole = path.read_bytes()
-    magic, _, text_bytes, data_bytes = HEADER.unpack_from(whole)
-    manifest = json.loads(whole[HEADER.size : HEADER.size + text_bytes])
-    change(manifest)
-    text = json.dumps(manifest).encode().ljust(text_bytes + 8192)
-    body = HEADER.pack(magic, version, len(text), data_bytes) + text + whole[HEADER.size + text_bytes : -4]
-    path.write_bytes(body + struct.pack("<I", zlib.crc32(body)))
 
 
 @pytest.mark.parametrize(
