@@ -361,7 +361,7 @@ def is_manageable(size: Size) -> bool:
 def _bounded(size: Size) -> Size:
     if not is_manageable(size):
         raise ValueError(
-            f"a size is too large; it may have {MAX_TERMS} terms, nested little, with factors that fit in int64"
+            f"a size is too large; it may have {MAX_TERMS} terms, little nesting and factors within int64"
         )
     return size
 
