@@ -6,6 +6,7 @@ import numpy as np
 
 from devir.dialect.op import Constraints, Op, checked_dim, require_float
 from devir.dialect.ops.pointwise import combiner
+from devir.dialect.ops.views import Slice
 from devir.dialect.types import TensorType
 from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
@@ -50,3 +51,17 @@ class Argsort(Op, name="argsort"):
             return np.argsort(x, self.dim, stable=True)
         backwards = np.argsort(np.flip(x, self.dim), self.dim, stable=True)
         return np.flip(x.shape[self.dim] - 1 - backwards, self.dim)
+
+
+class PartialArgsort(Argsort, name="partial_argsort"):
+    """The first `count` positions of an `argsort`."""
+
+    internal = True
+    count: int = 1
+
+    def infer(self, need: Constraints, x: TensorType) -> TensorType:
+        whole = super().infer(need, x)
+        return Slice(self.dim, 0, self.count).infer(need, whole)
+
+    def reference(self, result: TensorType, x: Data) -> Data:
+        return super().reference(result, x).take(range(self.count), self.dim)

@@ -11,12 +11,14 @@ from devir.dialect.module import Module
 from devir.dialect.ops.convolution import Convolution, WinogradConvolution
 from devir.dialect.ops.linear import Attention, Matmul, PackedMatmul
 from devir.dialect.ops.reductions import Reduction
+from devir.dialect.ops.views import Slice
 from devir.dialect.writer import Writer
 from devir.lowering.backend import Backend, Launcher
 from devir.lowering.cache import cached
 from devir.lowering.cpu import attention, packing
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.launcher import CpuLauncher
+from devir.lowering.cpu.lines import sort_partly
 from devir.lowering.cpu.pool import define_pool
 from devir.lowering.cpu.splitting import split_reduction
 from devir.lowering.cpu.target import Target, target_of
@@ -40,6 +42,8 @@ class CpuBackend(Backend):
         target = target_of(writer.graph.function)
         if isinstance(node.op, Reduction):
             return split_reduction(node.op, *inputs_of(writer, node))
+        if isinstance(node.op, Slice):
+            return sort_partly(writer, node.op, node.inputs[0])
         if isinstance(node.op, Matmul):
             a, b = inputs_of(writer, node)
             return packing.pack(target, a, b).cast(node.type.dtype)

@@ -9,7 +9,7 @@ from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
 from devir.dialect.op import Op, replaced
 from devir.dialect.ops.indexing import OUT_OF_RANGE, Scatter
-from devir.dialect.ops.ordering import Argsort, Scan
+from devir.dialect.ops.ordering import Argsort, PartialArgsort, Scan
 from devir.dialect.ops.pointwise import combiner
 from devir.dialect.ops.views import broadcast_index, unflatten
 from devir.dialect.sizes import Counter, Size
@@ -29,7 +29,7 @@ class Lines:
         self.region, self.anchor = region, anchor
         self.dim: int = anchor.op.dim  # type: ignore[attr-defined]
         self.length = anchor.type.shape[self.dim]
-        self.position = Counter("position", self.length)
+        self.position = Counter("position", region.graph.type_of(anchor.inputs[0]).shape[self.dim])
         self.index = counting("i", replaced(anchor.type.shape, self.dim, 1))
         self.counters = loops_of(self.index)
 
@@ -102,38 +102,50 @@ class ScatterLines(Lines):
 
 
 class ArgsortLines(Lines):
-    """A heap sort of the positions, which needs no memory beyond the result."""
+    """A heap sort of the positions, which needs no memory beyond the result.
+
+    If the result is shorter than the input, the heap holds the first positions among those seen so far.
+    """
 
     vectorizes = False
 
     @property
     def cost(self) -> Size:
-        return self.length * 200
+        return self.length * 200 + self.position.extent * 10
 
     def emit(self, scope: Scope) -> None:
-        code, length = scope.code, scope.integer(self.length)
+        code, length, top = scope.code, scope.integer(self.length), scope.code.integer(0)
         with code.loop(0, length) as position:
             self.write(scope, position, position)
-        # The first steps build the heap; each later one moves its top to the end and mends it.
-        half = length >> 1
-        with code.loop(0, half + length - 1) as step:
-            building = step < half
-            end = building.where(length, half + length - 1 - step)
-            hole = code.variable(building.where(half - 1 - step, 0))
-            item = self.read_back(scope, building.where(hole.get(), end))
-            with code.when(~building):
-                self.write(scope, end, self.read_back(scope, code.integer(0)))
-            sinking = code.variable(code.constant(True, DType.bool))
-            with code.repeat_while(lambda: sinking.get() & (hole.get() * 2 + 1 < end)):
-                children = hole.get() * 2 + 1, (hole.get() * 2 + 2).least(end - 1)
-                left, right = (self.read_back(scope, child) for child in children)
-                takes_right = self.precedes(scope, left, right)
-                later = takes_right.where(right, left)
-                sinking.set(self.precedes(scope, item, later))
-                with code.when(sinking.get()):
-                    self.write(scope, hole.get(), later)
-                    hole.set(takes_right.where(children[1], children[0]))
-            self.write(scope, hole.get(), item)
+        with code.loop(0, length >> 1) as step:
+            parent = (length >> 1) - 1 - step
+            self._sink(scope, self.read_back(scope, parent), parent, length)
+        if self.length not in (0, self.position.extent):
+            with (
+                code.loop(length, scope.integer(self.position.extent)) as position,
+                code.when(self.precedes(scope, position, self.read_back(scope, top))),
+            ):
+                self._sink(scope, position, top, length)
+        with code.loop(1, length) as step:
+            end = length - step
+            item = self.read_back(scope, end)
+            self.write(scope, end, self.read_back(scope, top))
+            self._sink(scope, item, top, end)
+
+    def _sink(self, scope: Scope, item: Lanes, start: Lanes, end: Lanes) -> None:
+        """Puts `item` at `start` of the heap that ends at `end`, and lets it sink to its place."""
+        code = scope.code
+        hole, sinking = code.variable(start), code.variable(code.constant(True, DType.bool))
+        with code.repeat_while(lambda: sinking.get() & (hole.get() * 2 + 1 < end)):
+            children = hole.get() * 2 + 1, (hole.get() * 2 + 2).least(end - 1)
+            left, right = (self.read_back(scope, child) for child in children)
+            takes_right = self.precedes(scope, left, right)
+            later = takes_right.where(right, left)
+            sinking.set(self.precedes(scope, item, later))
+            with code.when(sinking.get()):
+                self.write(scope, hole.get(), later)
+                hole.set(takes_right.where(children[1], children[0]))
+        self.write(scope, hole.get(), item)
 
     def precedes(self, scope: Scope, first: Lanes, second: Lanes) -> Lanes:
         assert isinstance(self.anchor.op, Argsort)
@@ -144,4 +156,9 @@ class ArgsortLines(Lines):
         return below | (~above & (first < second))
 
 
-LINES: dict[type[Op], type[Lines]] = {Argsort: ArgsortLines, Scan: ScanLines, Scatter: ScatterLines}
+LINES: dict[type[Op], type[Lines]] = {
+    Argsort: ArgsortLines,
+    PartialArgsort: ArgsortLines,
+    Scan: ScanLines,
+    Scatter: ScatterLines,
+}

@@ -91,6 +91,15 @@ def test_the_tiles_of_every_width_stay_in_registers(target, tmp_path):
     assert max(sizes) - min(sizes) <= 4096
 
 
+@pytest.mark.parametrize("count", [1, 2, 9])
+@pytest.mark.parametrize("descending", [False, True])
+def test_the_start_of_a_sort_is_found_without_the_rest(count, descending):
+    x = data(3, 100)
+    x[1, ::7] = np.nan
+    kernels = launches(lambda b, x: x.argsort(1, descending).narrow(1, 0, count), x, symbolic=[100])
+    assert ["partial_argsort" in kernel for kernel in kernels] == [True]
+
+
 def test_a_deep_convolution():
     x, weight = data(1, 700, 5, 5), data(64, 700, 3, 3)
     launches(lambda b, x: x.convolution(b.constant(weight, name="w"), padding=1), x)
