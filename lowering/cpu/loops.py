@@ -37,7 +37,8 @@ class LoopKernel:
         width = self._width(self.across, step_cost) if self.across else 1
         self.grid = Grid([loop for loop in nest.outer if loop is not self.across], self.across, width)
         self.kept = self._choose_kept()
-        self.longest = max(nest.sweeps.values(), key=lambda sweep: nest.cost(sweep.needs))
+        computing_kept = next((sweep for sweep in nest.sweeps.values() if self.kept in sweep.needs), None)
+        self.longest = computing_kept or max(nest.sweeps.values(), key=lambda sweep: nest.cost(sweep.needs))
 
     @property
     def work(self) -> Work:
@@ -145,7 +146,7 @@ class LoopKernel:
                 and stride_of(offset, sweep.loops[-1].counter) == 1
             ):
                 for lane in range(0, scope.width, 64 // base.dtype.itemsize):
-                    (base + scope.integer(offset + step + lane)).prefetch()
+                    (base + scope.integer(offset + step + lane)).prefetch(locality=3)
 
     def _reduce(self, scope: Scope, sweep: Sweep, op: Reduction, element: Callable[[Scope], Lanes]) -> Lanes:
         assert sweep.result is not None
