@@ -18,6 +18,7 @@ from devir.lowering.passes.prepare_layouts import PrepareLayouts
 from devir.lowering.passes.replace_mul_tensor_with_mul_and_full import ReplaceMulTensorWithMulAndFull
 from devir.lowering.passes.resolve_sizes import ResolveSizes
 from devir.lowering.passes.schedule_streams import ScheduleStreams
+from devir.lowering.passes.share_packed_weights import SharePackedWeights
 from devir.lowering.passes.simplify import Simplify
 from devir.lowering.passes.unfuse import Unfuse
 
@@ -45,6 +46,7 @@ def after_placement() -> list[Pass]:
         Decompose(),
         PrepareLayouts(),
         Simplify(),
+        SharePackedWeights(),
         Fuse(),
         LowerToHost(),
     ]

@@ -6,12 +6,13 @@ import functools
 import hashlib
 import importlib.metadata
 import os
+import runpy
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from harness import BUILD, decoding
+from harness import BUILD, ROOT, decoding
 from harness.workloads import Arrays, Workload
 
 Call = Callable[[], Any]
@@ -58,8 +59,10 @@ class Devir(Engine):
         return lambda arrays: functools.partial(program, *arrays)
 
     def decoder(self, workload: Workload) -> decoding.Decoder:
-        """devir's side of decoding: any function from a token and its position to logits will do."""
-        return super().decoder(workload)
+        """The example's decoder, whose cache is the program's state."""
+        example = runpy.run_path(str(ROOT / "examples" / "generate.py"))
+        decoder = example["Decoder"](example["load"](decoding.MODEL), decoding.CAPACITY, threads=self.threads)
+        return lambda token, position: decoder.logits([token], position)[None, None]
 
 
 class SymbolicDevir(Devir):
