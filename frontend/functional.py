@@ -47,6 +47,15 @@ def is_write(node: fx.Node) -> bool:
     return _WRITE in node.meta
 
 
+def mark_write(node: fx.Node, twin: OpOverload) -> None:
+    node.meta[_WRITE], node.target = node.target, twin
+
+
+def eager_target(node: fx.Node) -> Any:
+    """The node's op, but in place again if it is a write."""
+    return node.meta.get(_WRITE, node.target)
+
+
 def _write_mutations(graph: fx.Graph, signature: ExportGraphSignature) -> None:
     """A program that PyTorch has made pure returns the new values of its inputs and buffers."""
     placeholders = zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True)
@@ -63,7 +72,7 @@ def _write_mutations(graph: fx.Graph, signature: ExportGraphSignature) -> None:
                 results.append(value)
             elif spec.target in inputs:
                 write = graph.call_function(aten.copy.default, (inputs[spec.target], value))
-                write.meta = value.meta | {"val": inputs[spec.target].meta["val"], _WRITE: True}
+                write.meta = value.meta | {"val": inputs[spec.target].meta["val"], _WRITE: aten.copy_.default}
             else:
                 raise refusal("the model has side effects or gradients, which cannot be compiled")
     output.args = (results,)
@@ -126,9 +135,10 @@ def mark_writes(graph: fx.Graph) -> bool:
                 raise refusal(message, position_of(node))
             if twin is None or (torch.Tag.inplace_view in op.tags and not twin.is_view):
                 is_pure = False
-            else:
+            elif twin.is_view:
                 node.target = twin
-                node.meta |= {} if twin.is_view else {_WRITE: True}
+            else:
+                mark_write(node, twin)
         elif isinstance(op, OpOverload) and _updates_statistics(node):
             is_pure = False
     return is_pure

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -65,12 +65,76 @@ def import_model(
     """
     captured = capture(model, args, kwargs, dynamic_shapes)
     program, graph = functional_graph(captured.program)
-    return _Importer(replace(captured, program=program), graph, open_devices).run()
+    captured = replace(captured, program=program)
+    inputs, weights = _sort_inputs(captured, graph)
+    parameters, names = parameters_of(captured, [_leaf(node) for node in inputs])
+    source = Source(
+        graph,
+        {name: (inputs[at], captured.input_devices.get(at)) for at, name in names.items()},
+        weights,
+        program.range_constraints,
+        [entry.fqn for entry in program.module_call_graph],
+        captured.path,
+        has_notes=captured.tracer is not None,
+    )
+    module = import_graph(source, open_devices)
+    outputs: Any = graph.output_node().args[0]
+    result = tree_of(program.call_spec.out_spec, map(_leaf, outputs))
+    return module, CallingConvention(tuple(parameters), result, "torch")
+
+
+class Weight(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    device: Device
+
+
+@dataclass
+class Source:
+    """A flat graph of ATen ops. A placeholder that is neither an argument nor a weight is its example."""
+
+    graph: fx.Graph
+    arguments: Mapping[str, tuple[fx.Node, Device | None]]  # None is the example's device
+    weights: Mapping[fx.Node, Weight]
+    ranges: Mapping[Any, Any] = field(default_factory=dict)  # of the symbolic sizes
+    modules: Sequence[str] = ()
+    path: Callable[[str], str] = str  # the user's name for a submodule
+    has_notes: bool = False  # Devices are in the tracer's notes, and not in the examples.
+    is_guarded: bool = False  # The caller checks what tracing has assumed of the sizes.
+
+
+class Refusals(CompileError):
+    """`reasons` has the nodes that cannot be compiled."""
+
+    reasons: dict[fx.Node, str]
+
+
+def import_graph(source: Source, open_devices: bool) -> Module:
+    return _Importer(source, open_devices).run()
+
+
+def _sort_inputs(captured: Capture, graph: fx.Graph) -> tuple[list[fx.Node], dict[fx.Node, Weight]]:
+    """The user's inputs, and the weights. Those that are tied become one."""
+    program, inputs, weights = captured.program, [], {}
+    stored: dict[Any, Any] = {**program.state_dict, **program.constants}
+    firsts: dict[Any, fx.Node] = {}
+    for node, spec in zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            inputs.append(node)
+            node.meta.setdefault("val", getattr(spec.arg, "value", None))
+        elif not isinstance(tensor := stored.get(spec.target), torch.Tensor):
+            raise refusal(f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled")
+        elif firsts.setdefault(_identity(tensor), node) is node:
+            weights[node] = Weight(captured.path(spec.target or ""), tensor, captured.device_of(tensor))
+        else:
+            node.replace_all_uses_with(firsts[_identity(tensor)])
+    return inputs, weights
 
 
 class _Importer:
-    def __init__(self, captured: Capture, graph: fx.Graph, open_devices: bool) -> None:
-        self.captured, self.graph, self.open_devices = captured, graph, open_devices
+    def __init__(self, source: Source, open_devices: bool) -> None:
+        graph = source.graph
+        self.source, self.graph, self.open_devices = source, graph, open_devices
         self.start = caller()
         self.writer = FunctionWriter(position=self.start)
         examples = [node.meta.get("val") for node in graph.nodes if node.op == "call_function"]
@@ -78,26 +142,23 @@ class _Importer:
         first = next((leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)), None)
         fake_mode = detect_fake_mode([first]) or FakeTensorMode(shape_env=ShapeEnv())
         self.shape_env: Any = fake_mode.shape_env
-        self.symbols = Symbols(self.writer, captured.program.range_constraints, self.shape_env)
+        self.symbols = Symbols(self.writer, source.ranges, self.shape_env)
         self.translator = Translator(self.writer, self.symbols, fake_mode)
         self.values: dict[fx.Node, Any] = {}
-        self.devices: dict[fx.Node, Device] = {}  # as in eager
-        self.weights: dict[fx.Node, tuple[str, torch.Tensor]] = {}
+        self.weights = source.weights
+        self.devices = {node: weight.device for node, weight in self.weights.items()}  # as in eager
         self.arguments: dict[fx.Node, int] = {}  # with their positions
         self.problems: dict[Diagnostic, None] = {}
         self.failed: set[fx.Node] = set()
-        self.inputs = self._sort_inputs()
+        self.reasons: dict[fx.Node, str] = {}
         self.memory = Memory(graph)
 
-    def run(self) -> tuple[Module, CallingConvention]:
+    def run(self) -> Module:
         with self.writer.module.editing():
-            inputs = self.inputs
-            parameters, names = parameters_of(self.captured, [_leaf(node) for node in inputs])
-            self._declare(
-                {name: (inputs[at], self.captured.input_devices.get(at)) for at, name in names.items()}
-            )
+            self._declare(self.source.arguments)
             states = self._declare_states()
-            self._check_guards(0, None)
+            if not self.source.is_guarded:
+                self._check_guards(0, None)
             for node in self.graph.nodes:
                 if node.op == "call_function":
                     self._import(node)
@@ -108,35 +169,14 @@ class _Importer:
                 writes = {len(results) + at: self.arguments[node] for at, node in enumerate(written)}
                 results += [self._new_value(node) for node in written]
             if self.problems:
-                raise CompileError(*self.problems)
+                error = Refusals(*self.problems)
+                error.reasons = self.reasons
+                raise error
             self._list_modules()
             module = self.writer.returning(results)
             state.declare(self.writer.graph.function, states, writes)
             self.writer.finish()
-        result = tree_of(self.captured.program.call_spec.out_spec, map(_leaf, outputs))
-        return module, CallingConvention(tuple(parameters), result, "torch")
-
-    def _sort_inputs(self) -> list[fx.Node]:
-        """Record the weights, and return the user's inputs."""
-        program, inputs = self.captured.program, []
-        stored: dict[Any, Any] = {**program.state_dict, **program.constants}
-        firsts: dict[Any, fx.Node] = {}
-        for node, spec in zip(
-            self.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-        ):
-            if spec.kind is InputKind.USER_INPUT:
-                inputs.append(node)
-                node.meta.setdefault("val", getattr(spec.arg, "value", None))
-            elif isinstance(tensor := stored.get(spec.target), torch.Tensor):
-                if firsts.setdefault(_identity(tensor), node) is not node:
-                    node.replace_all_uses_with(firsts[_identity(tensor)])
-                name = self.captured.path(spec.target or "")
-                self.weights[node], self.devices[node] = (name, tensor), self.captured.device_of(tensor)
-            else:
-                raise refusal(
-                    f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled"
-                )
-        return inputs
+        return module
 
     def _declare(self, arguments: Mapping[str, tuple[fx.Node, Device | None]]) -> None:
         examples = {name: node.meta["val"] for name, (node, _) in arguments.items()}
@@ -170,11 +210,11 @@ class _Importer:
     def _declare_states(self) -> dict[int, str | None]:
         """Make an argument of each weight that is written to."""
         states, used = {}, defaultdict(list)
-        for node, (name, tensor) in self.weights.items():
+        for node, (name, tensor, _) in self.weights.items():
             if node.users and tensor.layout is torch.strided:
                 used[tensor.untyped_storage().data_ptr()].append((name, tensor))
         for node in filter(self.weights.__contains__, self.memory.written):
-            (name, tensor), position = self.weights[node], position_of(self.memory.written[node])
+            (name, tensor, _), position = self.weights[node], position_of(self.memory.written[node])
             try:
                 stated = self.translator.type_of(tensor)
             except Unsupported as error:
@@ -222,7 +262,7 @@ class _Importer:
         guards = len(self.shape_env.guards)
         with self._reporting(node):
             values = {each: self._value(each, node) for each in node.all_input_nodes}
-            self._go_to(position_of(node), self.captured.path(module_path_of(node)), device, is_named)
+            self._go_to(position_of(node), self.source.path(module_path_of(node)), device, is_named)
             if self.writer.device and packet in _COPYING:
                 values.update(
                     {each: values[each].to(device) for each in operands[1:] if self.devices[each] != device}
@@ -253,7 +293,7 @@ class _Importer:
                 return note.device, note.is_named, True
             if takes_device and packet not in _CONVERSIONS:
                 return note.device, note.is_named, False
-        elif self.captured.tracer is None and torch.is_tensor(example := node.meta.get("val")):
+        elif not self.source.has_notes and torch.is_tensor(example := node.meta.get("val")):
             device = Device.of(example.device)
             is_move = packet in (*_CONVERSIONS, aten.type_as) and device != self.devices[operands[0]]
             return device, is_move, is_move
@@ -262,7 +302,7 @@ class _Importer:
     def _value(self, node: fx.Node, user: fx.Node | None) -> Any:
         """A weight is written before its first use, and has that use's line."""
         if node in self.weights and node not in self.values:
-            name, tensor = self.weights[node]
+            name, tensor, _ = self.weights[node]
             self.translator.type_of(tensor)
             self._go_to(
                 position_of(user) if user else self.start, name.rpartition(".")[0], self.devices[node]
@@ -300,13 +340,14 @@ class _Importer:
             self._stand_in(node)
 
     def _report(self, node: fx.Node, error: Unsupported) -> None:
-        name = _name(node.target)
+        name = op_name(node.target)
         needs = (
-            f": it needs {_name(error.op)}"
+            f": it needs {op_name(error.op)}"
             if isinstance(error, Lacking) and error.op is not node.target
             else ""
         )
-        self.problems[Diagnostic(position_of(node) or self.start, f"{name} {error}{needs}")] = None
+        self.reasons[node] = f"{name} {error}{needs}"
+        self.problems[Diagnostic(position_of(node) or self.start, self.reasons[node])] = None
 
     def _stand_in(self, node: fx.Node) -> None:
         """Give a refused node a value of its type if it has one, so that the ops after it are still tried."""
@@ -324,7 +365,7 @@ class _Importer:
 
     def _list_modules(self) -> None:
         paths = dict.fromkeys(
-            self.captured.path(entry.fqn) for entry in self.captured.program.module_call_graph
+            map(self.source.path, self.source.modules)
         )
         names = [ir.StringAttr.get(path) for path in paths if path]
         self.writer.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
@@ -344,7 +385,7 @@ def _identity(tensor: torch.Tensor) -> Any:
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _name(op: Any) -> str:
+def op_name(op: Any) -> str:
     if isinstance(op, OpOverload):
         return str(op).removesuffix(".default")
     return getattr(op, "__name__", str(op))

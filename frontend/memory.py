@@ -37,19 +37,13 @@ class Memory:
         self._bases: dict[fx.Node, fx.Node] = {}
         self.written: dict[fx.Node, fx.Node] = {}
         for node in graph.nodes if any(map(is_write, graph.nodes)) else ():
-            if (parent := self._parent(node)) is not None:
+            if (parent := parent_of(node)) is not None:
                 self._parents[node], self._bases[node] = parent, self._bases.get(parent, parent)
             if is_write(node):
                 self.written[self._bases[node]] = node
         self._current: dict[fx.Node, Array] = {}
         self._views: dict[fx.Node, _View] = {}
         self._sources: dict[fx.Node, _View] = {}  # the parent of each view, as it was then
-
-    def _parent(self, node: fx.Node) -> fx.Node | None:
-        inputs, own = node.all_input_nodes, set(storages(node))
-        if node.target is operator.getitem:
-            return inputs[0] if inputs[0] in self._parents else None
-        return next((each for each in inputs if not own.isdisjoint(storages(each))), None)
 
     def read(self, node: fx.Node, value: Any) -> Any:
         """What `node` holds now, given what it held when it was made."""
@@ -88,6 +82,14 @@ class Memory:
     def _view(self, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> _View:
         value = value_of(node)
         return _View((), value, value) if node in self.written else self._views[node]
+
+
+def parent_of(node: fx.Node) -> fx.Node | None:
+    """The operand whose memory the node's value shares, if any."""
+    inputs, own = node.all_input_nodes, set(storages(node))
+    if node.target is operator.getitem:
+        return inputs[0] if parent_of(inputs[0]) else None
+    return next((each for each in inputs if not own.isdisjoint(storages(each))), None)
 
 
 def _chain(view: _View) -> Chain:

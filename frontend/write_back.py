@@ -47,7 +47,12 @@ def written(base: Array, chain: Chain, old: Array, new: Array, in_place: bool) -
     """
     new = new.reshape(old.shape)
     if in_place and (found := _as_scatter(old, new)):
-        return _scattered(base, chain + found[0], found[1])
+        there, scatter = found
+        assert isinstance(scatter.op, Scatter)
+        return _scattered(base, chain + there, scatter.op, *map(base.writer.wrap, scatter.inputs))
+    if in_place and chain and isinstance(last := chain[-1].op, Gather):
+        target, index = map(base.writer.wrap, chain[-1].inputs)
+        return _scattered(base, chain[:-1], Scatter(last.dim), target, index, new)
     if in_place and not all(isinstance(node.op, Rearrangement) for node in chain):
         return _update(base, chain, new)
     for node, whole in reversed(list(zip(chain, replayed(base, chain), strict=False))):
@@ -93,18 +98,17 @@ def _offset(base: Array, chain: Chain, shape: Shape) -> tuple[Sequence[Size], Si
     return start, flatten(index, base.shape)
 
 
-def _scattered(base: Array, chain: Chain, scatter: Node) -> Array:
-    assert isinstance(scatter.op, Scatter)
-    target, index, updates = map(base.writer.wrap, scatter.inputs)
-    dim = scatter.op.dim
+def _scattered(base: Array, chain: Chain, op: Scatter, target: Array, index: Array, updates: Array) -> Array:
+    """`base` after `op` on `target`, which is its view through `chain`."""
+    dim = op.dim
     # Checked by a kernel of its own, a bad index is found before anything has been written.
     index = base.writer.emit(CheckedIndex(target.shape[dim]), index)
     if all(isinstance(node.op, Reshape) for node in chain):
-        return base.writer.emit(scatter.op, base.reshape(target.shape), index, updates).reshape(base.shape)
+        return base.writer.emit(op, base.reshape(target.shape), index, updates).reshape(base.shape)
     updates = updates.broadcast(replaced(target.shape, dim, *index.shape))
     count = index.type.numel
     updates = updates.reshape(replaced(target.shape, dim, count))
-    return _update(base, chain, updates, (scatter.op, index.reshape(count)))
+    return _update(base, chain, updates, (op, index.reshape(count)))
 
 
 def _update(base: Array, chain: Chain, new: Array, chosen: tuple[Scatter, Array] | None = None) -> Array:

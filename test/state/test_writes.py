@@ -154,6 +154,11 @@ def by_index_put(self, k, at):
     return self.cache
 
 
+def by_one_position(self, k, at):
+    self.cache[:, :, at[0]] = k[0]
+    return self.cache
+
+
 def by_slice(self, k, at):
     self.cache[:, 1:, 5 : 5 + k.shape[0]] = k
     return self.cache
@@ -182,7 +187,7 @@ def after_reading(self, k, at):
 
 
 @pytest.mark.parametrize(
-    "update", [by_index_copy, by_index_put, by_slice, by_layer, by_reshape, by_indices_apart, after_reading]
+    "update", [by_index_copy, by_index_put, by_one_position, by_slice, by_layer, by_reshape, by_indices_apart, after_reading]
 )
 def test_a_cache_is_updated_in_place(update, device):
     model = Stateful(lambda *args: update(*args)[:, :, :12].sum(-1), cache=torch.zeros(2, 3, 512, 64))

@@ -1,0 +1,218 @@
+"""`torch.compile(model, backend="devir")` against eager PyTorch."""
+
+import copy
+import gc
+import subprocess
+import sys
+import warnings
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import devir
+from devir import torch_backend
+from devir.frontend.dynamo import packing, partition
+
+
+@pytest.fixture(autouse=True)
+def programs(monkeypatch):
+    """The programs that the back end compiles. An op that runs in PyTorch is an error."""
+    made = []
+
+    def record(*args, **options):
+        made.append(devir.compile(*args, **options))
+        return made[-1]
+
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    monkeypatch.setattr(torch_backend, "compile", record)
+    monkeypatch.setattr(partition, "_warned", set())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "devir runs")
+        yield made
+
+
+def compiled(model, **options):
+    return torch.compile(model, backend="devir", **options)
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(8, 40), nn.GELU(), nn.LayerNorm(40), nn.Linear(40, 3))
+
+
+def test_it_needs_no_import():
+    code = "import torch; print(torch.compile(lambda x: x * 2 + 1, backend='devir')(torch.ones(2)).tolist())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[3.0, 3.0]"
+
+
+def test_graph_breaks_keep_views_and_writes(programs):
+    def model(x):
+        y = x.add_(1) * 2
+        row, column = x[1], y.t()[0]
+        if y.sum() > 0:
+            row.mul_(3)
+            column.neg_()
+        return y, row
+
+    ours, theirs = torch.ones(2, 3), torch.ones(2, 3)
+    got = compiled(model)(ours)
+    assert_close((got, ours), (model(theirs), theirs))
+    assert len(programs) == 2 and got[1].data_ptr() == ours[1].data_ptr()
+
+
+def test_aliased_inputs_that_are_written():
+    def model(a, b):
+        return a.add_(1) * b
+
+    ours, theirs = torch.arange(4.0), torch.arange(4.0)
+    assert_close((compiled(model)(ours[:3], ours[1:]), ours), (model(theirs[:3], theirs[1:]), theirs))
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_dynamic_sizes_and_integers(programs, needs_grad):
+    def model(x, n, scale):
+        y = torch.cat([x, x * n]).flatten() * scale
+        return y.view(2, -1) + torch.arange(x.numel()), x.shape[0] * 2 + n, x.shape[1] / 2
+
+    fast = compiled(model, dynamic=True)
+    for rows, columns, n in [(3, 4, 5), (6, 2, -7), (9, 5, 11)]:
+        x = torch.randn(rows, columns, requires_grad=needs_grad)
+        got, expected = fast(x, n, 0.5), model(x, n, 0.5)
+        assert_close(got, expected)
+        if needs_grad:
+            assert_close(*(torch.autograd.grad(each[0].square().sum(), x) for each in (got, expected)))
+    assert len(programs) == 1 + needs_grad
+
+
+@torch.no_grad()
+def test_results_have_eagers_strides():
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(inplace=True)).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 6, 5)
+    assert_close(compiled(model)(x), model(x), check_stride=True)
+
+
+@torch.no_grad()
+def test_options(programs):
+    model, x = mlp(), torch.randn(2, 8)
+    with devir.emulate_cuda():
+        assert_close(compiled(model, options={"device": "cuda", "threads": 1, "pack_weights": False})(x), model(x))
+    assert programs[0].threads == 1 and programs[0]._code.cuda and len(programs[0].plan.arguments) == 7
+    with pytest.raises(Exception, match="no option 'fast'; the options are device"):
+        compiled(torch.sin, options={"fast": True})(x)
+
+
+def replace_parameter(model):
+    model[0].weight = nn.Parameter(torch.randn(40, 8))
+
+
+def assign_data(model):
+    model[3].bias.data = torch.randn(3)
+
+
+def write_to_data(model):
+    model[0].weight.data += 1
+
+
+CHANGES = [
+    lambda model: model.load_state_dict(mlp().state_dict()),
+    lambda model: model[0].weight[5, 5].add_(9),
+    replace_parameter,
+    assign_data,
+    write_to_data,
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_weights_are_packed_once_and_changes_are_noticed(programs, change):
+    model, x = mlp(), torch.randn(2, 8)
+    fast = compiled(model)
+    for count in (1, 2):
+        for _ in range(2):
+            assert_close(fast(x), model(x))
+        assert [len(program.plan.arguments) for program in programs] == [1] * count
+        change(model)
+
+
+@torch.no_grad()
+def test_a_weight_that_keeps_changing_becomes_an_argument(programs):
+    model, x = mlp(), torch.randn(2, 8)
+    fast = compiled(model)
+    for _ in range(8):
+        assert_close(fast(x), model(x))
+        model[3].bias += 1
+    assert [len(program.plan.arguments) for program in programs] == [1] * packing.MOST_CHANGES + [2]
+
+
+@torch.no_grad()
+def test_instances_keep_their_own_weights_and_free_them(programs):
+    models, x = [mlp(), mlp()], torch.randn(2, 8)
+    fast = compiled(lambda model, x: model(x))
+    for model in models * 2:
+        assert_close(fast(model, x), model(x))
+    assert len(programs) == 2
+    program = weakref.ref(programs.pop())
+    del model, models[1]
+    gc.collect()
+    assert program() is None
+
+
+def test_gradients_and_running_statistics():
+    ours = nn.Sequential(mlp(), nn.BatchNorm1d(3), nn.Tanh())
+    theirs, fast = copy.deepcopy(ours), compiled(ours)
+    for rows in (4, 4, 6):
+        x = torch.randn(rows, 8)
+        for model, call in ((ours, fast), (theirs, theirs)):
+            model.zero_grad()
+            call(x).mul_(2).sum(1).square().mean().backward()
+            torch.optim.SGD(model.parameters(), 0.01).step()
+        gradients = ([each.grad for each in model.parameters()] for model in (ours, theirs))
+        assert_close(*gradients, atol=1e-4, rtol=1e-4)
+        assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_attention_under_autocast():
+    def model(x, weight):
+        with torch.autocast("cpu"):
+            y = x @ weight
+            return nn.functional.scaled_dot_product_attention(y, y, y, is_causal=True)
+
+    inputs = torch.randn(1, 2, 5, 8), torch.eye(8)
+    assert_close(compiled(model)(*inputs), model(*inputs), atol=1e-2, rtol=1.6e-2)
+
+
+@torch.library.custom_op("devir_test::halve", mutates_args=())
+def halve(x: torch.Tensor) -> torch.Tensor:
+    return x / 2
+
+
+halve.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_an_op_that_devir_lacks_runs_in_pytorch_with_one_warning(programs, dynamic):
+    def model(x):
+        y = halve(halve(x.sin().t()) + 1).t().view(-1)
+        return torch.fft.fft(y + torch.rand_like(y)).abs().sum() * x.shape[0]
+
+    x, results = torch.randn(3, 4), []
+    with pytest.warns(UserWarning, match="devir runs") as caught:
+        for call in (compiled(model, dynamic=dynamic), model):
+            torch.manual_seed(1)
+            results.append(call(x))
+    assert_close(*results)
+    names = [str(each.message).split()[2] for each in caught if "devir runs" in str(each.message)]
+    assert sorted(names) == ["aten.abs", "aten.fft_fft", "aten.rand_like", "devir_test.halve"]
+    assert len(programs) == 4
+
+
+def test_sizes_that_depend_on_data_run_in_pytorch():
+    def model(x):
+        return (x[x.cos() > 0] * 2).sum() + x
+
+    x = torch.randn(9)
+    with pytest.warns(UserWarning, match="depends on data"):
+        assert_close(compiled(model, fullgraph=True)(x), model(x))
