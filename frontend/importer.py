@@ -118,7 +118,9 @@ def _sort_inputs(captured: Capture, graph: fx.Graph) -> tuple[list[fx.Node], dic
     program, inputs, weights = captured.program, [], {}
     stored: dict[Any, Any] = {**program.state_dict, **program.constants}
     firsts: dict[Any, fx.Node] = {}
-    for node, spec in zip(graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True):
+    for node, spec in zip(
+        graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    ):
         if spec.kind is InputKind.USER_INPUT:
             inputs.append(node)
             node.meta.setdefault("val", getattr(spec.arg, "value", None))
@@ -338,6 +340,12 @@ class _Importer:
                 raise refusal(f"the model {error}") from error
             self._report(node, error)
             self._stand_in(node)
+        except CompileError as error:
+            if node is None:
+                raise
+            self.reasons[node] = error.diagnostics[0].message
+            self.problems |= dict.fromkeys(error.diagnostics)
+            self._stand_in(node)
 
     def _report(self, node: fx.Node, error: Unsupported) -> None:
         name = op_name(node.target)
@@ -364,9 +372,7 @@ class _Importer:
         self.failed.add(node)
 
     def _list_modules(self) -> None:
-        paths = dict.fromkeys(
-            map(self.source.path, self.source.modules)
-        )
+        paths = dict.fromkeys(map(self.source.path, self.source.modules))
         names = [ir.StringAttr.get(path) for path in paths if path]
         self.writer.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import EllipsisType
 from typing import Any
 from unittest import mock
 
@@ -105,6 +106,10 @@ class Tracer(TorchFunctionMode):
             return _QUESTIONS[func](self.device_of(args[0]))
         if func is Tensor.pin_memory:
             return args[0]
+        if func is Tensor.__setitem__ and _selects_by_tensor(args[1]):
+            # Export can read at such an index, but would turn it into a Python number to write there.
+            view = self._call(Tensor.__getitem__, args[:2], {}, tensors[:1])
+            return self._call(func, (view, ..., args[2]), {}, tensors)
         if func in _MOVES:
             return self._convert(func, args[0], list(args[1:]), kwargs)
         return self._call(func, args, kwargs, tensors)
@@ -180,6 +185,20 @@ class Tracer(TorchFunctionMode):
             return Device.of(f"cuda:{spec}" if isinstance(spec, int) else spec), True
         except ArgumentError as error:
             raise refusal(str(error)) from None
+
+
+def _selects_by_tensor(key: Any) -> bool:
+    """Whether `x[key]` is a view, and one of its integers is a rank-0 tensor."""
+    entries = key if isinstance(key, tuple) else (key,)
+    others = [
+        each
+        for each in entries
+        if not isinstance(each, slice | None | EllipsisType) and type(each) is not int
+    ]
+    return bool(others) and all(
+        torch.is_tensor(each) and each.dim() == 0 and each.dtype in (torch.int32, torch.int64)
+        for each in others
+    )
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:

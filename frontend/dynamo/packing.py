@@ -32,7 +32,8 @@ class _Samples:
     """A few bytes of each tensor on the CPU. They show most writes that PyTorch does not count."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        addresses, self._owners = [], []
+        addresses: list[int] = []
+        self._owners: list[int] = []
         for position, tensor in enumerate(tensors):
             for sample in range(SAMPLES if tensor.is_cpu and tensor.numel() else 0):
                 index = np.unravel_index((tensor.numel() - 1) * sample // (SAMPLES - 1), tuple(tensor.shape))
@@ -73,7 +74,9 @@ class _Packed:
 
     def changed(self) -> set[int]:
         tensors, held = [reference() for reference in self._tensors], self.held[:]
-        found = {at for at, each in enumerate(tensors) if each is None or _stamps([each]) != [self._stamps[at]]}
+        found = {
+            at for at, each in enumerate(tensors) if each is None or _stamps([each]) != [self._stamps[at]]
+        }
         return found or held[1].changed()
 
 
@@ -93,7 +96,11 @@ class PackedPrograms:
         self._build, self._lock = build, threading.Lock()
         self._changes: collections.Counter[int] = collections.Counter()
         # The positions that are packed, those that are not, and the programs by the ids of the former.
-        self._choice = list(range(len(weights))), list[int](), {tuple(map(id, weights)): _Packed(first, weights)}
+        self._choice = (
+            list(range(len(weights))),
+            list[int](),
+            {tuple(map(id, weights)): _Packed(first, weights)},
+        )
 
     def __call__(self, arguments: Sequence[Any], weights: Sequence[torch.Tensor]) -> Any:
         while True:
@@ -114,7 +121,9 @@ class PackedPrograms:
                 programs[key] = entry
             elif entry.calls < FEW_CALLS:
                 self._changes.update(was_packed[at] for at in changed)
-        packed = [at for at in was_packed if self._changes[at] < MOST_CHANGES and not weights[at].is_inference()]
+        packed = [
+            at for at in was_packed if self._changes[at] < MOST_CHANGES and not weights[at].is_inference()
+        ]
         packed = packed if len(programs) < MOST_PROGRAMS else []
         tensors = [weights[at] for at in packed]
         entry = _Packed(self._build(dict(zip(packed, tensors, strict=True))), tensors)

@@ -17,13 +17,11 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from devir.dialect.diagnostics import CompileError
 from devir.frontend.dynamo.segment import Compiler, Segment
 from devir.frontend.functional import eager_target, is_write
 from devir.frontend.importer import Refusals, op_name
 from devir.frontend.memory import Memory, parent_of
 from devir.frontend.notes import position_of
-from devir.frontend.rules.registry import Unsupported
 from devir.frontend.symbols import SYMBOLIC
 from devir.runtime.dtypes import DType
 
@@ -46,7 +44,10 @@ class Partition:
         self._placeholders = graph.find_nodes(op="placeholder")
         self._weights = {self._placeholders[position]: tensor for position, tensor in weights.items()}
         for node in graph.find_nodes(op="get_attr", sort=True):
-            if torch.is_tensor(constant := operator.attrgetter(node.target)(owner)) and not constant.is_inference():
+            if (
+                torch.is_tensor(constant := operator.attrgetter(node.target)(owner))
+                and not constant.is_inference()
+            ):
                 self._weights[node] = constant
         for node in Memory(graph).written:
             self._weights.pop(node, None)
@@ -89,8 +90,6 @@ class Partition:
                 self._segments[run[-1]] = segment
             except Refusals as error:
                 refused |= error.reasons
-            except CompileError as error:
-                refused |= {node: f"{op_name(node.target)} is in a graph where {error}" for node in nodes}
         self._outside = outside
         return refused
 
@@ -137,7 +136,9 @@ class Partition:
             elif node.op == "output" or (node in self.in_pytorch and not _is_number(node)):
                 catch_up()
                 copy(node)
-            elif node in self.in_pytorch or (node in self._outside and (node in self._light or is_write(node))):
+            elif node in self.in_pytorch or (
+                node in self._outside and (node in self._light or is_write(node))
+            ):
                 waiting.append(node)
             if segment := self._segments.get(node):
                 values |= segment.call_in(outer, values)

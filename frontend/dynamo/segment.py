@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from devir.dialect.module import Module
@@ -19,7 +20,6 @@ from devir.frontend.importer import Refusals, Source, Weight, import_graph
 from devir.frontend.symbols import SYMBOLIC
 from devir.runtime.device import Device
 from devir.runtime.foreign import to_torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 aten = torch.ops.aten
 
@@ -32,7 +32,7 @@ class Compiler:
 
 
 class Segment:
-    """`nodes`, which read the tensors `inputs` and sizes that follow from the whole graph's `placeholders`."""
+    """`nodes`, which read the tensors `inputs`, and sizes that follow from the graph's `placeholders`."""
 
     def __init__(
         self,
@@ -49,9 +49,13 @@ class Segment:
         self._weights = [weights[node] for node in self._packed]
         read = dict.fromkeys(each for node in nodes for each in node.all_input_nodes)
         own = set(nodes)
-        self._copies = {node: self._placeholder(node.name, node.meta["val"]) for node in read if node not in own}
+        self._copies = {
+            node: self._placeholder(node.name, node.meta["val"]) for node in read if node not in own
+        }
         self._sizes = _missing_sizes([*read, *nodes], self._plain, placeholders)
-        self._carriers = [self._placeholder(f"size{at}", size.carrier()) for at, size in enumerate(self._sizes)]
+        self._carriers = [
+            self._placeholder(f"size{at}", size.carrier()) for at, size in enumerate(self._sizes)
+        ]
         for node in nodes:
             self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
         self._orders = [_memory_order(node.meta["val"]) for node in results]
@@ -84,14 +88,18 @@ class Segment:
                 weights[node] = Weight(node.name, tensor, Device.of(tensor.device))
             else:
                 arguments.append(node)
-        source = Source(self._graph, {node.name: (node, None) for node in arguments}, weights, is_guarded=True)
+        source = Source(
+            self._graph, {node.name: (node, None) for node in arguments}, weights, is_guarded=True
+        )
         with COMPILER_LOCK:
             return import_graph(source, self._compiler.open_devices)
 
     def call_in(self, outer: fx.Graph, values: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
         """Compile, and add the call to a graph that has `values`. Gives the results."""
         compile, count = self._compiler.compile, len(self._results)
-        programs = PackedPrograms(lambda packed: compile(self._import(packed)), self._weights, compile(self._first))
+        programs = PackedPrograms(
+            lambda packed: compile(self._import(packed)), self._weights, compile(self._first)
+        )
         del self._first, self._weights  # They would keep the user's weights alive.
 
         def run_program(arguments: list[Any], weights: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -100,7 +108,9 @@ class Segment:
             # A program that is given no tensor returns NumPy's.
             return results if arguments and torch.is_tensor(arguments[0]) else list(map(_as_torch, results))
 
-        arguments = [values[node] for node in self._plain] + [size.carry(outer, values) for size in self._sizes]
+        arguments = [values[node] for node in self._plain] + [
+            size.carry(outer, values) for size in self._sizes
+        ]
         call = outer.call_function(run_program, (arguments, [values[node] for node in self._packed]))
         results = {}
         for position, (node, order) in enumerate(zip(self._results, self._orders, strict=True)):

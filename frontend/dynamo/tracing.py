@@ -16,9 +16,9 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
-from torch._guards import TracingContext, detect_fake_mode
+from torch._guards import TracingContext
 from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.export._trace import _ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
@@ -79,7 +79,9 @@ def _is_plain(value: Any) -> bool:
 
 
 def _share_memory(inputs: Sequence[Any]) -> bool:
-    addresses = [each.untyped_storage().data_ptr() for each in inputs if torch.is_tensor(each) and each.numel()]
+    addresses = [
+        each.untyped_storage().data_ptr() for each in inputs if torch.is_tensor(each) and each.numel()
+    ]
     return len(set(addresses)) < len(addresses)
 
 
@@ -101,11 +103,13 @@ def _traced_once(
 ) -> Partition | None:
     """None if the graph turns out to need AOTAutograd."""
     examples = [node.meta["example_value"] for node in _placeholders(module)]
-    fake_mode = next((each.fake_mode for each in examples if torch.is_tensor(each)), None)
+    fake_mode = next((each.fake_mode for each in examples if isinstance(each, FakeTensor)), None)
     if fake_mode is None:
         return None
     with fake_mode, enable_python_dispatcher(), _ignore_backend_decomps(), preserve_node_meta():
-        traced = make_fx(fx.Interpreter(module).run, pre_dispatch=True, _allow_non_fake_inputs=True)(*examples)
+        traced = make_fx(fx.Interpreter(module).run, pre_dispatch=True, _allow_non_fake_inputs=True)(
+            *examples
+        )
     graph = flattened(traced)
     try:
         if not all(map(_is_aten, graph.nodes)) or not mark_writes(graph):
@@ -127,13 +131,18 @@ def _is_aten(node: fx.Node) -> bool:
 
 
 def _compile_functional(
-    compiler: Compiler, module: fx.GraphModule, _: Sequence[Any], weights: dict[int, torch.Tensor] | None = None
+    compiler: Compiler,
+    module: fx.GraphModule,
+    _: Sequence[Any],
+    weights: dict[int, torch.Tensor] | None = None,
 ) -> Any:
     """Compile one of AOTAutograd's graphs, which write only to their inputs and only at their end."""
     graph = flattened(module)
     for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
         mark_write(node, aten.copy.default)
-    for node in graph.find_nodes(op="call_function", target=aten._scaled_dot_product_flash_attention_for_cpu.default):
+    for node in graph.find_nodes(
+        op="call_function", target=aten._scaled_dot_product_flash_attention_for_cpu.default
+    ):
         _restore_attention(node)
     with unset_fake_temporarily():
         return make_boxed_func(Partition(module, graph, weights or {}, compiler).compiled())
@@ -148,5 +157,6 @@ def _restore_attention(node: Any) -> None:
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
     (result,), unused = parts, [user for user in node.users if not user.users]
     result.target, result.args, result.kwargs = aten.scaled_dot_product_attention.default, (), given
+    result.update_kwarg("enable_gqa", True)
     for spent in (*unused, node):
         node.graph.erase_node(spent)

@@ -187,7 +187,17 @@ def after_reading(self, k, at):
 
 
 @pytest.mark.parametrize(
-    "update", [by_index_copy, by_index_put, by_one_position, by_slice, by_layer, by_reshape, by_indices_apart, after_reading]
+    "update",
+    [
+        by_index_copy,
+        by_index_put,
+        by_one_position,
+        by_slice,
+        by_layer,
+        by_reshape,
+        by_indices_apart,
+        after_reading,
+    ],
 )
 def test_a_cache_is_updated_in_place(update, device):
     model = Stateful(lambda *args: update(*args)[:, :, :12].sum(-1), cache=torch.zeros(2, 3, 512, 64))
