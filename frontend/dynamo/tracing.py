@@ -32,6 +32,8 @@ from devir.frontend.symbols import SYMBOLIC
 
 aten = torch.ops.aten
 
+_NO_SWITCHES = (operator.setitem, torch._C._log_api_usage_once)
+
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Callable[..., Any]:
     weights = {
@@ -91,8 +93,8 @@ def _is_plain_inference(module: fx.GraphModule, inputs: Sequence[Any]) -> bool:
         return False
     for node in module.graph.nodes:
         example = node.meta.get("example_value")
-        # A call that gives nothing, other than `x[i] = y`, may switch a mode such as autocast.
-        is_switch = node.op.startswith("call") and example is None and node.target is not operator.setitem
+        # A call that gives nothing may switch a mode such as autocast.
+        is_switch = node.op.startswith("call") and example is None and node.target not in _NO_SWITCHES
         if is_switch or isinstance(example, torch.SymFloat) or depends_on_data(example):
             return False
     return True
