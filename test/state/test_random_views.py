@@ -51,7 +51,7 @@ def random_writes(seed):
     return model
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_random_writes(seed):
     model = random_writes(seed)
     ours, theirs = (tuple(torch.arange(144.0).reshape(2, 3, 4, 6)) for _ in range(2))

@@ -50,7 +50,7 @@ func.func @main(%x: !t) -> (!t {devir.writes = 0}, !t {devir.writes = 0}) {
 
 !short = tensor<4xf32, #devir.device<"cpu">>
 !long = tensor<8xf32, #devir.device<"cpu">>
-// expected-error @below {{result 0 is written to argument 0, so the sizes of dimension 0}}
 func.func @main(%x: !short, %y: !long) -> (!long {devir.writes = 0}) {
+  // expected-error @below {{result 0 is written to argument 0, so the sizes of dimension 0}}
   return %y : !long
 }
