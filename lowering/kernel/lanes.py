@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from devir.dialect.encoding import integer_attribute
-from devir.dialect.mlir import arith, ir
+from devir.dialect.mlir import arith, ir, llvm
 from devir.dialect.ops.pointwise import DIVISION_BY_ZERO
 from devir.dialect.types import context_cache
 from devir.dialect.values import conversion_width, convert
@@ -213,7 +213,9 @@ class Lanes:
         if dtype is DType.float16 and not self.code.converts_half:
             return half_precision.narrowed(self)._converted("arith.trunci", dtype)
         if dtype is DType.float16:
-            half = emit("arith.truncf", vector_type("f16", self.width), self.value)
+            # Without the fence LLVM may narrow a float64 directly, for which it calls a library.
+            fenced = llvm.call_intrinsic(self.value.type, "llvm.arithmetic.fence", [self.value], [], [])
+            half = emit("arith.truncf", vector_type("f16", self.width), fenced)
             return Lanes(self.code, half, dtype, self.width).bitcast(dtype)
         # Rounds to nearest, ties to even. LLVM would call a library for this, or flush subnormals.
         bits = self.bitcast(DType.int32)

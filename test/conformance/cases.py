@@ -98,6 +98,8 @@ class Case:
         rtol, atol = tolerances(self.entry, expected.dtype)
         worst = (expected.double() - exact).abs().nan_to_num(0, 0).max()
         is_close = torch.isclose(got, expected, rtol, atol, equal_nan=True)
+        # Where eager's 16-bit steps overflow, the float64 result itself is what counts.
+        is_close |= ~expected.isfinite() & torch.isclose(got.double(), exact.double(), rtol, atol)
         return bool((is_close | ((got.double() - exact).abs() <= worst)).all())
 
     def _check_places(self, values, places):

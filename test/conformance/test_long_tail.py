@@ -66,6 +66,11 @@ def test_experts_with_any_routing():
         assert_same(run(*inputs), model(*inputs))
 
 
+def test_a_float64_series_narrows_to_float16():
+    x = torch.linspace(-3, 3, 20).half()
+    assert_same(devir.compile(special.i1e, (x,))(x), special.i1e(x))
+
+
 def test_a_large_matrix_is_refused():
     with pytest.raises(devir.Error, match=r"linalg_inv is supported only .* at most 32"):
         devir.compile(linalg.inv, (torch.eye(33),))
