@@ -50,7 +50,10 @@ def _written_arguments(function: func.FuncOp) -> set[ir.Value]:
 
 
 def _faults(launch: ir.Operation) -> tuple[str, ...]:
-    return tuple(fault.value for fault in launch.attributes.get("faults") or ())
+    faults = launch.attributes.get("faults", [])
+    if not isinstance(faults, list | ir.ArrayAttr) or not all(isinstance(f, ir.StringAttr) for f in faults):
+        raise Invalid("needs a list of strings as its faults")
+    return tuple(fault.value for fault in faults)
 
 
 class _Exporter:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
+from torch.export import Dim
 
 DTYPES = ["float32"] * 6 + [
     "int64",
@@ -110,7 +111,7 @@ def torch_program(seed):
     return TorchProgram(
         f"def function(v0, v1, v2):\n{''.join(lines)}    return {', '.join(results)}\n",
         calls,
-        tuple([torch.export.Dim.AUTO if size in LENGTHS[0] else None for size in each] for each in shapes),
+        tuple([Dim.AUTO if size in LENGTHS[0] else Dim.STATIC for size in each] for each in shapes),
         [errors.get(name, 0) * max(scale, 1) for name in results],
     )
 

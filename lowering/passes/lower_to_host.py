@@ -22,6 +22,7 @@ from devir.lowering.in_place import arrange_in_place
 from devir.lowering.kernel.region import Region, by_value
 from devir.lowering.notes import note_kernel
 from devir.lowering.passes.resolve_sizes import add_checks, detach_sizes
+from devir.lowering.region_check import check_region
 from devir.runtime.device import Device, DeviceType
 
 
@@ -123,6 +124,7 @@ def _lower_kernel(
 ) -> None:
     """`replaced` is the input whose buffer the result is to have, if any."""
     result, device = region.fused.result, _device(host, region.fused.result)
+    check_region(region)
     if replaced is not None and isinstance(region.root.op, Scatter):
         host.buffers[result] = host.buffers[replaced]
         region.overwrite(replaced)

@@ -4,6 +4,12 @@ import numpy as np
 import pytest
 
 import devir
+from devir.dialect import reader
+from devir.lowering.manager import run_passes
+from devir.lowering.passes.decompose import Decompose
+from devir.lowering.passes.fuse import Fuse
+from devir.lowering.passes.lower_to_host import LowerToHost
+from devir.lowering.passes.prepare_layouts import PrepareLayouts
 
 X = np.arange(4, dtype=np.float32)
 NEGATE = '%r = "devir.neg"(%x) : (!t) -> !t'
@@ -50,3 +56,45 @@ def test_a_kernel_and_the_host_agree_on_a_division_by_zero():
     n, m = (builder.input(name, (name,)).shape[0] for name in "nm")
     program = devir.compile(builder.finish(builder.arange(n // m + 1).sum()))
     assert [program(X, X[:length]) for length in (0, 1, 2)] == [0, 10, 3]
+
+
+def as_one_region(compute):
+    builder = devir.Builder()
+    with builder.on("cpu"):
+        module = builder.finish(compute(builder.input("x", (16, 16), device="cpu")))
+    with module.editing():
+        run_passes(module, [Decompose(), PrepareLayouts()])
+    _, header, *body, last, _, _ = str(module).strip().split("\n")
+    _, value, _, kind = last.split(maxsplit=3)
+    return reader.parse(
+        "\n".join([header, '%r = "devir.fused"() ({', *body, f'"devir.yield"({value}) : ({kind}) -> ()'])
+        + f"\n}}) : () -> {kind}\nreturn %r : {kind}\n}}"
+    )
+
+
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda x: x - x.sum(0, keepdim=True) - x.sum(1, keepdim=True),
+        lambda x: x.sum(0).sum(0),
+        lambda x: (x @ x).sum(0),
+        lambda x: x @ x @ x,
+        lambda x: x.exp() @ x,
+        lambda x: (y := x @ x) + y.T,
+        lambda x: (x @ x).flip(0)[1:],
+        lambda x: x.scan(0).neg(),
+    ],
+)
+def test_a_region_that_no_kernel_computes_is_refused(compute):
+    module = as_one_region(compute)
+    with module.editing(), pytest.raises(devir.Error, match="cannot share a kernel with"):
+        run_passes(module, [LowerToHost()])
+
+
+@pytest.mark.parametrize("faults", ["3", "[1]"])
+def test_a_launch_needs_its_faults_as_strings(faults):
+    module = reader.parse(function(NEGATE))
+    with module.editing():
+        run_passes(module, [Fuse(), LowerToHost()])
+    with pytest.raises(devir.Error, match="list of strings"):
+        devir.compile(str(module).replace("faults = []", f"faults = {faults}"))
