@@ -159,7 +159,8 @@ def places(tree):
 def test_saved_programs_whose_checksum_was_mended(seed, tmp_path):
     """They are only loaded. A file holds native code, so no check could make it safe to run."""
     rng, path = random.Random(seed), tmp_path / "program.devir"
-    program = devir.compile(lookup())
+    devir.compile(lookup()).save(path)
+    whole = path.read_bytes()
 
     def load(number):
         def change(manifest):
@@ -168,7 +169,7 @@ def test_saved_programs_whose_checksum_was_mended(seed, tmp_path):
             odd = rng.choice([None, -1, 0, 10**6, 2**70, "", "cuda:3", [], {}, 1.5, True])
             tree[key] = rng.choice([odd, json.loads(json.dumps(other[other_key]))])
 
-        program.save(path)
+        path.write_bytes(whole)
         rewrite(path, change)
         devir.load(path)
 
