@@ -29,10 +29,15 @@ class Scan(Op, name="scan"):
     def accumulator(dtype: DType) -> DType:
         return DType.float64 if dtype.is_float else dtype
 
+    def starts_at_zero(self, dtype: DType) -> bool:
+        """PyTorch's running sum starts at 0.0, so it is never -0.0."""
+        return self.combine == "add" and dtype.is_float
+
     def reference(self, result: TensorType, x: Data) -> Data:
         wide = self.accumulator(result.dtype)
         ufunc = getattr(np, self.combine.replace("mul", "multiply"))
-        return ufunc.accumulate(convert(x, wide), self.dim, wide.numpy)
+        running = ufunc.accumulate(convert(x, wide), self.dim, wide.numpy)
+        return running + 0.0 if self.starts_at_zero(wide) else running
 
 
 class Argsort(Op, name="argsort"):

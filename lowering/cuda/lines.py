@@ -19,7 +19,7 @@ from devir.lowering.cuda.spans import Span
 from devir.lowering.cuda.team import Team, team_size
 from devir.lowering.kernel.access import Access, counting, loops_of
 from devir.lowering.kernel.lanes import Lanes
-from devir.lowering.kernel.lines import ArgsortLines, Lines
+from devir.lowering.kernel.lines import ArgsortLines, Lines, ScanLines
 from devir.lowering.kernel.nest import Loop
 from devir.lowering.kernel.pointers import Pointer
 from devir.lowering.kernel.region import Region
@@ -47,7 +47,7 @@ class _TeamPerLine:
 
 def _scan(region: Region, anchor: Node) -> list[Stage]:
     """A team takes one element for each member at a time, and carries their total on."""
-    op, lines, dtype = anchor.op, Lines(region, anchor), anchor.type.dtype
+    op, lines, dtype = anchor.op, ScanLines(region, anchor), anchor.type.dtype
     assert isinstance(op, Scan)
     wide, combine = op.accumulator(dtype), combiner(op.combine).element
     teams = _TeamPerLine(lines, spread=sizes.product(anchor.type.shape[op.dim + 1 :]) != 1)

@@ -56,6 +56,11 @@ class Lines:
 
 
 class ScanLines(Lines):
+    def read(self, scope: Scope, position: Lanes) -> Lanes:
+        op, value = self.anchor.op, super().read(scope, position)
+        assert isinstance(op, Scan)
+        return value.cast(value.dtype.compute) + 0 if op.starts_at_zero(value.dtype) else value
+
     def emit(self, scope: Scope) -> None:
         op, code, dtype = self.anchor.op, scope.code, self.anchor.type.dtype
         assert isinstance(op, Scan)

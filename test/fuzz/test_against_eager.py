@@ -29,3 +29,14 @@ def test_random_function(seed):
                     continue
                 for found, wanted, tolerance in zip(results, function(*call), case.tolerances, strict=True):
                     torch.testing.assert_close(found, wanted, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_sums_of_negative_zeros(device):
+    def function(x):
+        return x.cumsum(0), x.cumsum(1), x.half().cumsum(1), x.sum(1), x.mean(0), x @ x.abs().T
+
+    x = torch.full((2, 3), -0.0)
+    with devir.emulate_cuda(count=1):
+        results = devir.compile(function, (x,), device=device)(x)
+    assert [y.signbit().tolist() for y in results] == [y.signbit().tolist() for y in function(x)]
