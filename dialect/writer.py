@@ -25,6 +25,8 @@ from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 
 _INDEX = ScalarType((), DType.int64)
+# A size can double in length with each op.
+_MAX_SIZE_LENGTH = 50 * sizes.MAX_LENGTH
 _CALLS = {"floordiv": "arith.floordivsi", "min": "arith.minsi", "max": "arith.maxsi"}
 
 
@@ -77,6 +79,9 @@ class Writer:
             inferred = encoding.infer(op, [array.type for array in inputs], need)
         except Invalid as error:
             raise self.error(f"'devir.{op.name}' op {error}") from None
+        if any(isinstance(size, Expr) and size.length > _MAX_SIZE_LENGTH for size in inferred.shape):
+            remedy = "give the symbolic sizes a min, so that slices need no clamping"
+            raise self.error(f"'devir.{op.name}' op has a size whose expression is too long; {remedy}")
         tensor = TensorType(inferred.shape, dtype or inferred.dtype, self.device)
         with self.inserting():
             result = encoding.encode(op, [array.value for array in inputs], tensor, self.index)

@@ -59,6 +59,18 @@ def test_random_expressions(seed):
         assert not sizes.at_most(a, b) or all(map(operator.le, values, others)), (a, b)
 
 
+def test_clamps_of_clamps():
+    rng = random.Random(0)
+    points = [random_point(rng) for _ in range(30)]
+    for _ in range(200):
+        size, values = random_size(rng, points, 0)
+        for _ in range(4):
+            (symbolic, plain), shift = rng.choice(OPERATIONS[-2:]), rng.randint(-2, 2)
+            bound, bounds = random_size(rng, points, 0)
+            size, values = symbolic(size + shift, bound), [*map(plain, (x + shift for x in values), bounds)]
+        assert at(size, points) == values, size
+
+
 def test_a_reshape_and_its_inverse_cancel():
     flat = ROW.expr * 4 * M.expr + COLUMN.expr
     assert (flat // (4 * M.expr), flat % (4 * M.expr)) == (ROW.expr, COLUMN.expr)

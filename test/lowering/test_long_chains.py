@@ -55,6 +55,11 @@ def test_rotations():
     check(lambda x, concat: repeated(lambda x: concat([x[1:], x[:1]]), 10, x), ("n",), 0, 1, 7)
 
 
+def test_a_size_that_keeps_doubling_in_length_is_refused():
+    with pytest.raises(devir.Error, match="give the symbolic sizes a min"):
+        check(lambda x, concat: repeated(lambda x: concat([x[1:], x[:1]]), 100, x), ("n",))
+
+
 def test_a_size_that_sums_hundreds_of_others():
     builder = devir.Builder()
     total = sum(builder.input(f"x{at}", (f"n{at}",)).shape[0] for at in range(400))
