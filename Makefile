@@ -32,7 +32,7 @@ demo: .venv/.base ## Lower and run a small program; needs no PyTorch
 	$(BIN)/python examples/demo.py
 
 test: install ## Run pytest and lit; needs no GPU and no model
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8
 	$(BIN)/lit -sv test/lit
 
 conformance: install ## Run PyTorch's OpInfo database against eager; see ARGS=--help

@@ -190,7 +190,8 @@ class Lgamma(Function, name="lgamma"):
     def formula(self, x: Data) -> Data:
         from scipy.special import gammaln  # It takes a while to import.
 
-        return np.where(np.isinf(x), np.inf, gammaln(x))
+        # SciPy gives infinity for a subnormal, where the function is -log|x| to the last bit.
+        return np.where(np.isinf(x), np.inf, np.where(np.abs(x) < 1e-300, -np.log(np.abs(x)), gammaln(x)))
 
 
 class Tanh(Function, name="tanh"):

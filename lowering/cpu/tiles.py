@@ -17,6 +17,9 @@ from devir.runtime.dtypes import DType
 
 # Each row takes a general register for its address.
 MAX_ROWS = 8
+# A tile of so few rows only waits for memory. It reads its panel at several places at once, since the
+# hardware fetches ahead on each, and does better at that than prefetch instructions.
+FEW_ROWS, STREAMS = 2, 8
 
 
 def panel_width(target: Target, dtype: DType, columns: Size) -> int:
@@ -96,20 +99,31 @@ def _tile(code: CpuCode, rows: int, width: int, left: DType, product: Product) -
     with code.when(code.integer(product.accumulates).ne(0)):
         for result, total in zip(results, sums, strict=True):
             total.set(result.load(lanes))
+
+    def step(starts: list[Pointer], segment: Lanes, k: Lanes) -> None:
+        position = segment * product.depth + k
+        right = product.right + position * product.right_stride
+        vectors = [(right + column).load(lanes).cast(dtype) for column in columns]
+        if product.upcoming and rows > FEW_ROWS:
+            ahead = product.upcoming + position * product.upcoming_step
+            ahead.prefetch()
+            (ahead + 64).prefetch()
+        for row, start in enumerate(starts):
+            factor = start[k * product.left_step].cast(dtype).spread(lanes)
+            for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
+                total.set(vector.fma(factor, total.get()))
+
     with code.loop(0, product.segments) as segment:
         starts = [Pointer.at(product.left[segment * MAX_ROWS + row], left) for row in range(rows)]
-        with code.loop(0, product.depth) as k:
-            position = segment * product.depth + k
-            right = product.right + position * product.right_stride
-            vectors = [(right + column).load(lanes).cast(dtype) for column in columns]
-            if product.upcoming:
-                ahead = product.upcoming + position * product.upcoming_step
-                ahead.prefetch()
-                (ahead + 64).prefetch()
-            for row, start in enumerate(starts):
-                factor = start[k * product.left_step].cast(dtype).spread(lanes)
-                for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
-                    total.set(vector.fma(factor, total.get()))
+        length = code.integer(0)
+        if rows <= FEW_ROWS:
+            # An odd length keeps the streams in different cache sets.
+            length = ((code.integer(product.depth) // STREAMS - 1) | 1).greatest(0)
+            with code.loop(0, length) as k:
+                for stream in range(STREAMS):
+                    step(starts, segment, k + length * stream)
+        with code.loop(length * STREAMS, product.depth) as k:
+            step(starts, segment, k)
     for result, total in zip(results, sums, strict=True):
         result.store(total.get())
 

@@ -100,6 +100,15 @@ def test_the_start_of_a_sort_is_found_without_the_rest(count, descending):
     assert ["partial_argsort" in kernel for kernel in kernels] == [True]
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_product_of_few_rows_at_every_depth(rows):
+    b = devir.Builder()
+    program = devir.compile(b.finish(b.input("x", [rows, "k"]) @ b.input("y", ["k", 70])))
+    for depth in range(40):
+        x, y = data(rows, depth), data(depth, 70)
+        assert_same(program(x, y), x @ y)
+
+
 def test_a_deep_convolution():
     x, weight = data(1, 700, 5, 5), data(64, 700, 3, 3)
     launches(lambda b, x: x.convolution(b.constant(weight, name="w"), padding=1), x)

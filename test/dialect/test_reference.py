@@ -35,7 +35,7 @@ RENAMED = {
 POINTWISE = [
     op
     for op in OPS.values()
-    if issubclass(op, pointwise.Pointwise) and op.name not in ("bitcast", "cast", "where")
+    if issubclass(op, pointwise.Pointwise) and op.name not in ("bitcast", "cast", "checked", "where")
 ]
 
 
