@@ -148,7 +148,7 @@ def _import_from_pytorch(model: Any, *request: Any) -> tuple[Module, CallingConv
         )
     try:
         from devir.frontend.archive import read_archive
-        from devir.frontend.importer import import_model
+        from devir.frontend.model import import_model
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise

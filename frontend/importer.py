@@ -1,4 +1,4 @@
-"""PyTorch in: a module, a function or an exported program becomes a module of the dialect."""
+"""Turns a flat graph of ATen ops into a module of the dialect."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from torch import fx
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree as pytree
 
@@ -26,9 +25,6 @@ from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.types import ScalarType
 from devir.frontend import decompositions
-from devir.frontend.capture import Capture, capture
-from devir.frontend.convention import parameters_of, tree_of
-from devir.frontend.functional import functional_graph
 from devir.frontend.memory import Memory
 from devir.frontend.notes import caller, module_path_of, note_of, position_of, refusal
 from devir.frontend.rules import registry
@@ -36,7 +32,6 @@ from devir.frontend.rules.registry import Unsupported
 from devir.frontend.symbols import SYMBOLIC, Symbols
 from devir.frontend.tracer import leading_device
 from devir.frontend.translator import Lacking, Translator
-from devir.runtime.convention import CallingConvention
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.foreign import host_array
@@ -49,38 +44,6 @@ _LED_BY_FIRST = (aten.copy, aten.expand_as, aten.view_as, aten.reshape_as)
 # Eager itself brings their other operands to that device.
 _COPYING = (aten.copy, aten.index, aten.index_put)
 _CONVERSIONS = (aten.to, aten._to_copy)
-
-
-def import_model(
-    model: Any,
-    args: Any = (),
-    kwargs: Mapping[str, Any] | None = None,
-    dynamic_shapes: Any = None,
-    open_devices: bool = False,
-) -> tuple[Module, CallingConvention]:
-    """The model as IR, and how to call it.
-
-    Each op states the device that it has in eager PyTorch. With `open_devices`, only the arguments, the
-    results and what the user put on a named device do.
-    """
-    captured = capture(model, args, kwargs, dynamic_shapes)
-    program, graph = functional_graph(captured.program)
-    captured = replace(captured, program=program)
-    inputs, weights = _sort_inputs(captured, graph)
-    parameters, names = parameters_of(captured, [_leaf(node) for node in inputs])
-    source = Source(
-        graph,
-        {name: (inputs[at], captured.input_devices.get(at)) for at, name in names.items()},
-        weights,
-        program.range_constraints,
-        [entry.fqn for entry in program.module_call_graph],
-        captured.path,
-        has_notes=captured.tracer is not None,
-    )
-    module = import_graph(source, open_devices)
-    outputs: Any = graph.output_node().args[0]
-    result = tree_of(program.call_spec.out_spec, map(_leaf, outputs))
-    return module, CallingConvention(tuple(parameters), result, "torch")
 
 
 class Weight(NamedTuple):
@@ -111,26 +74,6 @@ class Refusals(CompileError):
 
 def import_graph(source: Source, open_devices: bool) -> Module:
     return _Importer(source, open_devices).run()
-
-
-def _sort_inputs(captured: Capture, graph: fx.Graph) -> tuple[list[fx.Node], dict[fx.Node, Weight]]:
-    """The user's inputs, and the weights. Those that are tied become one."""
-    program, inputs, weights = captured.program, [], {}
-    stored: dict[Any, Any] = {**program.state_dict, **program.constants}
-    firsts: dict[Any, fx.Node] = {}
-    for node, spec in zip(
-        graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    ):
-        if spec.kind is InputKind.USER_INPUT:
-            inputs.append(node)
-            node.meta.setdefault("val", getattr(spec.arg, "value", None))
-        elif not isinstance(tensor := stored.get(spec.target), torch.Tensor):
-            raise refusal(f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled")
-        elif firsts.setdefault(_identity(tensor), node) is node:
-            weights[node] = Weight(captured.path(spec.target or ""), tensor, captured.device_of(tensor))
-        else:
-            node.replace_all_uses_with(firsts[_identity(tensor)])
-    return inputs, weights
 
 
 class _Importer:
@@ -166,7 +109,7 @@ class _Importer:
                     self._import(node)
             outputs: Any = self.graph.output_node().args[0]
             if not self.problems:
-                results = [self._result(node) for node in outputs if _leaf(node) is LEAF]
+                results = [self._result(node) for node in outputs if leaf_of(node) is LEAF]
                 written = [node for node in self.memory.written if node.op == "placeholder"]
                 writes = {len(results) + at: self.arguments[node] for at, node in enumerate(written)}
                 results += [self._new_value(node) for node in written]
@@ -377,18 +320,12 @@ class _Importer:
         self.writer.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
 
 
-def _leaf(value: Any) -> Tree:
+def leaf_of(value: Any) -> Tree:
     """The tree of an input or output of the graph: a constant, unless it can differ between calls."""
     value = value.meta.get("val") if isinstance(value, fx.Node) else value
     if isinstance(value, torch.SymInt) and value.node.expr.is_number:
         value = int(value)
     return LEAF if isinstance(value, (torch.Tensor, *SYMBOLIC)) else Tree("constant", value=value)
-
-
-def _identity(tensor: torch.Tensor) -> Any:
-    if tensor.layout is not torch.strided or not tensor.numel():
-        return id(tensor)
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def op_name(op: Any) -> str:

@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from devir.runtime.errors import ArgumentError
-from devir.runtime.plan import Plan
+from devir.runtime.places import place_of, reading
+from devir.runtime.plan import Argument, Plan
 from devir.runtime.trees import LEAF, Tree
 
 
@@ -25,12 +26,32 @@ class Parameter:
 
 
 @dataclass(frozen=True)
+class LayoutRule:
+    """The plan's argument at `position` must have this `Place.layout`, for the call in `reason`."""
+
+    position: int
+    layout: tuple[int, ...]
+    reason: str
+
+    def check(self, argument: Argument, value: Any) -> None:
+        with reading(argument):
+            place = place_of(argument, value)
+        if place.layout() != self.layout:
+            raise ArgumentError(
+                f"argument '{argument.name}' is not laid out as its example was. Its strides decide whether "
+                f"{self.reason} makes a copy or overlaps memory that the model writes to; "
+                "pass it with the example's strides, or use view() or clone() there"
+            )
+
+
+@dataclass(frozen=True)
 class CallingConvention:
     """The parameters' leaves are the plan's arguments in order, and the leaves of `result` its results."""
 
     parameters: tuple[Parameter, ...]
     result: Tree
     kind: str = "numpy"  # of the results when no argument is a tensor: "numpy", "torch" or "devir"
+    layouts: tuple[LayoutRule, ...] = ()
 
     @staticmethod
     def of(plan: Plan) -> CallingConvention:
@@ -52,7 +73,7 @@ class CallingConvention:
         """The number of positional arguments that need no flattening, if there is such a number."""
         count = sum(not parameter.is_optional for parameter in self.parameters)
         is_flat = all(each.tree == LEAF and not each.keyword_only for each in self.parameters[:count])
-        return count if is_flat else None
+        return count if is_flat and not self.layouts else None
 
     def flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
         """The plan's arguments."""

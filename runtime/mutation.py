@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from devir.runtime import arguments
 from devir.runtime.device import CPU
-from devir.runtime.dlpack import from_dlpack
 from devir.runtime.errors import ArgumentError
-from devir.runtime.foreign import is_cupy_type, is_torch_type, torch_address
-from devir.runtime.layout import View, extent
+from devir.runtime.foreign import is_cupy_type, is_torch_type
+from devir.runtime.layout import View
+from devir.runtime.places import Place, place_of, reading, viewed
 from devir.runtime.plan import Argument, Plan
-from devir.runtime.storage import Storage, copy_bytes
+from devir.runtime.storage import copy_bytes
 from devir.runtime.tensor import Tensor, tensor
 
 if TYPE_CHECKING:
     from devir.runtime.executor import Executor, Lane
-
-# Whether two views share an element is NP-complete. Those that take longer than this count as overlapping.
-_MOST_WORK = 1 << 16
 
 
 class MutatingLane:
@@ -43,7 +40,7 @@ class MutatingLane:
             places = check_writes(self._arguments, values)
             given, copies = list(values), []
             for position, readers in self._written:
-                with _reading(readers.argument):
+                with reading(readers.argument):
                     _, address, given[position] = readers[type(values[position])](values[position])
                 if position in places and address != places[position].address:
                     copies.append(position)
@@ -70,49 +67,14 @@ def with_copies(plan: Plan, values: Sequence[Any]) -> list[Any]:
     ]
 
 
-class _Place(NamedTuple):
-    """Where a tensor's elements are. The strides count bytes."""
-
-    address: int
-    shape: Sequence[int]
-    strides: Sequence[int]
-    itemsize: int
-    is_writable: bool = True
-
-    def bounds(self) -> tuple[int, int]:
-        first, last = extent(tuple(self.shape), tuple(self.strides))
-        return self.address + first, self.address + last + self.itemsize
-
-    def repeats(self) -> bool:
-        """Whether it may hold one element twice."""
-        reach = self.itemsize
-        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if size > 1 and stride < reach:
-                return True
-            reach += stride * (size - 1)
-        return False
-
-    def meets(self, other: _Place) -> bool:
-        try:
-            return np.shares_memory(self._array(), other._array(), max_work=_MOST_WORK)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            return True
-
-    def _array(self) -> Any:
-        """For its addresses alone, which may be a GPU's."""
-        start, end = self.bounds()
-        memory = Storage(start, end - start, CPU).bytes()
-        return np.ndarray(tuple(self.shape), f"V{self.itemsize}", memory, self.address - start, self.strides)
-
-
-def check_writes(declared: Sequence[Argument], values: Sequence[Any]) -> dict[int, _Place]:
+def check_writes(declared: Sequence[Argument], values: Sequence[Any]) -> dict[int, Place]:
     """Refuse arguments that the program cannot write to as eager would. Gives those that are not empty."""
     places = {}
     for position, (argument, value) in enumerate(zip(declared, values, strict=True)):
         if argument.device is None:
             continue
-        with _reading(argument):
-            place = _place(argument, value)
+        with reading(argument):
+            place = place_of(argument, value)
         if 0 in place.shape:
             continue
         if argument.written and not place.is_writable:
@@ -136,41 +98,12 @@ def check_writes(declared: Sequence[Argument], values: Sequence[Any]) -> dict[in
     return places
 
 
-@contextlib.contextmanager
-def _reading(argument: Argument) -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise arguments.mismatch(argument, str(error)) from None
-
-
-def _place(argument: Argument, value: Any) -> _Place:
-    if isinstance(value, np.ndarray | np.generic):
-        array = np.asarray(value)
-        is_writable = isinstance(value, np.ndarray) and array.flags.writeable
-        return _Place(array.ctypes.data, array.shape, array.strides, array.itemsize, is_writable)
-    if is_torch_type(type(value)):
-        address, size = torch_address(value), value.element_size()
-        return _Place(address, value.shape, [stride * size for stride in value.stride()], size)
-    if is_cupy_type(type(value)):
-        return _Place(value.data.ptr, value.shape, value.strides, value.dtype.itemsize)
-    arguments.Readers(argument)[type(value)]  # It refuses what is no tensor.
-    view = _viewed(value)
-    size = view.dtype.itemsize
-    strides = [stride * size for stride in view.strides]
-    return _Place(view.address, view.shape, strides, size, not view.storage.readonly)
-
-
-def _viewed(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else from_dlpack(value)
-
-
 def _copy(value: Any) -> Any:
     if is_torch_type(type(value)):
         return value.detach().clone()
     if isinstance(value, np.ndarray | np.generic) or is_cupy_type(type(value)):
         return value.copy()
-    return tensor(_viewed(value), _viewed(value).device)
+    return tensor(viewed(value), viewed(value).device)
 
 
 def _copy_back(value: Any, dense: Any) -> None:
@@ -179,7 +112,7 @@ def _copy_back(value: Any, dense: Any) -> None:
             value.copy_(dense)
     elif not isinstance(dense, Tensor):
         value[...] = dense
-    elif (view := _viewed(value)).device.is_cpu:
+    elif (view := viewed(value)).device.is_cpu:
         view.numpy()[...] = dense.numpy()
     else:
         # A device can gather but not scatter, so all the memory that the view spans passes through the host.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -42,7 +43,7 @@ class Program:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = not kwargs and len(args) == self._flat_count
-        values = args if is_flat else self.convention.flatten(args, kwargs)
+        values = args if is_flat else self._flatten(args, kwargs)
         try:
             lane = self._idle.pop()
         except IndexError:
@@ -55,10 +56,16 @@ class Program:
             self._idle.append(lane)
         return results[0] if self._is_bare else self.convention.result.unflatten(iter(results))
 
+    def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+        values = self.convention.flatten(args, kwargs)
+        for rule in self.convention.layouts:
+            rule.check(self.plan.arguments[rule.position], values[rule.position])
+        return values
+
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """The time, copies and memory of one warm run on these arguments."""
         with shared.vacated() if (shared := self._executor.shared) else contextlib.nullcontext():
-            return profile(self._executor, self.convention.flatten(args, kwargs))
+            return profile(self._executor, self._flatten(args, kwargs))
 
     def explain(self) -> Explanation:
         """Where things run, and why each copy exists. It needs no GPU, and runs nothing."""

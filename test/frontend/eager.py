@@ -4,7 +4,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from devir.dialect.reference import evaluate
-from devir.frontend.importer import import_model
+from devir.frontend.model import import_model
 from devir.runtime.foreign import host_array, to_torch
 
 

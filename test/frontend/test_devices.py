@@ -8,7 +8,7 @@ from torch.utils import _pytree as pytree
 
 import devir
 from devir.dialect.types import device_of
-from devir.frontend.importer import import_model
+from devir.frontend.model import import_model
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.storage import Storage

@@ -15,7 +15,7 @@ import devir
 from devir.dialect.diagnostics import module_path_of, position_of
 from devir.dialect.signature import Signature
 from devir.dialect.sizes import Symbol
-from devir.frontend.importer import import_model
+from devir.frontend.model import import_model
 
 X = torch.arange(12.0).reshape(4, 3)
 Pair = collections.namedtuple("Pair", "low high")

@@ -338,3 +338,42 @@ def test_state_in_ir():
           return %new, %sum : !t, !t
         }""")
     assert [program(np.ones(2, np.float32))[0] for _ in range(3)] == [0, 1, 2]
+
+
+def writes_to_a_reshape(x):
+    x.reshape(-1).add_(1)
+    return x + 0
+
+
+def writes_behind_contiguous(x):
+    y = x * 2
+    kept = y.contiguous()
+    y.add_(1)
+    return kept + 0
+
+
+def writes_to_a_slice_of_a_flattened(x):
+    y = x.clone()
+    y.flatten()[:2] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    "model", [writes_to_a_reshape, writes_behind_contiguous, writes_to_a_slice_of_a_flattened]
+)
+def test_strides_that_decide_between_view_and_copy_must_be_the_examples(model):
+    dense, turned = ramp(3, 4), ramp(4, 3).T
+    for example, other in ((dense, turned), (turned, dense)):
+        program = pickle.loads(pickle.dumps(agree(model, [(example,)])))
+        with pytest.raises(devir.Error, match=r"'x' is not laid out .*test_writes.py:\d+ makes a copy"):
+            program(other.clone())
+
+
+def test_any_strides_pass_where_view_and_copy_give_the_same():
+    def model(x):
+        x.reshape(3, 2, 2).add_(1)
+        fresh = x.new_zeros(3, 4)
+        fresh.reshape(-1)[1] = 5
+        return (x * 2).flatten().relu_(), fresh
+
+    agree(model, [(ramp(3, 4),), (ramp(4, 3).T,)])
