@@ -113,6 +113,15 @@ def exporting() -> Iterator[None]:
         raise refusal(_explained(error), raised_at(error)) from error
 
 
+@contextlib.contextmanager
+def _refusing_branches() -> Iterator[None]:
+    """Export would print its whole graph for this error, and bury the message."""
+    try:
+        yield
+    except GuardOnDataDependentSymNode as error:
+        raise refusal(_explained(error), raised_at(error)) from error
+
+
 def _explained(error: Exception) -> str:
     if isinstance(error, DataDependentOutputException | DynamicOutputShapeException):
         return f"{error.func} gives a Python value or a shape that depends on data, which cannot be compiled"
@@ -151,7 +160,7 @@ class _Holder(torch.nn.Module):
                 tracer.place(tensor, devices[name])
             for at, device in input_devices.items():
                 tracer.place(leaves[at], device)
-            with tracer.tracing():
+            with tracer.tracing(), _refusing_branches():
                 result = model(*args, **kwargs)
                 return self._assignments_as_writes(before, result, tracer)
 

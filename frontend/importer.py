@@ -113,6 +113,7 @@ class _Importer:
                 written = [node for node in self.memory.written if node.op == "placeholder"]
                 writes = {len(results) + at: self.arguments[node] for at, node in enumerate(written)}
                 results += [self._new_value(node) for node in written]
+                results = [self._checked(result) for result in results]
             if self.problems:
                 error = Refusals(*self.problems)
                 error.reasons = self.reasons
@@ -261,6 +262,9 @@ class _Importer:
         value = self._value(written, None)
         return value.to(self.devices[written]) if self.open_devices and written not in self.weights else value
 
+    def _checked(self, result: Array) -> Array:
+        return result if isinstance(result.type, ScalarType) else self.translator.numbers.checked(result)
+
     def _result(self, node: fx.Node) -> Array:
         with self._reporting(node):
             value = self._value(node, None)
@@ -268,8 +272,8 @@ class _Importer:
             self._go_to(position_of(node) or self.start, "", device)
             if isinstance(value, Array):
                 return value.to(device) if self.open_devices else value
-            if not isinstance(value, torch.SymInt):
-                raise Unsupported("returns a float or bool that depends on sizes; return it as a tensor")
+            if not isinstance(value, torch.SymInt) or self.translator.numbers.is_read(value):
+                raise Unsupported("returns a Python number that is not a size; return it as a tensor")
             return self.writer.scalar(self.symbols.size(value))
         return self.writer.scalar(0)
 

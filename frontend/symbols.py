@@ -13,13 +13,11 @@ import sympy
 import torch
 
 from devir.dialect import sizes
-from devir.dialect.array import Array, Operand
 from devir.dialect.signature import make_symbol
 from devir.dialect.sizes import Size
 from devir.dialect.types import Shape
 from devir.dialect.writer import Writer
 from devir.frontend.rules.registry import Unsupported
-from devir.runtime.dtypes import DType
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -33,16 +31,16 @@ def equal(a: Size, b: Size) -> Size:
     return sizes.minimum(at_most(a, b), at_most(b, a))
 
 
-def _folding(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def folding(combine: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return lambda *operands: functools.reduce(combine, operands)
 
 
 # By the name of SymPy's or PyTorch's class.
 _INTEGER_FUNCTIONS: dict[str, Callable[..., Size]] = {
-    "Add": _folding(operator.add),
-    "Mul": _folding(operator.mul),
-    **dict.fromkeys(["Min", "And"], _folding(sizes.minimum)),
-    **dict.fromkeys(["Max", "Or"], _folding(sizes.maximum)),
+    "Add": folding(operator.add),
+    "Mul": folding(operator.mul),
+    **dict.fromkeys(["Min", "And"], folding(sizes.minimum)),
+    **dict.fromkeys(["Max", "Or"], folding(sizes.maximum)),
     **dict.fromkeys(["FloorDiv", "CleanDiv"], sizes.floordiv),
     **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
     **dict.fromkeys(["ToFloat", "Identity"], lambda a: a),
@@ -60,20 +58,6 @@ _ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
     "FloorToInt": sizes.floordiv,
     "CeilToInt": sizes.ceildiv,
     "TruncToInt": lambda a, b: sizes.maximum(a, 0) // b - sizes.maximum(-a, 0) // b,
-}
-_REAL_FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "Add": _folding(operator.add),
-    "Mul": _folding(operator.mul),
-    "Min": _folding(lambda a, b: a.minimum(b)),
-    "Max": _folding(lambda a, b: a.maximum(b)),
-    **dict.fromkeys(["FloatTrueDiv", "IntTrueDiv"], operator.truediv),
-    **dict.fromkeys(["FloatPow", "Pow"], operator.pow),
-    **{
-        f"OpaqueUnaryFn_{name}": operator.methodcaller(name)
-        for name in ("sqrt", "exp", "log", "sin", "cos", "tanh")
-    },
-    "TruncToFloat": operator.methodcaller("trunc"),
-    "Abs": abs,
 }
 
 
@@ -152,7 +136,7 @@ class Symbols:
         if expr.is_Symbol and expr not in self._sizes:
             self._sizes[expr], self._names[expr] = value, name
         low, high = self._range(expr)
-        self.require(equal(self.size(expr), value), f"argument '{name}' must equal {self._shown(expr)}")
+        self.require(equal(self.size(expr), value), f"argument '{name}' must equal {self.shown(expr)}")
         if low is not None:
             self.require(at_most(0 if low == 2 else low, value), f"argument '{name}' must be at least {low}")
         if high is not None:
@@ -189,7 +173,7 @@ class Symbols:
             (chosen, condition), (other, _) = (map(self.size, piece) for piece in expr.args)
             return condition * chosen + (1 - condition) * other
         if kind not in _INTEGER_FUNCTIONS:
-            raise Unsupported(f"needs the size {self._shown(expr)}, which devir cannot compute")
+            raise Unsupported(f"needs the size {self.shown(expr)}, which devir cannot compute")
         return _INTEGER_FUNCTIONS[kind](*map(self.size, expr.args))
 
     def _ratio(self, expr: Any) -> tuple[Size, Size]:
@@ -202,22 +186,9 @@ class Symbols:
         above, below = float(factor).as_integer_ratio()
         return (above * self.size(rest), below) if below <= 1024 else (self.size(expr), 1)
 
-    def number(self, number: Any) -> Operand:
-        """A size, or for a float that depends on sizes a rank-0 float64."""
-        if not isinstance(number, torch.SymFloat):
-            return self.size(number)
-        expr = number.node.expr
-        return float(expr) if expr.is_number else self._real(expr)
-
-    def _real(self, expr: Any) -> Array:
-        kind = type(expr).__name__
-        if kind in _REAL_FUNCTIONS and not expr.is_number:
-            return _REAL_FUNCTIONS[kind](*map(self._real, expr.args))
-        return self._writer.full((), float(expr) if expr.is_number else self.size(expr), DType.float64)
-
     def assume(self, condition: Any) -> None:
         """Check, when the program is called, something that export took to be true."""
-        self.require(self.size(condition), f"the model was traced for sizes with {self._shown(condition)}")
+        self.require(self.size(condition), f"the model was traced for sizes with {self.shown(condition)}")
 
     def require(self, holds: Size, message: str) -> None:
         if holds in self._checked or sizes.at_most(1, holds):
@@ -232,7 +203,7 @@ class Symbols:
             "sle", index(1), index(holds), f"{message}, but {found}" if found else message, shown
         )
 
-    def _shown(self, expr: Any) -> str:
+    def shown(self, expr: Any) -> str:
         def name(match: re.Match[str]) -> str:
             symbol = next((each for each in expr.free_symbols if each.name == match[0]), None)
             return match[0] if symbol not in self._sizes else self._names.get(symbol, match[0])

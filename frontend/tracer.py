@@ -99,7 +99,8 @@ class Tracer(TorchFunctionMode):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.stand_in, (args, kwargs))
             tensors = _tensors((args, kwargs))
         if func == Tensor.device.__get__:
-            return self._answer(self.device_of(args[0]))
+            # `torch.FloatTensor` and its kin pass no mode, so PyTorch's own questions about them come here.
+            return func(*args) if args[0].is_meta else self._answer(self.device_of(args[0]))
         if func is torch.device and args and id(args[0]) in self._answers:
             return args[0]
         if func in _QUESTIONS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from devir.dialect.array import Array
 from devir.dialect.types import TensorType
 from devir.dialect.writer import Writer
 from devir.frontend import decompositions
+from devir.frontend.numbers import Numbers
 from devir.frontend.rules import registry
 from devir.frontend.rules.indexing import DATA_DEPENDENT
 from devir.frontend.rules.registry import RANDOM, Call, Unsupported
@@ -28,6 +29,7 @@ aten = torch.ops.aten
 
 # What they assert has been settled by tracing.
 _SETTLED = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
+_READS = (aten.item.default, aten._local_scalar_dense.default)
 _DEEPEST = 32
 
 
@@ -40,6 +42,7 @@ class Lacking(Unsupported):
 class Translator:
     def __init__(self, writer: Writer, symbols: Symbols, fake_mode: FakeTensorMode) -> None:
         self._writer, self._symbols, self._fake_mode = writer, symbols, fake_mode
+        self.numbers = Numbers(writer, symbols)
         self._traces: dict[tuple[str, int], fx.GraphModule] = {}
         self._open: list[str] = []  # the calls that are being decomposed
 
@@ -64,10 +67,10 @@ class Translator:
         if isinstance(example, (*SYMBOLIC, int, float)):
             if _is_tensor_index(node):
                 return value_of(node.all_input_nodes[0])
-            if not self._is_known(example):
-                raise Unsupported(
-                    "reads a tensor's value into Python, which cannot be compiled; keep it a tensor"
-                )
+            if not self._is_known(example) and op in _READS:
+                self.numbers.read(example, value_of(node.all_input_nodes[0]))
+            elif not self._is_known(example) and not self.numbers.is_read(example):
+                raise Unsupported(DATA_DEPENDENT)
             return example
         if op in _SETTLED:
             return None
@@ -76,7 +79,9 @@ class Translator:
         if op is operator.getitem:
             return args[0][args[1]]
         if op is aten._assert_scalar.default:
-            if isinstance(args[0], SYMBOLIC):
+            if self.numbers.is_read(args[0]):
+                self.numbers.require(args[0])
+            elif isinstance(args[0], SYMBOLIC):
                 self._symbols.assume(args[0].node.expr)
             return None
         if not isinstance(op, OpOverload) or op._schema.is_mutable:
@@ -85,15 +90,28 @@ class Translator:
             raise Unsupported("depends on where an input lies in its storage; slice it, or clone it first")
         examples = fx.map_arg(given, lambda each: each.meta.get("val"))
         results = pytree.tree_map_only(torch.Tensor, self.type_of, example)
+        self._check_read_numbers(op, args, kwargs)
         value = NotImplemented
         if rule := registry.find(op):
-            operands = pytree.tree_map_only(SYMBOLIC, self._symbols.number, registry.bound(op, args, kwargs))
+            operands = pytree.tree_map_only(SYMBOLIC, self.numbers.operand, registry.bound(op, args, kwargs))
             call = Call(self._writer, results, registry.bound(op, *examples), self._symbols.require)
             value = rule(call, *operands)
         if value is NotImplemented:
-            value = self._decompose(op, examples, pytree.tree_leaves((args, kwargs)))
+            examples, values = pytree.tree_map_only(torch.SymInt, _settled, (examples, (args, kwargs)))
+            value = self._decompose(op, examples, pytree.tree_leaves(values))
         _check(value, results)
         return value
+
+    def _check_read_numbers(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """What was read from a tensor can be an operand, but no size or position."""
+        for at, argument in enumerate(op._schema.arguments):
+            given = args[at] if at < len(args) else kwargs.get(argument.name)
+            is_read = any(map(self.numbers.is_read, given if isinstance(given, list) else [given]))
+            if is_read and str(argument.type) not in ("Tensor", "number", "Optional[number]"):
+                raise Unsupported(
+                    f"takes its '{argument.name}' from a tensor's value, which cannot be compiled; "
+                    "index with a tensor, or mask with torch.where"
+                )
 
     def _decompose(self, op: OpOverload, examples: Any, values: Sequence[Any]) -> Any:
         signature = decompositions.signature_of(op, examples)
@@ -134,10 +152,18 @@ class Translator:
         return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
 
 
+def _settled(number: torch.SymInt) -> torch.SymInt | int:
+    """Tracing may have fixed a size after it made the symbol."""
+    return int(number) if number.node.expr.is_number else number
+
+
 def _is_tensor_index(node: fx.Node) -> bool:
     """Tracing turns `x[i]`, for a rank-0 tensor `i`, into a select at `i.item()`."""
-    reads = node.target in (aten.item.default, aten._local_scalar_dense.default)
-    return reads and bool(node.users) and all(user.target is aten.select.int for user in node.users)
+    return (
+        node.target in _READS
+        and bool(node.users)
+        and all(user.target is aten.select.int for user in node.users)
+    )
 
 
 def _reads_input_storage(node: fx.Node) -> bool:

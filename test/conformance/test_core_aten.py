@@ -16,12 +16,12 @@ REFUSED = {
     aten.randn.default: ("random numbers", lambda x: torch.randn(2)),
     aten.randperm.default: ("random numbers", lambda x: torch.randperm(2)),
     aten.nonzero.default: ("depends on data", aten.nonzero.default),
-    aten._local_scalar_dense.default: ("value into Python", lambda x: x * aten._local_scalar_dense(x[0])),
     aten._fft_r2c.default: ("complex numbers", lambda x: aten._fft_r2c(x, [0], 0, True)),
     aten._fft_c2r.default: ("complex numbers", lambda x: aten._fft_c2r(torch.complex(x, x), [0], 0, 6)),
 }
 # Tracing answers these, or replaces them by a pure op.
 TRACED_AWAY = {"sym_size", "sym_numel", "sym_stride", "sym_storage_offset", "sym_is_contiguous", "resize_"}
+TRACED_AWAY.add("_local_scalar_dense")  # Its number becomes a rank-0 tensor.
 
 
 def core_ops():

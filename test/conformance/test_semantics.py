@@ -218,3 +218,34 @@ def test_16_bit_results_are_rounded_where_eager_rounds(compiled, dtype):
     *products, quotient = compiled(model, *inputs)(*inputs)
     assert [product.item() for product in products] == [1, 1, 1]
     assert_identical([quotient], model(*inputs)[-1:])
+
+
+def test_numbers_read_with_item_are_operands(compiled):
+    def model(x, counts):
+        peak, count, any_set = x.max().item(), counts.sum().item(), counts.bool().any().item()
+        return (
+            x / peak,
+            x.clamp(max=peak / 2) + (count // 2 + x.shape[0]),
+            counts * count,
+            counts > peak,
+            x.masked_fill(x < 0, count / 4),
+            torch.full((2,), peak),
+            x.half() * torch.sym_max(peak, 1.5) * any_set,
+            torch.nn.functional.leaky_relu(x, peak),
+        )
+
+    program = compiled(model, torch.ones(3), torch.ones(3, dtype=torch.int32))
+    for x, counts in (([1.0, -2, 4], [1, 5, 3]), ([-1.0, -2, -8], [0, 0, 0])):
+        inputs = torch.tensor(x), torch.tensor(counts, dtype=torch.int32)
+        assert_identical(program(*inputs), model(*inputs))
+
+
+def test_an_assertion_on_a_number_that_was_read_is_checked(compiled):
+    def model(x, lengths):
+        torch._check(lengths.max().item() <= x.shape[0])
+        return x + 1
+
+    program = compiled(model, torch.ones(3), torch.tensor([1, 2]))
+    assert program(torch.ones(3), torch.tensor([3, 2])).tolist() == [2, 2, 2]
+    with pytest.raises(devir.Error, match="the model asserts"):
+        program(torch.ones(3), torch.tensor([4, 2]))

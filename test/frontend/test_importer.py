@@ -215,7 +215,7 @@ def test_one_error_lists_all_that_cannot_be_compiled():
         c = torch.rand_like(b)
         d = c[c > 0] * 2
         e = torch.fft.fft(c).real
-        f = c * c.sum().item()
+        f = c.tril(c.argmax().item())
         return mystery(d), e, f
 
     expected = [
@@ -224,7 +224,7 @@ def test_one_error_lists_all_that_cannot_be_compiled():
         ("aten.rand_like draws random numbers", "c = "),
         ("aten.index.Tensor has a shape that depends on data", "d = "),
         ("aten.fft_fft has complex numbers", "e = "),
-        ("aten.item reads a tensor's value", "f = "),
+        ("aten.tril takes its 'diagonal' from a tensor's value", "f = "),
         ("devir_test.mystery is not supported", "return "),
     ]
     found = refusals(model, X)
@@ -258,3 +258,20 @@ def test_exports_failures_keep_their_cause_and_line():
 def test_bad_arguments(model, args, message):
     with pytest.raises(devir.Error, match=message):
         import_model(model, args)
+
+
+def test_legacy_constructors_make_constants():
+    check(lambda x: x * torch.FloatTensor([1, 2, 3]) + torch.LongTensor([2]) + torch.Tensor([0.5]), X)
+
+
+def test_a_size_that_tracing_fixes_late_decomposes_like_a_number():
+    def model(x):
+        early = x.tensor_split([x.shape[1]], 1)[0]
+        return early + x.tensor_split([len(x[0])], 1)[0]
+
+    assert_same(imported(model, X, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))(X), model(X))
+
+
+def test_a_branch_on_data_prints_nothing(capsys):
+    refusals(lambda x: x if x.sum() > 0 else -x, X)
+    assert "def forward" not in capsys.readouterr().err
