@@ -13,7 +13,7 @@ from devir.dialect.op import Op
 from devir.dialect.ops import creation, pointwise, views
 from devir.dialect.values import convert
 from devir.dialect.writer import Writer
-from devir.lowering.relayout import sink_relayout
+from devir.lowering.relayout import sink_relayout, sink_transposes
 from devir.lowering.rewriting import Rule, inputs_of
 
 
@@ -112,4 +112,12 @@ def _neutral_operand(writer: Writer, node: Node) -> Array | None:
     return None
 
 
-RULES: tuple[Rule, ...] = (_empty, _identity, _merged_views, _small_power, _neutral_operand, sink_relayout)
+RULES: tuple[Rule, ...] = (
+    _empty,
+    _identity,
+    _merged_views,
+    _small_power,
+    _neutral_operand,
+    sink_relayout,
+    sink_transposes,
+)

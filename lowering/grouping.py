@@ -21,7 +21,7 @@ from devir.dialect.ops.reductions import Reduction
 from devir.dialect.ops.views import Concat, Pad, Reshape, Stored, View
 from devir.dialect.sizes import Counter
 from devir.lowering.backend import backend_of
-from devir.lowering.kernel.access import Access, counting, loops_of, reads, view_chain
+from devir.lowering.kernel.access import Access, counters_in, counting, loops_of, reads, view_chain
 from devir.lowering.kernel.nest import cost_of
 from devir.lowering.kernel.region import carries_over
 
@@ -34,6 +34,11 @@ _BY_ELEMENT = (*_FREE, Pointwise, CheckedIndex, Gather, Concat, Stored)
 MAX_ACCESSES = 200
 # The most work that a step may repeat to save a round trip through memory.
 MAX_REPEATED_COST = 8
+# An op whose every element serves so many of a large kernel's is cheaper in a kernel of its own.
+BROADCAST = 256
+MAX_SCATTERED = 1 << 14
+# How far the uses of a value are followed to see whether they meet again.
+MAX_BRANCH_OPS = 16
 # Fewer rows than this cannot keep the threads busy, if there are more elements than the other.
 FEW_ROWS, MANY_ELEMENTS = 4, 1 << 16
 
@@ -53,6 +58,10 @@ class _Group:
     reductions: int = 0
     rows: frozenset[Counter] = frozenset()
 
+    @property
+    def elements(self) -> int:
+        return sizes.example(sizes.product(counter.extent for counter in self.loops))
+
 
 @dataclass
 class _Reads:
@@ -60,6 +69,13 @@ class _Reads:
 
     accesses: dict[Access, bool] = field(default_factory=dict)
     by_anchor: bool = False
+
+
+def _scatters(node: Node, group: _Group, access: Access) -> bool:
+    """Whether the group turns a large tensor, which an epilogue could do only with scattered stores."""
+    innermost = next((at for at in reversed(access.index) if at != 0), 0)
+    is_large = sizes.example(node.type.numel) > MAX_SCATTERED
+    return is_large and counters_in([innermost]).isdisjoint(group.loops[-1:])
 
 
 def group_nodes(graph: Graph) -> list[list[Node]]:
@@ -80,6 +96,7 @@ class _Grouping:
                 for use in value.uses
             )
         }
+        self.order = {node.result: at for at, node in enumerate(self.nodes)}
         self.epilogues = self._find_epilogues()
         # Of each op with those before it that only it uses. A costly chain is cut after its end, not inside.
         self.chain_costs: dict[ir.Value, int] = {}
@@ -100,13 +117,30 @@ class _Grouping:
         """The values that an anchor's kernel could compute at no extra cost in memory traffic."""
         found: set[ir.Value] = set()
         for node in self.nodes:
-            if is_anchor(node):
-                follows = backend_of(node).takes_epilogue(node)
-            else:
-                follows = not found.isdisjoint(self._own_inputs(node))
-            if follows:
+            if is_anchor(node) and backend_of(node).takes_epilogue(node):
                 found.add(node.result)
+            if node.result in found and (meeting := self._meeting(node)):
+                found.add(meeting.result)
         return found
+
+    def _meeting(self, start: Node) -> Node | None:
+        """The op in which all uses of a result end up, element by element, as in `x * sigmoid(x)`."""
+        waiting: dict[int, Node] = {}
+        node = start
+        for _ in range(MAX_BRANCH_OPS):
+            for use in node.result.uses:
+                user = self.graph.node(use.owner.results[0]) if use.owner.results else None
+                if (
+                    user is None
+                    or user.result not in self.order
+                    or not carries_over(self.graph, user, node.result)
+                ):
+                    return None
+                waiting[self.order[user.result]] = user
+            if len(waiting) <= 1:
+                return next(iter(waiting.values()), None)
+            node = waiting.pop(min(waiting))
+        return None
 
     def run(self) -> list[list[Node]]:
         groups = []
@@ -169,7 +203,7 @@ class _Grouping:
 
     def _suits(self, node: Node, group: _Group, how: _Reads) -> bool:
         could_be_epilogue = list(how.accesses.values()) == [True] and not (
-            group.has_anchor or group.reductions
+            group.has_anchor or group.reductions or _scatters(node, group, next(iter(how.accesses)))
         )
         if is_anchor(node):
             return could_be_epilogue and backend_of(node).takes_epilogue(node)
@@ -180,6 +214,8 @@ class _Grouping:
         # Each sweep over a row may compute an element anew, which is cheaper than storing it.
         repeats = sum(self._repeats(node, group, access) for access in how.accesses)
         repeats = max(repeats, len(how.accesses) - 1 - group.reductions)
+        if repeats and group.elements >= max(MANY_ELEMENTS, BROADCAST * sizes.example(node.type.numel)):
+            return False
         if group.repeated_cost + repeats * self.chain_costs[node.result] > MAX_REPEATED_COST:
             return False
         group.repeated_cost += repeats * cost_of(node.op)
@@ -192,7 +228,9 @@ class _Grouping:
         depth = max((at + 1 for at, counter in enumerate(group.loops) if counter in used), default=0)
         loops = used | (group.rows if used - set(group.loops) else set(group.loops[:depth]))
         computed = sizes.example(sizes.product(counter.extent for counter in loops))
-        return not access.guards and computed > sizes.example(node.type.numel)
+        # A guard hides the rest of a concat or a pad, but not the overlap of padded windows.
+        is_part = bool(access.guards) and used <= set(group.loops)
+        return not is_part and computed > sizes.example(node.type.numel)
 
     def _suits_reduction(self, node: Node, group: _Group, accesses: list[Access]) -> bool:
         if group.has_anchor or len(accesses) != 1 or accesses[0].guards:
@@ -201,8 +239,8 @@ class _Grouping:
         if accesses[0].looks_up or not rows <= set(group.loops) or (group.reductions and rows != group.rows):
             return False
         count = sizes.example(sizes.product(counter.extent for counter in rows))
-        elements = sizes.example(sizes.product(counter.extent for counter in group.loops))
-        return count <= sizes.example(node.type.numel) and (count >= FEW_ROWS or elements <= MANY_ELEMENTS)
+        is_spread = count >= FEW_ROWS or group.elements <= MANY_ELEMENTS
+        return count <= sizes.example(node.type.numel) and is_spread
 
     def _join(self, node: Node, group: _Group, how: _Reads) -> None:
         group.members.append(node)

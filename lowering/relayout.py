@@ -6,6 +6,7 @@ convolution's, which undoes it, keeps everything between them in that layout.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -34,16 +35,38 @@ def sink_relayout(writer: Writer, node: Node) -> Array | None:
     return result if dims == sorted(dims) else writer.emit(Relayout(tuple(dims)), result)
 
 
+def sink_transposes(writer: Writer, node: Node) -> Array | None:
+    """A pointwise op whose full-sized inputs are all transposed alike computes in their layout."""
+    if not isinstance(node.op, Pointwise):
+        return None
+    graph = writer.graph
+    sources = [graph.node(value) for value in node.inputs if graph.type_of(value).shape == node.type.shape]
+    op = sources[0].op if sources and sources[0] else None
+    if not isinstance(op, Permute) or op.dims[-1] == node.type.rank - 1:
+        return None
+    if not all(
+        each and each.op == op and graph.type_of(each.inputs[0]).device == node.type.device
+        for each in sources
+    ):
+        return None
+    inputs = (_inner(x, op) for x in inputs_of(writer, node))
+    return writer.emit(op, writer.emit(node.op, *inputs, dtype=node.type.dtype))
+
+
+def _inner(x: Array, outer: Permute) -> Array:
+    """What `outer` would turn into `x`, once that is broadcast."""
+    source, rank = x.writer.graph.node(x.value), len(outer.dims)
+    if source and source.op == outer:
+        return x.writer.wrap(source.inputs[0])
+    if not x.rank:
+        return x
+    return x.reshape((1,) * (rank - x.rank) + x.shape).permute(list(map(outer.dims.index, range(rank))))
+
+
 def _moved(writer: Writer, node: Node, order: tuple[int, ...]) -> Moved | None:
     op, inputs = node.op, inputs_of(writer, node)
 
-    def inner(x: Array) -> Array:
-        source = writer.graph.node(x.value)
-        if source and source.op == Relayout(order):
-            return writer.wrap(source.inputs[0])
-        full_rank = x.reshape((1,) * (len(order) - x.rank) + x.shape) if x.rank else None
-        return x if full_rank is None else full_rank.permute([order.index(dim) for dim in range(len(order))])
-
+    inner = functools.partial(_inner, outer=Relayout(order))
     if isinstance(op, Pointwise) and node.type.rank == len(order):
         return writer.emit(op, *map(inner, inputs), dtype=node.type.dtype), list(order)
     if isinstance(op, Permute):
@@ -65,7 +88,20 @@ def _moved(writer: Writer, node: Node, order: tuple[int, ...]) -> Moved | None:
         return inner(inputs[0]).reshape([op.shape[dim] for dim in layout]), list(
             map(layout.index, sorted(layout))
         )
+    if isinstance(op, Reshape) and (kept := _kept_dim(inputs[0].shape, order, op.shape)) is not None:
+        # Elements move, as in a pixel shuffle, but the channels can stay last.
+        layout = [*(dim for dim in range(node.type.rank) if dim != kept), kept]
+        moved = inner(inputs[0]).permute(order).reshape(op.shape).permute(layout)
+        return moved, list(map(layout.index, sorted(layout)))
     return None
+
+
+def _kept_dim(source: Shape, order: Sequence[int], target: Shape) -> int | None:
+    """The target's dimension that is the source's innermost in memory, if the reshape leaves that alone."""
+    last = order.index(len(order) - 1)
+    place = sizes.product(source[:last]), source[last]
+    dims = (dim for dim, size in enumerate(target) if (sizes.product(target[:dim]), size) == place)
+    return None if source[last] == 1 else next(dims, None)
 
 
 def _reshaped_layout(source: Shape, order: Sequence[int], target: Shape) -> list[int] | None:
