@@ -49,11 +49,11 @@ class Convolution(Product, Composite, name="convolution"):
         )
         need.same(weight.shape[0] % self.groups, 0, "the output channels that the groups leave over and 0")
         counts = []
-        for dim, (pad, window) in enumerate(self._windows(weight, first=2), 2):
+        for dim, (pad, window) in enumerate(self.windows(weight, first=2), 2):
             counts.append(window.infer(need, pad.infer(need, x)).shape[dim])
         return x.with_shape((x.shape[0], weight.shape[0], *counts))
 
-    def _windows(self, weight: TensorType, first: int) -> list[tuple[Pad, Window]]:
+    def windows(self, weight: TensorType, first: int) -> list[tuple[Pad, Window]]:
         sides = weight.with_shape(weight.shape[2:]).extents
         settings = zip(sides, self.stride, self.padding, self.dilation, strict=True)
         return [
@@ -89,10 +89,10 @@ class Convolution(Product, Composite, name="convolution"):
         outputs, channels, *sides = weight.shape
         per_group = sizes.floordiv(outputs, groups)
         x = x.permute(0, *range(2, rank + 2), 1)
-        for pad, _ in self._windows(weight.type, first=1):
+        for pad, _ in self.windows(weight.type, first=1):
             x = x.pad(pad.dim, pad.before, pad.after)
         x = store(x)
-        for _, window in reversed(self._windows(weight.type, first=1)):
+        for _, window in reversed(self.windows(weight.type, first=1)):
             x = x.writer.emit(window, x)
         x = x.reshape(*x.shape[:-1], groups, channels)
         places, taps = [0, *range(1, 2 * rank, 2)], list(range(2, 2 * rank + 1, 2))
@@ -111,6 +111,38 @@ class Convolution(Product, Composite, name="convolution"):
             product = product.transpose(0, 1) if batch else product
         to_channels_first = Relayout((0, rank + 1, *range(1, rank + 1)))
         return x.writer.emit(to_channels_first, product.reshape(*place_shape, outputs))
+
+
+class DepthwiseConvolution(Op, name="depthwise_convolution"):
+    """A convolution of `[n, h, w, c]` in small groups, which keeps the number of channels.
+
+    The windows are `[height, width, channels of a group, c]`. They and the result have the compute type.
+    """
+
+    internal = True
+    arity = 2
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+    def infer(self, need: Constraints, x: TensorType, weight: TensorType) -> TensorType:
+        is_static = all(isinstance(size, int) for size in weight.shape)
+        if (x.rank, weight.rank, weight.dtype, is_static) != (4, 4, x.dtype.compute, True):
+            raise Invalid(f"needs an input of rank 4 and static windows of rank 4, but has {x} and {weight}")
+        *sides, group, channels = weight.extents
+        direct = Convolution(self.stride, self.padding, self.dilation, channels // max(group, 1))
+        channels_first = weight.with_shape(x.shape[at] for at in (0, 3, 1, 2))
+        result = direct.infer(need, channels_first, weight.with_shape((channels, group, *sides)))
+        return result.with_shape(result.shape[at] for at in (0, 2, 3, 1))
+
+    def reference(self, result: TensorType, x: Data, weight: Data) -> Data:
+        direct = Convolution(self.stride, self.padding, self.dilation, weight.shape[3] // weight.shape[2])
+        return _channels_last(direct, result, x, weight.transpose(3, 2, 0, 1))
+
+
+def _channels_last(op: Convolution, result: TensorType, x: Data, weight: Data) -> Data:
+    channels_first = result.with_shape(result.shape[at] for at in (0, 3, 1, 2))
+    return op.reference(channels_first, x.transpose(0, 3, 1, 2), weight).transpose(0, 2, 3, 1)
 
 
 class WinogradConvolution(Op, name="winograd_convolution"):
@@ -142,6 +174,4 @@ class WinogradConvolution(Op, name="winograd_convolution"):
         planes = convert(weight, DType.float64).transpose(1, 2, 0, 3).reshape(4, 4, x.shape[3], -1)
         undo = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]])
         kernel = np.einsum("ia,jb,abco->ocij", undo, undo, planes[..., : self.outputs])
-        channels_first = result.with_shape(result.shape[at] for at in (0, 3, 1, 2))
-        direct = Convolution((1, 1), self.padding, (1, 1))
-        return direct.reference(channels_first, x.transpose(0, 3, 1, 2), kernel).transpose(0, 2, 3, 1)
+        return _channels_last(Convolution((1, 1), self.padding, (1, 1)), result, x, kernel)

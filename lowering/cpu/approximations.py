@@ -1,4 +1,4 @@
-"""float32 functions as vector arithmetic. The coefficients are minimax fits of the relative error."""
+"""float32 functions as vector arithmetic. Listed coefficients are minimax fits of the relative error."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EXP_SERIES = 1.0, 1.0, 0.5, 0.16666578, 0.041666854, 0.008363145, 0.0013901287
 _SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
 
 
-def _polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
+def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
         result = result.fma(x, coefficient)
@@ -41,7 +41,7 @@ def exp(x: Lanes) -> Lanes:
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.fma(-_LN2[1], whole.fma(-_LN2[0], x))
-    power = _polynomial(rest, _EXP_SERIES)
+    power = polynomial(rest, _EXP_SERIES)
     if can_scale:
         every_lane, current_rounding = x.code.constant(-1, DType.int16), x.code.constant(4, DType.int32)
         operands = power, whole, power, every_lane, current_rounding
@@ -60,26 +60,26 @@ def log(x: Lanes) -> Lanes:
     rest = (bits - (exponent << 23)).bitcast(DType.float32) - 1
     whole = tiny.where(exponent - 23, exponent).cast(DType.float32)
     series = (-0.5, 0.3333333, -0.24999994, 0.20000716, -0.16668054, 0.142493, -0.124202296, 0.11677367)
-    tail = _polynomial(rest, (*series, -0.115140654, 0.07035832)).fma(rest * rest, whole * _LN2[1])
+    tail = polynomial(rest, (*series, -0.115140654, 0.07035832)).fma(rest * rest, whole * _LN2[1])
     special = x.eq(0).where(-math.inf, (x < 0).where(math.nan, x))
     return ((x > 0) & (x < math.inf)).where(whole.fma(_LN2[0], rest + tail), special)
 
 
 def expm1(x: Lanes) -> Lanes:
-    return (x.call("absf") < math.log(2) / 2).where(x * _polynomial(x, _EXP_SERIES[1:]), exp(x) - 1)
+    return (x.call("absf") < math.log(2) / 2).where(x * polynomial(x, _EXP_SERIES[1:]), exp(x) - 1)
 
 
 def log1p(x: Lanes) -> Lanes:
     rounded = x + 1
     # The second term makes up for the rounding of the sum.
-    corrected = log(rounded) + (x - (rounded - 1)) / rounded
+    corrected = rounded.call("log") + (x - (rounded - 1)) / rounded
     return (rounded.eq(1) | x.eq(math.inf)).where(x, rounded.eq(0).where(-math.inf, corrected))
 
 
 def _odd_rational(x: Lanes, limit: float, numerator: Sequence[float], denominator: Sequence[float]) -> Lanes:
     """For a function that is -1 or 1 beyond `limit`."""
     square = x * x
-    ratio = x * _polynomial(square, numerator) / _polynomial(square, denominator)
+    ratio = x * polynomial(square, numerator) / polynomial(square, denominator)
     return _clamped((square >= limit**2).where(x, ratio), -1.0, 1.0)
 
 
@@ -106,8 +106,8 @@ def _sine(x: Lanes, quarter_turns: int) -> Lanes:
     # pi/2 in two parts, the first with 33 bits.
     rest = turns.fma(-6.077100506506192e-11, turns.fma(-1.5707963267341256, wide)).cast(DType.float32)
     quadrant, square = shifted.bitcast(DType.int64).cast(DType.int32) + quarter_turns, rest * rest
-    sine = rest * _polynomial(square, (1.0, -0.16666664, 0.008332744, -0.00019587322))
-    cosine = _polynomial(square, (1.0, -0.5, 0.041666664, -0.0013888318, 2.4549741e-05))
+    sine = rest * polynomial(square, (1.0, -0.16666664, 0.008332744, -0.00019587322))
+    cosine = polynomial(square, (1.0, -0.5, 0.041666664, -0.0013888318, 2.4549741e-05))
     result = (quadrant & 1).eq(0).where(sine, cosine)
     return (quadrant & 2).eq(0).where(result, -result)
 
@@ -120,7 +120,47 @@ def cos(x: Lanes) -> Lanes:
     return _sine(x, 1)
 
 
-PERIODIC: dict[str, Callable[[Lanes], Lanes]] = {"sin": sin, "cos": cos}
-APPROXIMATIONS: dict[str, Callable[[Lanes], Lanes]] = {
-    function.__name__: function for function in (erf, exp, expm1, log, log1p, tanh)
+def atan2(y: Lanes, x: Lanes) -> Lanes:
+    a, b = y.call("absf"), x.call("absf")
+    is_steep = a > b
+    # Zero by zero and infinity by infinity have angles too.
+    ratio = a.eq(b).where(a.ne(0).cast(a.dtype), is_steep.where(b, a) / is_steep.where(a, b))
+    is_far = ratio > math.sqrt(2) - 1
+    rest = is_far.where((ratio - 1) / (ratio + 1), ratio)
+    series = [(-1) ** n / (2 * n + 1) for n in range(1, 9)]
+    angle = (rest * rest * rest).fma(polynomial(rest * rest, series), rest)
+    angle = is_far.where(angle + math.pi / 4, angle)
+    angle = is_steep.where(math.pi / 2 - angle, angle)
+    return (x.bitcast(DType.int32) < 0).where(math.pi - angle, angle).call("copysign", y)
+
+
+def _other_leg(x: Lanes) -> Lanes:
+    return ((1 - x) * (1 + x)).call("sqrt")
+
+
+def fmod(a: Lanes, b: Lanes) -> Lanes:
+    """Exact, since the product has at most 48 bits."""
+    wide, divisor = a.cast(DType.float64), b.cast(DType.float64)
+    return (wide - (wide / divisor).call("trunc") * divisor).cast(DType.float32).call("copysign", a)
+
+
+def _is_large_angle(x: Lanes) -> Lanes:
+    return x.call("absf") > ANGLE_LIMIT
+
+
+def _has_long_quotient(a: Lanes, b: Lanes) -> Lanes:
+    return ~(a.call("absf") < b.call("absf") * 2.0**23) | b.call("absf").eq(math.inf)
+
+
+FLOAT32: dict[str, Callable[..., Lanes]] = {
+    **{each.__name__: each for each in (atan2, cos, erf, exp, expm1, fmod, log, log1p, sin, tanh)},
+    "tan": lambda x: sin(x) / cos(x),
+    "atan": lambda x: atan2(x, x.like(1)),
+    "asin": lambda x: atan2(x, _other_leg(x)),
+    "acos": lambda x: atan2(_other_leg(x), x),
+}
+# The arguments for which a function is left to the C library.
+OUT_OF_REACH: dict[str, Callable[..., Lanes]] = {
+    **dict.fromkeys(["sin", "cos", "tan"], _is_large_angle),
+    "fmod": _has_long_quotient,
 }

@@ -8,18 +8,18 @@ from devir.dialect.array import Array
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
-from devir.dialect.ops.convolution import Convolution, WinogradConvolution
+from devir.dialect.ops.convolution import Convolution, DepthwiseConvolution, WinogradConvolution
 from devir.dialect.ops.linear import Attention, Matmul, PackedMatmul
 from devir.dialect.ops.reductions import Reduction
 from devir.dialect.ops.views import Slice
 from devir.dialect.writer import Writer
 from devir.lowering.backend import Backend, Launcher
 from devir.lowering.cache import cached
-from devir.lowering.cpu import attention, packing
+from devir.lowering.cpu import attention, depthwise, packing
 from devir.lowering.cpu.code import KernelModule
 from devir.lowering.cpu.launcher import CpuLauncher
-from devir.lowering.cpu.lines import sort_partly
 from devir.lowering.cpu.pool import define_pool
+from devir.lowering.cpu.sorting import sort_partly
 from devir.lowering.cpu.splitting import split_reduction
 from devir.lowering.cpu.target import Target, target_of
 from devir.lowering.host import HostWriter, find_kernels
@@ -45,18 +45,19 @@ class CpuBackend(Backend):
         if isinstance(node.op, Slice):
             return sort_partly(writer, node.op, node.inputs[0])
         if isinstance(node.op, Matmul):
-            a, b = inputs_of(writer, node)
-            return packing.pack(target, a, b).cast(node.type.dtype)
+            return packing.product(target, *inputs_of(writer, node)).cast(node.type.dtype)
         if isinstance(node.op, Convolution):
             return packing.pack_convolution(target, node.op, *inputs_of(writer, node)).cast(node.type.dtype)
         return None
 
     def takes_epilogue(self, node: Node) -> bool:
-        return isinstance(node.op, Attention | PackedMatmul | WinogradConvolution)
+        return isinstance(node.op, Attention | DepthwiseConvolution | PackedMatmul | WinogradConvolution)
 
     def reads_in_place(self, graph: Graph, node: Node, position: int) -> bool:
         if isinstance(node.op, PackedMatmul):
             return packing.reads_in_place(graph, node, position)
+        if isinstance(node.op, DepthwiseConvolution):
+            return depthwise.reads_in_place(graph, node, position)
         return not isinstance(node.op, WinogradConvolution)
 
     def launcher(self, host: HostWriter) -> Launcher:

@@ -6,13 +6,17 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from devir.dialect.mlir import func, ir
-from devir.lowering.cpu.approximations import ANGLE_LIMIT, APPROXIMATIONS, PERIODIC
+from devir.lowering.cpu import approximations, wide_functions
 from devir.lowering.cpu.target import Target
 from devir.lowering.kernel.code import Code, Parameter, parameter_attributes, parameter_types
 from devir.lowering.kernel.lanes import Lanes, register_type
 from devir.runtime.dtypes import DType
 
 _INSTRUCTIONS = {"absf", "ceil", "copysign", "floor", "roundeven", "sqrt", "trunc"}
+_APPROXIMATIONS = {
+    DType.float32: approximations.FLOAT32 | wide_functions.FLOAT32,
+    DType.float64: wide_functions.FLOAT64,
+}
 
 
 class CpuCode(Code):
@@ -27,15 +31,18 @@ class CpuCode(Code):
         dtype = operands[0].dtype
         if name in _INSTRUCTIONS:
             return super().function(name, *operands)
-        if name in APPROXIMATIONS and dtype is DType.float32:
-            return APPROXIMATIONS[name](*operands)
-        if name in PERIODIC and dtype is DType.float32:
-            (x,) = operands
-            result, is_large = self.variable(PERIODIC[name](x)), x.call("absf") > ANGLE_LIMIT
-            with self.when(is_large.any()):
-                result.set(is_large.where(self._from_library(name, x), result.get()))
-            return result.get()
-        return self._from_library(name, *operands)
+        approximation = _APPROXIMATIONS[dtype].get(name)
+        if approximation is None:
+            return self._from_library(name, *operands)
+        if name not in approximations.OUT_OF_REACH:
+            return approximation(*operands)
+        result, is_beyond = (
+            self.variable(approximation(*operands)),
+            approximations.OUT_OF_REACH[name](*operands),
+        )
+        with self.when(is_beyond.any()):
+            result.set(is_beyond.where(self._from_library(name, *operands), result.get()))
+        return result.get()
 
     def _from_library(self, name: str, *operands: Lanes) -> Lanes:
         dtype, width = operands[0].dtype, operands[0].width

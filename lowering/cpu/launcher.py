@@ -10,13 +10,15 @@ from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
 from devir.dialect.op import Op
-from devir.dialect.ops.convolution import WinogradConvolution
+from devir.dialect.ops.convolution import DepthwiseConvolution, WinogradConvolution
 from devir.dialect.ops.linear import Attention, PackedMatmul
 from devir.lowering.cpu.attention import AttentionKernel
 from devir.lowering.cpu.code import KernelModule
+from devir.lowering.cpu.depthwise import DepthwiseKernel
 from devir.lowering.cpu.lines import LinesKernel
 from devir.lowering.cpu.loops import LoopKernel
 from devir.lowering.cpu.matmul import MatmulKernel
+from devir.lowering.cpu.scope import CpuScope
 from devir.lowering.cpu.target import target_of
 from devir.lowering.cpu.transposing import TransposingKernel
 from devir.lowering.cpu.winograd import WinogradKernel
@@ -44,6 +46,7 @@ class Kernel(Protocol):
 
 _ANCHORED: dict[type[Op], Callable[[Region, Node, KernelModule], Kernel]] = {
     Attention: AttentionKernel,
+    DepthwiseConvolution: DepthwiseKernel,
     PackedMatmul: MatmulKernel,
     WinogradConvolution: WinogradKernel,
     **dict.fromkeys(LINES, LinesKernel),
@@ -87,7 +90,7 @@ class CpuLauncher:
         with region.root.location:
             with self.module.function(f"{name}_items", [DType.int64, DType.int64, *parameters]) as code:
                 begin, end, *arguments = code.arguments
-                scope = Scope(region, code, arguments)
+                scope = CpuScope(region, code, arguments)
                 kernel.emit(scope, begin, end)
             words = Buffer(DType.int64, exclusive=False)
             with self.module.function(name, [words, words, DType.int64, DType.int64], exported=True) as code:

@@ -78,7 +78,9 @@ class MatmulKernel:
         # Between chunks the sums of a band of tiles wait on the stack.
         band, tile_size = BAND if self.chunks > 1 else 1, self.tile_rows * self.width
         sums = code.stack(self.dtype.compute, band * tile_size)
-        zeros = self._zeros(scope) if self.left.guards else None
+        zeros = (
+            tiles.zeros(code, self.dtype, int(sizes.interval(at.k.extent)[1])) if self.left.guards else None
+        )
         scope = scope.inner({at.lane: code.integer(0)})
         with (
             runs(scope, begin, end, self.extents) as ((batch, group), start, stop),
@@ -105,9 +107,11 @@ class MatmulKernel:
         offset = first_segment * scope.integer(at.k.extent) + first_k
         length = (last_segment - first_segment) * (last_k - first_k)
         table = code.stack(DType.int64, tiles.MAX_ROWS * sizes.example(at.segment.extent))
-        with code.loop(0, count) as row, code.loop(first_segment, last_segment) as segment:
-            place = scope.inner({at.row: first + row, at.segment: segment, at.k: first_k})
-            table[(segment - first_segment) * tiles.MAX_ROWS + row] = self._row_address(place, zeros)
+        with code.loop(first_segment, last_segment) as segment:
+            place = scope.inner({at.segment: segment, at.k: first_k})
+            addresses = tiles.addresses(place.along(at.row, first, tiles.MAX_ROWS), self.left, zeros)
+            (table + (segment - first_segment) * tiles.MAX_ROWS).store(addresses)
+        left_step = known_stride(self.left.offset(graph), at.k)
         right_stride = scope.integer(known_stride(self.right.offset(graph), at.depth))
         share, is_last = (
             tiles.prefetch_share(self.width * self.dtype.itemsize, tile_count),
@@ -120,7 +124,7 @@ class MatmulKernel:
             )
             product = tiles.Product(
                 left=table,
-                left_step=scope.integer(known_stride(self.left.offset(graph), at.k)),
+                left_step=1 if left_step == 1 else scope.integer(left_step),
                 right=self._panel(scope, panel, offset),
                 right_stride=right_stride,
                 segments=last_segment - first_segment,
@@ -136,17 +140,6 @@ class MatmulKernel:
                 self._epilogue(
                     scope.inner({at.row: first + row}), sums + row * self.width, panel * self.width
                 )
-
-    def _zeros(self, scope: Scope) -> Pointer:
-        zeros = scope.code.stack(self.dtype, int(sizes.interval(self.at.k.extent)[1]))
-        with scope.code.loop(0, scope.integer(self.at.k.extent)) as position:
-            zeros[position] = 0
-        return zeros
-
-    def _row_address(self, scope: Scope, zeros: Pointer | None) -> Lanes:
-        address = scope.locate(scope.inputs[self.left.value], self.left)[0].address()
-        inside = scope.active(self.left, varying=False)
-        return inside.where(address, zeros.address()) if inside and zeros else address
 
     def _panel(self, scope: Scope, panel: Lanes, depth: Lanes) -> Pointer:
         place = scope.inner({self.at.panel: panel, self.at.depth: depth})

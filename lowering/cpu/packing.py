@@ -12,16 +12,45 @@ from devir.dialect.ops.convolution import Convolution
 from devir.dialect.ops.linear import PackedMatmul
 from devir.dialect.ops.views import Stored, broadcast_index, unflatten
 from devir.dialect.sizes import Counter
-from devir.lowering.cpu import tiles, winograd
+from devir.lowering.cpu import depthwise, tiles, winograd
 from devir.lowering.cpu.target import Target
-from devir.lowering.kernel.access import Access, counters_in, view_chain
+from devir.lowering.kernel.access import Access, counters_in, counting, view_chain
 from devir.lowering.kernel.scope import stride_of
 
 # A segment of a row shorter than this is not worth the loop around it.
 SHORT_SEGMENT = 16
+# A product with so many times fewer rows than columns is quicker to turn around than to pack.
+LOPSIDED = 4
+# With at most so many channels in and out, vectors run along the image instead.
+FEW_CHANNELS = 3
 # The segments' addresses, and the zeros that stand for padding, are kept on the stack.
 MAX_SEGMENTS = 256
 MAX_PADDED_SEGMENT = 8192
+
+
+def product(target: Target, a: Array, b: Array) -> Array:
+    """`a @ b` in the compute type, in the form that leaves least to pack during a call."""
+    rows = sizes.product(a.shape[:-1]) if b.rank == 2 else a.shape[-2]
+    (depth, columns), wide = b.shape[-2:], a.dtype.compute
+    if not a.dtype.is_float:
+        return pack(target, a, b)
+    is_turned = b.writer.data_of(b.value) is None and _is_turned(b)
+    if columns == 1 or (rows == 1 and is_turned):
+        return (a.cast(wide).unsqueeze(-2) * b.cast(wide).transpose(-1, -2).unsqueeze(-3)).sum(-1)
+    if is_turned and LOPSIDED * sizes.example(rows) <= min(sizes.example(depth), sizes.example(columns)):
+        # The left input is read where it lies, so the large one goes there.
+        flat = a.reshape(rows, depth) if b.rank == 2 else a
+        result = pack(target, b.transpose(-1, -2), flat.transpose(-1, -2)).transpose(-1, -2)
+        return result.reshape(*a.shape[:-1], columns) if b.rank == 2 else result
+    return pack(target, a, b)
+
+
+def _is_turned(matrix: Array) -> bool:
+    """Whether its columns are consecutive in memory, as those of `weight.T` are."""
+    graph, index = matrix.writer.graph, counting("i", matrix.shape)
+    *_, stored = view_chain(graph, Access(matrix.value, index))
+    depth = sizes.as_atom(index[-2])
+    return isinstance(depth, Counter) and stride_of(stored.offset(graph), depth) == 1
 
 
 def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
@@ -40,6 +69,10 @@ def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
 
 def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -> Array:
     """The product reads the windows where they lie, with the channels of each tap as a segment."""
+    if depthwise.suits(target, op, x, weight):
+        return depthwise.pack(op, x, weight)
+    if sizes.at_most(x.shape[1], FEW_CHANNELS) and sizes.at_most(weight.shape[0], FEW_CHANNELS):
+        return _filtered(op, x, weight)
     taps = [sizes.example(side) for side in weight.shape[2:]]
     if sizes.example(weight.shape[1]) < SHORT_SEGMENT and op.groups == op.dilation[-1] == 1:
         # With few channels, storing the padded input makes each line of a window one segment.
@@ -50,6 +83,24 @@ def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -
     if winograd.suits(op, x, weight):
         return winograd.pack(target, op, x, weight)
     return op.decompose(x, weight, functools.partial(pack, target, segments=math.prod(taps)))
+
+
+def _filtered(op: Convolution, x: Array, weight: Array) -> Array:
+    """A sum over windows, with the channels first."""
+    rank, wide = x.rank - 2, x.dtype.compute
+    outputs, channels, *sides = weight.shape
+    for pad, _ in op.windows(weight.type, first=2):
+        x = x.pad(pad.dim, pad.before, pad.after)
+    x = x.writer.emit(Stored(), x)
+    for _, window in reversed(op.windows(weight.type, first=2)):
+        x = x.writer.emit(window, x)
+    places = x.shape[2::2]
+    x = x.reshape(x.shape[0], op.groups, 1, channels, *x.shape[2:])
+    weight = weight.reshape(
+        op.groups, outputs // op.groups, channels, *(n for side in sides for n in (1, side))
+    )
+    total = (x.cast(wide) * weight.cast(wide)).sum([3, *range(5, 5 + 2 * rank, 2)])
+    return total.reshape(x.shape[0], outputs, *places).cast(wide)
 
 
 class ProductIndices:

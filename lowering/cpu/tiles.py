@@ -10,9 +10,11 @@ from devir.dialect import sizes
 from devir.dialect.sizes import Size
 from devir.lowering.cpu.code import CpuCode, KernelModule
 from devir.lowering.cpu.target import Target
-from devir.lowering.kernel.code import Buffer
+from devir.lowering.kernel.access import Access
+from devir.lowering.kernel.code import Buffer, Code
 from devir.lowering.kernel.lanes import Lanes
 from devir.lowering.kernel.pointers import Pointer
+from devir.lowering.kernel.scope import Scope
 from devir.runtime.dtypes import DType
 
 # Each row takes a general register for its address.
@@ -20,6 +22,8 @@ MAX_ROWS = 8
 # A tile of so few rows only waits for memory. It reads its panel at several places at once, since the
 # hardware fetches ahead on each, and does better at that than prefetch instructions.
 FEW_ROWS, STREAMS = 2, 8
+# The steps of a taller tile between two looks at what is left to do and to prefetch.
+UNROLL = 4
 
 
 def panel_width(target: Target, dtype: DType, columns: Size) -> int:
@@ -62,8 +66,11 @@ class Product:
 
 def multiply(module: KernelModule, rows: int, width: int, left: DType, product: Product) -> None:
     """A tile of `rows` by `width`, whose left input has the dtype `left`."""
-    given = {name: value for name, value in vars(product).items() if value is not None}
-    name = f"tile_{rows}x{width}_{left}_{product.right.dtype}" + ("_prefetching" if product.upcoming else "")
+    # Consecutive elements are reached by constant offsets, which take fewer instructions.
+    fixed = {"left_step": 1} if isinstance(product.left_step, int) and product.left_step == 1 else {}
+    given = {name: value for name, value in vars(product).items() if value is not None and name not in fixed}
+    name = f"tile_{rows}x{width}_{left}_{product.right.dtype}"
+    name += ("" if fixed else "_strided") + ("_prefetching" if product.upcoming else "")
     if name not in module:
         kinds = [
             Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64
@@ -83,6 +90,22 @@ def multiply_rows(
             multiply(module, count, width, left, product)
 
 
+def zeros(code: Code, dtype: DType, count: int) -> Pointer:
+    """What stands in for a row that lies in the padding."""
+    memory = code.stack(dtype, count)
+    with code.loop(0, count) as position:
+        memory[position] = 0
+    return memory
+
+
+def addresses(scope: Scope, stored: Access, padding: Pointer | None) -> Lanes:
+    """The address of an input's element for each lane."""
+    base = scope.inputs[stored.value]
+    found = scope.integer(stored.offset(scope.graph), each_lane=True) * base.dtype.itemsize + base.address()
+    inside = scope.active(stored, varying=True)
+    return (inside.where(found, padding.address()) if inside and padding else found).spread(scope.width)
+
+
 def prefetch_share(row_bytes: int, tiles: Lanes) -> Lanes:
     """The `upcoming_step` with which so many tiles fetch the next panel between them."""
     return (tiles.code.integer(row_bytes - 1) // tiles + 1).least(128)
@@ -100,14 +123,9 @@ def _tile(code: CpuCode, rows: int, width: int, left: DType, product: Product) -
         for result, total in zip(results, sums, strict=True):
             total.set(result.load(lanes))
 
-    def step(starts: list[Pointer], segment: Lanes, k: Lanes) -> None:
-        position = segment * product.depth + k
-        right = product.right + position * product.right_stride
+    def step(starts: list[Pointer], right: Pointer, k: Lanes | int) -> None:
+        right = right + product.right_stride * k
         vectors = [(right + column).load(lanes).cast(dtype) for column in columns]
-        if product.upcoming and rows > FEW_ROWS:
-            ahead = product.upcoming + position * product.upcoming_step
-            ahead.prefetch()
-            (ahead + 64).prefetch()
         for row, start in enumerate(starts):
             factor = start[k * product.left_step].cast(dtype).spread(lanes)
             for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
@@ -115,17 +133,37 @@ def _tile(code: CpuCode, rows: int, width: int, left: DType, product: Product) -
 
     with code.loop(0, product.segments) as segment:
         starts = [Pointer.at(product.left[segment * MAX_ROWS + row], left) for row in range(rows)]
-        length = code.integer(0)
+        depth = code.integer(product.depth)
+        right = product.right + segment * depth * product.right_stride
         if rows <= FEW_ROWS:
             # An odd length keeps the streams in different cache sets.
-            length = ((code.integer(product.depth) // STREAMS - 1) | 1).greatest(0)
+            length = ((depth // STREAMS - 1) | 1).greatest(0)
+            done = length * STREAMS
             with code.loop(0, length) as k:
                 for stream in range(STREAMS):
-                    step(starts, segment, k + length * stream)
-        with code.loop(length * STREAMS, product.depth) as k:
-            step(starts, segment, k)
+                    step(starts, right, k + length * stream)
+        else:
+            done = depth & -UNROLL
+            with code.loop(0, done, UNROLL) as k:
+                _prefetch(product, segment * depth + k)
+                moved = [start + k * product.left_step for start in starts]
+                for ahead in range(UNROLL):
+                    step(moved, right + k * product.right_stride, ahead)
+        with code.loop(done, depth) as k:
+            step(starts, right, k)
     for result, total in zip(results, sums, strict=True):
         result.store(total.get())
+
+
+def _prefetch(product: Product, position: Lanes) -> None:
+    """The share of UNROLL steps. The more tiles there are, the fewer lines it has."""
+    if product.upcoming:
+        code, start = position.code, product.upcoming + position * product.upcoming_step
+        start.prefetch()
+        for first, last in ((1, UNROLL), (UNROLL, 2 * UNROLL)):
+            with code.when(code.integer(product.upcoming_step) > first * 64 // UNROLL):
+                for line in range(first, last):
+                    (start + line * 64).prefetch()
 
 
 def transpose(

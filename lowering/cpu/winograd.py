@@ -27,7 +27,7 @@ from devir.lowering.kernel.scope import Scope
 from devir.runtime.dtypes import DType
 
 # With fewer channels the transforms cost more than they save, and with fewer tiles the larger weights do.
-MIN_CHANNELS, MAX_CHANNELS, MIN_TILES = 32, 512, 12
+MIN_CHANNELS, MAX_CHANNELS, MIN_TILES = 16, 512, 12
 # A block's transformed inputs take 64 bytes of stack for each of these.
 BLOCK_ELEMENTS, MAX_BLOCK = 18 * MAX_CHANNELS, 36
 

@@ -67,10 +67,10 @@ def vector_loop(
     whole = stop & -width if has_tail else stop
     if extent is None or not sizes.at_most(extent, width - 1):
         with code.loop(start, whole, width) as first:
-            body(scope.along(lane, first, width))
+            body(scope.along(lane, first, width, is_aligned=True))
     if has_tail:
         with code.when(whole < stop):
-            body(scope.along(lane, whole, width, code.first_lanes(stop - whole, width)))
+            body(scope.along(lane, whole, width, code.first_lanes(stop - whole, width), is_aligned=True))
 
 
 class Grid:

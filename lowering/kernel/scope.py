@@ -54,6 +54,10 @@ class Scope:
         self.lane: Counter | None = None
         self.width = 1
         self.mask: Lanes | None = None
+        # Whether the first lane's position is a multiple of the width.
+        self.is_aligned = False
+        # The guards that hold in this branch.
+        self.assumed: frozenset[Size] = frozenset()
         self.known: ChainMap[Access, Lanes] = ChainMap()
         # Values that the caller computes, whichever element is asked for.
         self.supplied: dict[ir.Value, Lanes] = {}
@@ -68,9 +72,11 @@ class Scope:
         child.known, child._integers = self.known.new_child(), self._integers.new_child()
         return child
 
-    def along(self, lane: Counter, first: Lanes, width: int, mask: Lanes | None = None) -> Scope:
+    def along(
+        self, lane: Counter, first: Lanes, width: int, mask: Lanes | None = None, is_aligned: bool = False
+    ) -> Scope:
         child = self.inner({lane: first})
-        child.lane, child.width, child.mask = lane, width, mask
+        child.lane, child.width, child.mask, child.is_aligned = lane, width, mask, is_aligned
         return child
 
     def integer(self, size: Size, each_lane: bool = False) -> Lanes:
@@ -114,7 +120,8 @@ class Scope:
 
     def active(self, access: Access, varying: bool) -> Lanes | None:
         """Where `access` exists, or None for everywhere. `varying` is whether its lanes differ."""
-        conditions = [self.integer(guard, each_lane=True) >= 0 for guard in access.guards]
+        guards = [guard for guard in access.guards if guard not in self.assumed]
+        conditions = [self.integer(guard, each_lane=True) >= 0 for guard in guards]
         conditions += [self.mask] if self.mask and (varying or any(c.width > 1 for c in conditions)) else []
         if not conditions:
             return None
@@ -144,10 +151,46 @@ class Scope:
 
     def element(self, access: Access) -> Lanes:
         """Any reduction that it needs must be in `known`."""
-        for needed in self.region.walk(access, lambda at: at in self.known or at.value in self.supplied):
+
+        def is_leaf(at: Access) -> bool:
+            return at in self.known or at.value in self.supplied or self._branches(at)
+
+        for needed in self.region.walk(access, is_leaf):
             if needed not in self.known:
-                self.known[needed] = self.supplied.get(needed.value) or self._compute(needed)
+                compute = self._chosen if self._branches(needed) else self._compute
+                self.known[needed] = self.supplied.get(needed.value) or compute(needed)
         return self.known[access]
+
+    def _branches(self, access: Access) -> bool:
+        """Whether it is an element of a concat that has all lanes on one side, though not always the same."""
+        node = self.region.member(access.value)
+        if node is None or not isinstance(node.op, Concat) or not self.assumed.issuperset(access.guards):
+            return False
+        sides = reads(self.graph, node, access)
+        if any(side.is_void or side.guards == access.guards or side.looks_up for side in sides):
+            return False
+        beyond = sides[1].guards[-1]
+        if self.lane not in counters_in([beyond]):
+            return True
+        assert self.lane is not None
+        rest = sizes.terms(beyond - self.lane.expr).values()
+        return self.is_aligned and stride_of(beyond, self.lane) == 1 and not any(n % self.width for n in rest)
+
+    def _chosen(self, access: Access) -> Lanes:
+        """Computes only the side of a concat that the lanes are on."""
+        node = self.region.member(access.value)
+        assert node is not None
+        sides = reads(self.graph, node, access)
+        varies = self.lane in access.counters()
+        result = self.code.variable(
+            self.code.constant(0, node.type.dtype).spread(self.width if varies else 1)
+        )
+        for side in sides:
+            with self.code.when(self.integer(side.guards[-1]) >= 0):
+                branch = self.inner({})
+                branch.assumed = self.assumed.union(side.guards)
+                result.set(branch.element(side))
+        return result.get()
 
     def _compute(self, access: Access) -> Lanes:
         node = self.region.member(access.value)

@@ -145,3 +145,80 @@ def test_attention_over_many_keys_and_shared_heads(causal):
     q, k = data(2, 3, 150, 24) / 4, data(2, 1, 1100, 24)
     mask = np.arange(1100) < np.array([1100, 700]).reshape(2, 1, 1, 1)
     assert len(launches(lambda b, q, k, mask: q.attention(k, k, mask, causal=causal), q, k, mask)) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "side", "settings"),
+    [
+        ((2, 20, 9, 17), 1, (3, 3), {"padding": 1}),
+        ((1, 300, 8, 7), 1, (5, 4), {"padding": (2, 3), "stride": 2}),
+        ((1, 16, 9, 11), 1, (2, 3), {"dilation": (2, 3), "stride": (1, 3)}),
+        ((2, 24, 6, 9), 4, (3, 3), {"padding": 1}),
+        ((3, 8, 40), 2, (7,), {"padding": 6}),
+    ],
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("dtype", [DType.float32, DType.bfloat16, DType.float64], ids=str)
+def test_depthwise(shape, group, side, settings, symbolic, dtype):
+    def build(b, x):
+        weight = b.constant(data(shape[1], group, *side, dtype=dtype), name="w")
+        return x.pad(-1, 1, 2).convolution(weight, groups=shape[1] // group, **settings).relu()
+
+    tolerance = 1e-2 if dtype is DType.bfloat16 else 1e-5
+    kernels = launches(build, data(*shape, dtype=dtype), symbolic=shape[2:] * symbolic, tolerance=tolerance)
+    assert any("depthwise" in kernel for kernel in kernels)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_an_image_filter_keeps_its_channels_first(groups):
+    weight = data(3, 3 // groups, 3, 5)
+    build = lambda b, x: x.convolution(b.constant(weight), (1, 2), (2, 1), groups=groups)  # noqa: E731
+    assert len(launches(build, data(2, 3, 20, 70), symbolic=[70])) == 2
+
+
+def test_an_activation_that_reads_its_input_twice_is_an_epilogue():
+    def build(b, x):
+        y = x @ b.constant(data(48, 48), name="w")
+        return (y * y.sigmoid()).pad(0, 1, 1).window(0, 3).sum(1)
+
+    assert ["sigmoid" in kernel for kernel in launches(build, data(37, 48))] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda b, x: x.flip(1),
+        lambda b, x: x[:, 1::2],
+        lambda b, x: x.pad(1, 3, 5)[:, ::3],
+        lambda b, x: x.flip(1)[:, ::4],
+        lambda b, x: x.unsqueeze(2).broadcast(*x.shape, 4).reshape(3, -1) | x[0, 0],
+        lambda b, x: b.concat([x[..., None], x.flip(0)[..., None]], 2).reshape(3, -1) | x[0, 0],
+        lambda b, x: b.concat([x[:, :32], b.concat([x[:, 16:32], x[:, :5]], 1), x], 1),
+        lambda b, x: b.concat([x, x.flip(1), x[:1]], 0).pad(0, 1, 1),
+    ],
+)
+@pytest.mark.parametrize("dtype", [DType.bool, DType.int16, DType.int64], ids=str)
+@pytest.mark.parametrize("symbolic", [(), (131,)])
+def test_patterns_of_lanes(build, dtype, symbolic):
+    launches(build, data(3, 131, dtype=dtype), symbolic=symbolic, tolerance=0)
+
+
+@pytest.mark.parametrize(("rows", "columns", "count"), [(1, 90, 1), (50, 1, 1), (3, 90, 2)])
+def test_a_large_transposed_input_is_not_packed(rows, columns, count):
+    x, weight = data(2, rows, 70)[: 1 + (rows > 1)], data(columns, 70)
+    assert len(launches(lambda b, x, weight: x @ weight.T + 1, x, weight)) == count
+
+
+@pytest.mark.parametrize(
+    "dtype", [DType.bool, DType.int8, DType.int32, DType.bfloat16, DType.float32], ids=str
+)
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_sort_at_every_length(dtype, descending):
+    b = devir.Builder()
+    module = b.finish(b.input("x", [2, "n"], dtype).argsort(1, descending))
+    program = devir.compile(module)
+    for length in (*range(40), 129, 1000):
+        x = data(2, length, dtype=dtype)
+        if dtype.is_float:
+            x[0, ::5], x[0, 1::7], x[0, 2::7], x[1, ::9] = np.nan, 0.0, -0.0, -np.inf
+        np.testing.assert_array_equal(program(x), reference.evaluate(module, x)[0])
