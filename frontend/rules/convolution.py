@@ -25,13 +25,15 @@ def _transposed(x: Array, weight: Array, extents: Shape, groups: int, *settings:
         weight = weight.reshape(groups, per_group, outputs, *sides).transpose(1, 2)
         weight = weight.reshape(groups * outputs, per_group, *sides).flip(range(2, x.rank))
         return x.convolution(weight, 1, 0, dilation, groups, rounded=False)
-    rows = x.reshape(batch, groups, per_group, sizes.product(counts)).transpose(2, 3)
-    taps = weight.reshape(groups, per_group, outputs * sizes.product(sides))
-    windows = rows.matmul(taps, rounded=False).reshape(batch, groups, *counts, outputs, *sides)
-    windows = windows.permute(0, 1, rank + 2, *range(2, rank + 2), *range(rank + 3, windows.rank))
-    return overlap_added(windows, extents, stride, padding, dilation).reshape(
-        batch, groups * outputs, *extents
+    # As a convolution of side 1, this gets the layout that its neighbours have.
+    taps = weight.reshape(groups, per_group, outputs, sizes.product(sides)).permute(0, 3, 2, 1)
+    taps = taps.reshape(groups * sizes.product(sides) * outputs, per_group, *[1] * rank)
+    windows = x.convolution(taps, groups=groups, rounded=False).reshape(
+        batch, groups, *sides, outputs, *counts
     )
+    windows = windows.permute(0, 1, *range(rank + 2, windows.rank), *range(2, rank + 2))
+    added = overlap_added(windows, extents, stride, padding, dilation)
+    return added.reshape(batch, groups * outputs, *extents)
 
 
 @rule("convolution")

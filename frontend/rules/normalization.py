@@ -38,6 +38,14 @@ def _affine(call: Call, x: Array, weight: Array | None, bias: Array | None) -> A
     return (x if bias is None else x + bias.cast(x.dtype)).cast(call.dtype)
 
 
+def _rescaled(call: Call, x: Array, mean: Array, factor: Array, weight: Any, bias: Any) -> Array:
+    """`(x - mean) * factor` and the affine step. Like eager, it takes one scale and one shift a channel."""
+    weight, bias = _by_channel(x, weight, bias)
+    scale = factor if weight is None else factor * weight.cast(x.dtype)
+    shift = -(mean * scale) if bias is None else bias.cast(x.dtype) - mean * scale
+    return (x * scale + shift).cast(call.dtype)
+
+
 def _by_channel(x: Array, *parameters: Array | None) -> list[Any]:
     return [None if each is None else each.reshape(each.shape + (1,) * (x.rank - 2)) for each in parameters]
 
@@ -80,14 +88,15 @@ def group_norm(call: Call, x: Array, groups: int, weight: Any, bias: Any, eps: f
     wide, places = call.widened(x), range(2, x.rank)
 
     def group_mean(values: Array) -> Array:
-        # Averaging each channel first leaves the large tensor in whichever layout it has.
-        by_channel = values.mean(places, keepdim=True)
+        # Summing each channel first leaves the large tensor in whichever layout it has.
+        by_channel = values.sum(places, keepdim=True)
         grouped = _in_groups(by_channel, groups)
-        return grouped.mean(2, keepdim=True).broadcast(grouped.shape).reshape(by_channel.shape)
+        total = grouped.sum(2, keepdim=True).broadcast(grouped.shape).reshape(by_channel.shape)
+        return total / (grouped.shape[2] * sizes.product(x.shape[2:]))
 
-    centred = wide - group_mean(wide)
-    normal = centred * (group_mean(centred * centred) + eps).rsqrt()
-    return _affine(call, normal, *_by_channel(x, weight, bias))
+    mean = group_mean(wide)
+    centred = wide - mean
+    return _rescaled(call, wide, mean, (group_mean(centred * centred) + eps).rsqrt(), weight, bias)
 
 
 @rule("native_group_norm")
@@ -105,12 +114,10 @@ def _channel_norm(call: Call, dims: Sequence[int], x: Array, *arguments: Any) ->
     wide = call.widened(x)
     if not measures:
         mean, variance = _by_channel(x, mean.cast(wide.dtype), variance.cast(wide.dtype))
-        normal = (wide - mean) * (variance + eps).rsqrt()
-    elif mean is None and variance is None:
-        normal = wide.layer_norm(dims, eps)
-    else:
+        return _rescaled(call, wide, mean, (variance + eps).rsqrt(), weight, bias)
+    if mean is not None or variance is not None:
         raise Unsupported("updates its running statistics, which a program cannot do; call model.eval()")
-    return _affine(call, normal, *_by_channel(x, weight, bias))
+    return _affine(call, wide.layer_norm(dims, eps), *_by_channel(x, weight, bias))
 
 
 @rule("batch_norm")

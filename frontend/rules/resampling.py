@@ -1,15 +1,67 @@
-"""Rules for resizing with antialiasing. PyTorch's decompositions cover the other kinds."""
+"""Rules for resizing, one dimension at a time. PyTorch's decompositions cover the other kinds."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from devir.dialect import sizes
 from devir.dialect.array import Array
+from devir.dialect.op import replaced
 from devir.dialect.sizes import Size
 from devir.frontend.rules.registry import Call, Unsupported, rule
+
+
+def _factors(rank: int, given: Sequence[Any]) -> Sequence[float | None]:
+    """They come one by one, or as an optional list."""
+    return given[0] if given and isinstance(given[0], Sequence) else [*given, *[None] * rank][:rank]
+
+
+@rule("upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d")
+def nearest(call: Call, x: Array, _counts: Any, *factors: Any) -> Any:
+    """Only where it is a view: each size grows by a power of two, whose inverse eager has exactly."""
+    for dim, factor in enumerate(_factors(x.rank - 2, factors), 2):
+        size, count = x.shape[dim], call.shape[dim]
+        times = next((n for n in (1, 2, 4, 8, 16) if size * n == count and factor in (None, n)), None)
+        if times is None:
+            return NotImplemented
+        x = x.unsqueeze(dim + 1).broadcast(replaced(x.shape, dim, size, times))
+        x = x.reshape(*x.shape[:dim], count, *x.shape[dim + 2 :])
+    return x
+
+
+@rule("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d")
+def linear(call: Call, x: Array, _counts: Any, aligns_corners: bool, *factors: Any) -> Any:
+    if not x.dtype.is_float:
+        return NotImplemented
+    x, writer = call.widened(x), call.writer
+    for dim, factor in reversed(list(enumerate(_factors(x.rank - 2, factors), 2))):
+        size, count = x.shape[dim], call.shape[dim]
+        if size == count:
+            continue
+        steps, scale = writer.iota([count], 0, x.dtype), _scale(x, size, count, factor, aligns_corners)
+        source = scale * steps if aligns_corners else (scale * (steps + 0.5) - 0.5).maximum(0)
+        source = writer.where(writer.full((), size - count).eq(0), steps, source)
+        first = source.cast("int64").minimum(size - 1)
+        share = (source - first).minimum(1).reshape(count, *[1] * (x.rank - dim - 1))
+        x = x.gather(first, dim=dim) * (1 - share) + x.gather((first + 1).minimum(size - 1), dim=dim) * share
+    return x.cast(call.dtype)
+
+
+def _scale(x: Array, size: Size, count: Size, factor: float | None, aligns_corners: bool) -> Array:
+    """The distance in the input between two elements of the result."""
+    if factor and not aligns_corners:
+        return x.writer.full((), 1 / factor, x.dtype)
+    above, below = _ratio(size, count, aligns_corners)
+    return x.writer.full((), above, x.dtype) / below
+
+
+def _ratio(size: Size, count: Size, aligns_corners: bool) -> tuple[Size, Size]:
+    if aligns_corners:
+        return (size - 1) * sizes.minimum(count - 1, 1), sizes.maximum(count - 1, 1)
+    return size, sizes.maximum(count, 1)
 
 
 def _triangle(distance: Array) -> Array:
@@ -39,12 +91,12 @@ def _filtered(
         size, count, trailing = x.shape[dim], call.shape[dim], [1] * (x.rank - dim - 1)
         if size == count:
             continue
-        if factor and not aligns_corners:
-            scale, most = writer.full((), 1 / factor, x.dtype), math.ceil(1 / factor)
-        else:
-            above, below = size - aligns_corners, sizes.maximum(count - aligns_corners, 1)
-            above = above * sizes.minimum(count - 1, 1) if aligns_corners else above
-            scale, most = writer.full((), above, x.dtype) / below, sizes.ceildiv(above, below)  # type: ignore
+        scale = _scale(x, size, count, factor, aligns_corners)
+        most = (
+            math.ceil(1 / factor)
+            if factor and not aligns_corners
+            else sizes.ceildiv(*_ratio(size, count, aligns_corners))
+        )
         # When shrinking, the filter stretches to cover all of the input.
         stretch, centre = scale.maximum(1), scale * (writer.iota([count, 1, *trailing], 0, x.dtype) + 0.5)
         first = (centre - radius * stretch + 0.5).cast("int64").maximum(0)
