@@ -1,6 +1,8 @@
 """The MLIR Python bindings. No other module imports them, so changing the wheel changes this file alone."""
 
 import ctypes
+import sys
+import types
 from pathlib import Path
 
 from torch_mlir import _mlir_libs, ir, rewrite
@@ -10,6 +12,7 @@ from torch_mlir.passmanager import PassManager
 __all__ = [
     "PassManager",
     "arith",
+    "declare_dialect_module",
     "ext",
     "func",
     "gpu",
@@ -20,6 +23,11 @@ __all__ = [
     "scf",
     "vector",
 ]
+
+
+def declare_dialect_module(name: str) -> None:
+    """The bindings look for a dialect's module on meeting each of its ops, until they have found one."""
+    sys.modules.setdefault(f"torch_mlir.dialects.{name}", types.ModuleType(name))
 
 
 def llvm_text(module: ir.Operation) -> str:

@@ -11,7 +11,7 @@ from typing import Any, Optional
 
 from devir.dialect import encoding, ops, structure
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.mlir import ext, ir
+from devir.dialect.mlir import declare_dialect_module, ext, ir
 from devir.dialect.op import OPS, Constraints, Op, fields_of
 from devir.dialect.types import CONTEXT_CACHES, context_cache, from_mlir, is_tensor, unknown_sizes
 
@@ -110,6 +110,8 @@ def _tensor_form(op: type[Op]) -> structure.Form:
     return structure.Form(op.__doc__ or "", operands, "t", traits=[ext.Pure])
 
 
+for _name in ("devir", "devir_host"):
+    declare_dialect_module(_name)
 for _name, _op in OPS.items():
     _register(_name, _verify_tensor_op, _tensor_form(_op))
 for _name, _form in structure.FORMS.items():

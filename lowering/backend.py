@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -51,6 +52,7 @@ class Backend:
         raise NotImplementedError
 
 
+@functools.cache
 def backend_for(device_type: DeviceType) -> Backend:
     return importlib.import_module(f"devir.lowering.{device_type}.backend").BACKEND
 

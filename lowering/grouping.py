@@ -229,7 +229,7 @@ class _Grouping:
         loops = used | (group.rows if used - set(group.loops) else set(group.loops[:depth]))
         computed = sizes.example(sizes.product(counter.extent for counter in loops))
         # A guard hides the rest of a concat or a pad, but not the overlap of padded windows.
-        is_part = bool(access.guards) and used <= set(group.loops)
+        is_part = bool(access.guards) and used <= set(group.loops) and not access.looks_up
         return not is_part and computed > sizes.example(node.type.numel)
 
     def _suits_reduction(self, node: Node, group: _Group, accesses: list[Access]) -> bool:

@@ -11,6 +11,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from devir.dialect import sizes
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.linear import Attention
@@ -250,7 +252,9 @@ class AttentionKernel:
                 results.store(results.load(self.lanes) * factor)
         total = code.variable(totals.load(self.lanes))
         with code.loop(first_key, stop, self.lanes) as key:
-            power = ((scores + key).load(self.lanes) - shift).call("exp")
+            gap = (scores + key).load(self.lanes) - shift
+            # A subnormal weight adds nothing, and would slow each multiplication a hundredfold.
+            power = (gap < math.log(np.finfo(self.dtype.numpy).tiny)).where(-math.inf, gap).call("exp")
             (scores + key).store(power)
             total.set(total.get() + power)
         totals.store(total.get())

@@ -122,7 +122,7 @@ class LoopKernel:
                 total = self._reduce(scope, sweep, node.op, functools.partial(element, sweep))
                 scope.known[access] = total.cast(node.type.dtype)
                 holds_kept |= self.kept in sweep.needs and sweep.loops == nest.sweeps[None].loops
-            else:
+            elif not access.guards:  # The others may lie in a branch.
                 scope.element(access)
         last = nest.sweeps[None]
         width = self._width(last.loops[-1], math.inf) if last.loops and not self.across else 1
