@@ -88,9 +88,9 @@ def _moved(writer: Writer, node: Node, order: tuple[int, ...]) -> Moved | None:
         return inner(inputs[0]).reshape([op.shape[dim] for dim in layout]), list(
             map(layout.index, sorted(layout))
         )
-    if isinstance(op, Reshape) and (kept := _kept_dim(inputs[0].shape, order, op.shape)) is not None:
+    if isinstance(op, Reshape) and (last := _kept_dim(inputs[0].shape, order, op.shape)) is not None:
         # Elements move, as in a pixel shuffle, but the channels can stay last.
-        layout = [*(dim for dim in range(node.type.rank) if dim != kept), kept]
+        layout = [*(dim for dim in range(node.type.rank) if dim != last), last]
         moved = inner(inputs[0]).permute(order).reshape(op.shape).permute(layout)
         return moved, list(map(layout.index, sorted(layout)))
     return None

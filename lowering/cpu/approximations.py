@@ -161,6 +161,8 @@ FLOAT32: dict[str, Callable[..., Lanes]] = {
 }
 # The arguments for which a function is left to the C library.
 OUT_OF_REACH: dict[str, Callable[..., Lanes]] = {
-    **dict.fromkeys(["sin", "cos", "tan"], _is_large_angle),
+    "sin": _is_large_angle,
+    "cos": _is_large_angle,
+    "tan": _is_large_angle,
     "fmod": _has_long_quotient,
 }

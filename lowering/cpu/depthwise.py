@@ -19,7 +19,7 @@ from devir.lowering.cpu.code import CpuCode, KernelModule
 from devir.lowering.cpu.target import Target
 from devir.lowering.cpu.work import Work, runs, vector_loop
 from devir.lowering.kernel.access import Access, counters_in, view_chain
-from devir.lowering.kernel.code import Buffer
+from devir.lowering.kernel.code import Buffer, Parameter
 from devir.lowering.kernel.lanes import Lanes
 from devir.lowering.kernel.pointers import Pointer
 from devir.lowering.kernel.region import Region
@@ -132,7 +132,7 @@ class DepthwiseKernel:
         name = f"depthwise_{'_'.join(map(str, geometry))}_{self.stored}"
         if name not in self.module:
             numbers, word = Buffer(self.stored.compute), DType.int64
-            parameters = [Buffer(word), word, numbers, word, word, numbers]
+            parameters: list[Parameter] = [Buffer(word), word, numbers, word, word, numbers]
             with self.module.function(name, parameters, inline=False) as code:
                 self._sum_windows(code, ragged)
         return name
