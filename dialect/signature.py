@@ -19,6 +19,7 @@ from devir.dialect import sizes, state
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.encoding import check_readable, integer_attribute, read_integer
 from devir.dialect.mlir import func, ir
+from devir.dialect.size_text import parse_size
 from devir.dialect.sizes import Size, Symbol
 from devir.dialect.types import TensorType, from_mlir, show_shape
 
@@ -67,7 +68,7 @@ class Signature:
             stated = from_mlir(argument.type)
             texts = _size_texts(_entry(note, "devir.sizes", ir.ArrayAttr), stated, position)
             try:
-                shape = [sizes.parse(text, symbol) for text in texts]
+                shape = [parse_size(text, symbol) for text in texts]
             except ValueError as error:
                 raise Invalid(str(error)) from None
             pairs = list(zip(stated.shape, shape, strict=True))

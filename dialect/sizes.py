@@ -7,10 +7,7 @@ arithmetic. Divisors are sizes, so they are never negative. Dividing by zero giv
 
 from __future__ import annotations
 
-import ast
 import math
-import operator
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -230,7 +227,7 @@ def _choice(function: str, a: Size, b: Size) -> Size:
                 for dropped, kept in ((inner.left, inner.right), (inner.right, inner.left)):
                     gap = bound - (dropped + rest)
                     if isinstance(gap, int) and (gap >= 0 if function == "max" else gap <= 0):
-                        return _FUNCTIONS[function](kept + rest, bound)
+                        return FUNCTIONS[function](kept + rest, bound)
     return Call(function, *sorted((a, b), key=str)).expr
 
 
@@ -259,7 +256,7 @@ def floordiv(a: Size, b: Size) -> Size:
     return quotient + Call("floordiv", rest, b).expr
 
 
-_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {"floordiv": floordiv, "min": minimum, "max": maximum}
+FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {"floordiv": floordiv, "min": minimum, "max": maximum}
 
 
 def substitute(size: Size, replace: Callable[[Atom], Size]) -> Size:
@@ -267,7 +264,7 @@ def substitute(size: Size, replace: Callable[[Atom], Size]) -> Size:
 
     def rebuilt(atom: Atom) -> Size:
         if isinstance(atom, Call):
-            return _FUNCTIONS[atom.function](substitute(atom.left, replace), substitute(atom.right, replace))
+            return FUNCTIONS[atom.function](substitute(atom.left, replace), substitute(atom.right, replace))
         return replace(atom)
 
     if isinstance(size, int):
@@ -321,55 +318,10 @@ def at_most(a: Size, b: Size) -> bool:
     return interval(least)[0] >= 0 or interval(shifted)[0] >= 0
 
 
-def parse(text: str, lookup: Callable[[str], Size]) -> Size:
-    """The inverse of `str`. Raises ValueError on any other text."""
-    binary: dict[type, Callable[[Size, Size], Size]] = {
-        ast.Add: operator.add,
-        ast.Sub: operator.sub,
-        ast.Mult: operator.mul,
-        ast.FloorDiv: _quotient,
-    }
-
-    def read(node: ast.expr) -> Size:
-        match node:
-            case ast.Constant(value=int(value)):
-                return _bounded(int(value))
-            case ast.Name(id=name):
-                return lookup(name)
-            case ast.UnaryOp(op=ast.USub()):
-                return -read(node.operand)
-            case ast.BinOp() if type(node.op) in binary:
-                return _bounded(binary[type(node.op)](read(node.left), read(node.right)))
-            case ast.Call(func=ast.Name(id="min" | "max" as name), args=[left, right]):
-                return _FUNCTIONS[name](read(left), read(right))
-        raise SyntaxError
-
-    try:
-        if re.search(r"\b\d+[^\W\d]|[.\\]", text):  # Python's parser would print a warning for these
-            raise SyntaxError
-        return read(ast.parse(text.strip(), mode="eval").body)
-    except (SyntaxError, RecursionError, MemoryError):
-        raise ValueError(f"{text!r} is not a size; use names, integers, +, -, *, //, min and max") from None
-
-
 def is_manageable(size: Size) -> bool:
     """A few operations can multiply out to an expression of any length."""
     is_short = isinstance(size, int) or (len(size.terms) <= MAX_TERMS and size.length <= MAX_LENGTH)
     return is_short and all(-(2**63) <= factor < 2**63 for factor in terms(size).values())
-
-
-def _bounded(size: Size) -> Size:
-    if not is_manageable(size):
-        raise ValueError(
-            f"a size is too large; it may have {MAX_TERMS} terms, little nesting and factors within int64"
-        )
-    return size
-
-
-def _quotient(a: Size, b: Size) -> Size:
-    if not isinstance(b, int) and not at_most(0, b):
-        raise ValueError(f"a size is divided by {b}, which may be negative; give its names a min")
-    return floordiv(a, b)
 
 
 def _collect(items: Iterable[tuple[Monomial, int]]) -> Size:
@@ -450,4 +402,4 @@ def _atom_extreme(atom: Atom, upper: bool) -> Size | None:
     left, right = _extreme(atom.left, upper), _extreme(atom.right, upper)
     if left is None or right is None or (atom.function == "floordiv" and right != atom.right):
         return None
-    return _FUNCTIONS[atom.function](left, right)
+    return FUNCTIONS[atom.function](left, right)

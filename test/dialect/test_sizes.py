@@ -6,6 +6,7 @@ import random
 import pytest
 
 from devir.dialect import sizes
+from devir.dialect.size_text import parse_size
 from devir.dialect.sizes import Counter, Symbol
 
 N, M, K, SIGNED = Symbol("n"), Symbol("m", 1, 6), Symbol("k", 2), Symbol("s", -5, 5)
@@ -53,7 +54,7 @@ def test_random_expressions(seed):
         points = [random_point(rng) for _ in range(8)]
         (a, values), (b, others) = (random_size(rng, points, rng.randint(1, 3)) for _ in range(2))
         assert at(a, points) == values, a
-        assert at(sizes.parse(str(a), lambda name: ATOMS[name].expr), points) == values, a
+        assert at(parse_size(str(a), lambda name: ATOMS[name].expr), points) == values, a
         low, high = sizes.interval(a)
         assert low <= min(values) and max(values) <= high, a
         assert not sizes.at_most(a, b) or all(map(operator.le, values, others)), (a, b)
@@ -79,4 +80,4 @@ def test_a_reshape_and_its_inverse_cancel():
 @pytest.mark.parametrize("text", ["", "n ** 2", "n / 2", "1.5", "f(n)", "n.real", "-" * 5000 + "n", "9" * 30])
 def test_other_text_is_refused(text):
     with pytest.raises(ValueError, match="size"):
-        sizes.parse(text, lambda name: N.expr)
+        parse_size(text, lambda name: N.expr)

@@ -18,7 +18,7 @@ from ship.programs import lookup, rewrite
 
 import devir
 from devir.commands._arrays import read_arrays
-from devir.dialect import reader, sizes
+from devir.dialect import reader, size_text, sizes
 from devir.lowering.manager import run_passes, verify_each
 from devir.lowering.pass_text import parse_pipeline
 from devir.lowering.pipeline import pipeline
@@ -110,7 +110,7 @@ def test_ir_that_was_edited_by_hand(seed):
 
 def parse_size(text):
     with contextlib.suppress(ValueError):
-        return sizes.parse(text, lambda name: sizes.Symbol(name).expr)
+        return size_text.parse_size(text, lambda name: sizes.Symbol(name).expr)
     raise devir.Error(text or "empty")
 
 
