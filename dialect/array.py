@@ -10,6 +10,8 @@ from devir.dialect import sizes
 from devir.dialect.mlir import ir
 from devir.dialect.op import OPS, replaced
 from devir.dialect.ops import (
+    conditions,
+    conversions,
     convolution,
     creation,
     indexing,
@@ -94,9 +96,9 @@ class Array:
     __xor__ = __rxor__ = _operator(pointwise.BitwiseXor())
     __neg__, __abs__ = _operator(pointwise.Neg()), _operator(pointwise.Abs())
     __invert__ = _operator(pointwise.BitwiseNot())
-    __lt__, __le__ = _operator(pointwise.Lt()), _operator(pointwise.Le())
-    __gt__, __ge__ = _operator(pointwise.Gt()), _operator(pointwise.Ge())
-    __eq__, __ne__ = _operator(pointwise.Eq()), _operator(pointwise.Ne())  # type: ignore[assignment]
+    __lt__, __le__ = _operator(conditions.Lt()), _operator(conditions.Le())
+    __gt__, __ge__ = _operator(conditions.Gt()), _operator(conditions.Ge())
+    __eq__, __ne__ = _operator(conditions.Eq()), _operator(conditions.Ne())  # type: ignore[assignment]
     __hash__ = object.__hash__
 
     def axis(self, dim: int) -> int:
@@ -111,7 +113,7 @@ class Array:
 
     def cast(self, dtype: Any) -> Array:
         dtype = DType.of(dtype)
-        return self if dtype is self.dtype else self.writer.emit(pointwise.Cast(dtype), self)
+        return self if dtype is self.dtype else self.writer.emit(conversions.Cast(dtype), self)
 
     def to(self, device: Any) -> Array:
         """A copy on `device`."""

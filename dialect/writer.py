@@ -16,7 +16,7 @@ from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import arith, ir
 from devir.dialect.op import OPS, Constraints, Op, Requirement
-from devir.dialect.ops import creation, pointwise, views
+from devir.dialect.ops import conditions, creation, pointwise, views
 from devir.dialect.signature import sync_type
 from devir.dialect.sizes import Call, Expr, Size, Symbol
 from devir.dialect.types import ScalarType, TensorType, element_type, promote, promote_dtypes
@@ -155,7 +155,7 @@ class Writer:
         return self.emit(op, *inputs, dtype=dtype)  # type: ignore[arg-type]
 
     def where(self, condition: Operand, a: Operand, b: Operand) -> Array:
-        return self.pointwise(pointwise.Where(), condition, a, b)
+        return self.pointwise(conditions.Where(), condition, a, b)
 
     def concat(self, arrays: Sequence[Array], dim: int = 0) -> Array:
         if not arrays:

@@ -10,7 +10,7 @@ from devir.dialect.array import Array
 from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
 from devir.dialect.op import Op
-from devir.dialect.ops import creation, pointwise, views
+from devir.dialect.ops import conversions, creation, pointwise, views
 from devir.dialect.values import convert
 from devir.dialect.writer import Writer
 from devir.lowering.relayout import sink_relayout, sink_transposes
@@ -54,7 +54,7 @@ def _identity(writer: Writer, node: Node) -> Array | None:
         return None if viewed and isinstance(viewed.op, views.View | views.Pad | views.Concat) else inputs[0]
     if isinstance(op, views.Permute):
         return inputs[0] if list(op.dims) == sorted(op.dims) else None
-    if isinstance(op, views.Reshape | views.Broadcast | pointwise.Cast) or (
+    if isinstance(op, views.Reshape | views.Broadcast | conversions.Cast) or (
         isinstance(op, views.Slice) and (op.start, op.step) == (0, 1)
     ):
         return inputs[0] if inputs[0].type == node.type else None

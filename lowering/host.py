@@ -9,8 +9,8 @@ from devir.dialect.diagnostics import CompileError, describe
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
+from devir.dialect.ops.conversions import Cast
 from devir.dialect.ops.creation import Full
-from devir.dialect.ops.pointwise import Cast
 from devir.dialect.ops.views import Stored, View
 from devir.dialect.sizes import Size
 from devir.dialect.types import DYNAMIC, device_attribute

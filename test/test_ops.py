@@ -10,8 +10,10 @@ import devir
 from devir.dialect import reference
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.op import OPS
+from devir.dialect.ops.conditions import Checked
+from devir.dialect.ops.conversions import Bitcast, Cast
 from devir.dialect.ops.functions import Function, Gelu
-from devir.dialect.ops.pointwise import Bitcast, Cast, Checked, Division, Logaddexp, Pointwise, Pow
+from devir.dialect.ops.pointwise import Division, Logaddexp, Pointwise, Pow
 from devir.dialect.values import convert
 from devir.runtime.dtypes import DType
 

@@ -1,6 +1,8 @@
 """The op declarations, a family to a file."""
 
 from devir.dialect.ops import (
+    conditions,
+    conversions,
     convolution,
     creation,
     functions,
@@ -14,6 +16,8 @@ from devir.dialect.ops import (
 )
 
 __all__ = [
+    "conditions",
+    "conversions",
     "convolution",
     "creation",
     "functions",

@@ -75,6 +75,15 @@ class Binary(Pointwise):
     arity = 2
 
 
+class Comparison(Binary):
+    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
+        return DType.bool
+
+    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
+        common = promote(inputs)
+        return [(common, common.compute)] * 2
+
+
 class Add(Binary, name="add"):
     """`a + b`. On bools, their or."""
 
@@ -286,139 +295,6 @@ class ShiftRight(Shift, name="shift_right"):
 
     def element(self, a: Element, b: Element) -> Element:
         return self.fits(b).where(a >> b, -(a < 0).cast(a.dtype))
-
-
-class Comparison(Binary):
-    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
-        return DType.bool
-
-    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
-        common = promote(inputs)
-        return [(common, common.compute)] * 2
-
-
-class Eq(Comparison, name="eq"):
-    """`a == b`, in the inputs' promoted type."""
-
-    formula = np.equal
-
-    def element(self, a: Element, b: Element) -> Element:
-        return a.eq(b)
-
-
-class Ne(Comparison, name="ne"):
-    """`a != b`, in the inputs' promoted type."""
-
-    formula = np.not_equal
-
-    def element(self, a: Element, b: Element) -> Element:
-        return a.ne(b)
-
-
-class Lt(Comparison, name="lt"):
-    """`a < b`, in the inputs' promoted type."""
-
-    formula, element = np.less, staticmethod(operator.lt)
-
-
-class Le(Comparison, name="le"):
-    """`a <= b`, in the inputs' promoted type."""
-
-    formula, element = np.less_equal, staticmethod(operator.le)
-
-
-class Gt(Comparison, name="gt"):
-    """`a > b`, in the inputs' promoted type."""
-
-    formula, element = np.greater, staticmethod(operator.gt)
-
-
-class Ge(Comparison, name="ge"):
-    """`a >= b`, in the inputs' promoted type."""
-
-    formula, element = np.greater_equal, staticmethod(operator.ge)
-
-
-class Where(Pointwise, name="where"):
-    """`a` where the bool `condition` holds, else `b`."""
-
-    arity = 3
-    formula = staticmethod(np.where)
-
-    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
-        if inputs[0].dtype is not DType.bool:
-            raise Invalid(f"needs a bool condition, but it is {inputs[0].dtype}; compare it with devir.ne")
-        return promote(inputs[1:])
-
-    def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
-        return False
-
-    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
-        return [(), (result,), (result,)]
-
-    def element(self, condition: Element, a: Element, b: Element) -> Element:
-        return condition.where(a, b)
-
-
-class Checked(Binary, name="checked"):
-    """`a`. Wherever the bool `b` is false, the call fails with `message`."""
-
-    message: str = "a check failed"
-
-    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
-        if inputs[1].dtype is not DType.bool:
-            raise Invalid(f"needs a bool condition, but it is {inputs[1].dtype}; compare it with devir.ne")
-        return inputs[0].dtype
-
-    def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
-        return False
-
-    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
-        return [(), ()]
-
-    def formula(self, a: Data, holds: Data) -> Data:
-        a, holds = np.broadcast_arrays(a, holds)
-        if not holds.all():
-            raise ExecutionError(self.message)
-        return a
-
-    def element(self, a: Element, holds: Element) -> Element:
-        a.code.fault(~holds, self.message)
-        return a
-
-
-class Cast(Pointwise, name="cast"):
-    """Converts to the result's dtype, as PyTorch does: floats truncate, and integers wrap around."""
-
-    dtype: DType
-
-    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
-        return self.dtype
-
-    def formula(self, x: Any) -> Any:
-        return x
-
-    element = formula
-
-
-class Bitcast(Pointwise, name="bitcast"):
-    """The same bits, read as the result's dtype, which has the same size. Neither dtype may be bool."""
-
-    dtype: DType
-
-    def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
-        if inputs[0].dtype.itemsize != self.dtype.itemsize or DType.bool in (inputs[0].dtype, self.dtype):
-            raise Invalid(f"cannot read {inputs[0].dtype} as {self.dtype}; use numbers of one size")
-        return self.dtype
-
-    def conversions(self, inputs: Sequence[TensorType], result: DType) -> list[tuple[DType, ...]]:
-        return [()]
-
-    def formula(self, x: Data) -> Data:
-        return x.view(self.dtype.numpy)
-
-    def element(self, x: Element) -> Element:
-        return x.bitcast(self.dtype)
 
 
 class Neg(Pointwise, name="neg"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from devir.dialect.array import Array
-from devir.dialect.ops.pointwise import Checked
+from devir.dialect.ops.conditions import Checked
 from devir.dialect.ops.reductions import Amax
 from devir.frontend.rules.registry import Call, rule
 

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from devir.dialect.array import Array
-from devir.dialect.ops.pointwise import Checked
+from devir.dialect.ops.conditions import Checked
 from devir.dialect.sizes import Size
 from devir.frontend.rules.indexing import along
 from devir.frontend.rules.registry import Call, Unsupported, rule

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 from devir.dialect.mlir import ir
 from devir.dialect.op import OPS
-from devir.dialect.ops.pointwise import Cast
+from devir.dialect.ops.conversions import Cast
 from devir.dialect.ops.views import Broadcast, Slice, View
 from devir.dialect.sizes import DEFAULT_EXAMPLE
 from devir.dialect.types import DYNAMIC, from_mlir
