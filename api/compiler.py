@@ -22,8 +22,8 @@ from devir.lowering.cpu.target import named_target, set_target
 from devir.lowering.export import export
 from devir.lowering.manager import run_passes
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
 from devir.lowering.placement.cost_model import stored_calibration
+from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.request import AUTO
 from devir.progress import announce
 from devir.runtime.convention import CallingConvention

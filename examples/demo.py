@@ -9,7 +9,7 @@ import devir
 from devir.dialect.reader import parse
 from devir.lowering.manager import run_passes
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 from devir.runtime.cuda.drivers import machine
 
 SOURCE = """\

@@ -13,7 +13,7 @@ from devir.dialect.module import Module
 from devir.lowering.host import is_lowered
 from devir.lowering.manager import run_passes, verify_each
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 
 SEEDS = range(int(os.environ.get("DEVIR_TEST_PROGRAMS", "60")))
 

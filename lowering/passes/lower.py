@@ -4,7 +4,7 @@ from devir.dialect.module import Module
 from devir.lowering.base import Pass
 from devir.lowering.manager import run_passes
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 
 
 class Lower(Pass, name="lower"):

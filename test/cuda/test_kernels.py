@@ -14,7 +14,7 @@ from devir.dialect import reader, reference
 from devir.dialect.module import Module
 from devir.lowering.manager import run_passes, verify_each
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 from devir.runtime import plan
 from devir.runtime.dtypes import DType
 

@@ -17,7 +17,7 @@ from devir.lowering.export import export
 from devir.lowering.kernel.code import Buffer
 from devir.lowering.manager import run_passes
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 from devir.runtime.cuda.emulator.kernels import Kernels
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType

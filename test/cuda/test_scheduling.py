@@ -10,7 +10,7 @@ from placement.programs import THREE, after, random_program
 import devir
 from devir.dialect.reference import evaluate
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 from devir.runtime import plan as p
 from devir.runtime.cuda.work import stream_of
 from devir.runtime.device import CPU

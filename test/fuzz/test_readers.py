@@ -22,7 +22,7 @@ from devir.dialect import reader, size_text, sizes
 from devir.lowering.manager import run_passes, verify_each
 from devir.lowering.pass_text import parse_pipeline
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 from devir.runtime.device import Device
 from devir.runtime.quantities import parse_bytes
 

@@ -9,10 +9,10 @@ from placement.programs import THREE, TWO, after, copies, placed, random_program
 
 from devir.dialect.builder import Builder
 from devir.lowering.passes.assign_devices import AssignDevices
-from devir.lowering.placement import placement_passes
 from devir.lowering.placement.cost_model import CostModel
 from devir.lowering.placement.flow import CREATIONS
 from devir.lowering.placement.min_cut import source_side
+from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.problem import Problem
 from devir.lowering.placement.workload import Workload
 from devir.runtime.device import Device
@@ -101,7 +101,7 @@ def test_the_solver_is_imported_only_for_a_real_choice():
 import sys
 from devir.dialect.builder import Builder
 from devir.lowering.manager import run_passes
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 
 for options in {}, {"device": "cuda"}, {"device": "auto"}, {"device": "auto", "devices": ["cpu", "cuda"]}:
     b = Builder()

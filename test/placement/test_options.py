@@ -9,7 +9,7 @@ from devir.dialect.builder import Builder, FunctionWriter
 from devir.dialect.diagnostics import CompileError, Position, make_location
 from devir.dialect.mlir import ir
 from devir.dialect.types import TensorType
-from devir.lowering.placement import placement_passes
+from devir.lowering.placement.phase import placement_passes
 from devir.runtime.device import CPU
 from devir.runtime.dtypes import DType
 

@@ -8,9 +8,9 @@ from devir.lowering.passes.assign_devices import AssignDevices
 from devir.lowering.passes.elide_device_copies import ElideDeviceCopies
 from devir.lowering.passes.insert_device_copies import InsertDeviceCopies
 from devir.lowering.passes.verify_devices import VerifyDevices
-from devir.lowering.placement import placement_passes
 from devir.lowering.placement.copies import reason_of
 from devir.lowering.placement.flow import COPY, CREATIONS
+from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.workload import Workload
 
 OPTIONS = [{}, {"device": "cuda:1"}, {"device": "auto"}, {"device": "cpu"}]
