@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 from typing import Any
 
@@ -19,6 +20,7 @@ from devir.dialect.values import Weights, from_attribute
 from devir.lowering.backend import backend_for
 from devir.lowering.budget.request import read_budgets
 from devir.lowering.effects import effects_of, host_operations, maker_of
+from devir.lowering.host import find_kernels
 from devir.lowering.notes import read_notes
 from devir.runtime import plan
 from devir.runtime.device import CPU, Device, DeviceType
@@ -56,6 +58,27 @@ def _faults(launch: ir.Operation) -> tuple[str, ...]:
     return tuple(fault.value for fault in faults)
 
 
+def _launchable(module: Module, device_type: DeviceType) -> set[str]:
+    """The names of the kernels, without their helpers and the functions that they only declare."""
+    kernels = find_kernels(module, str(device_type))
+    if kernels is None:
+        return set()
+    return {
+        operation.attributes["sym_name"].value
+        for operation in (each.operation for each in kernels.regions[0].blocks[0])
+        if _is_kernel(operation)
+    }
+
+
+def _is_kernel(operation: ir.Operation) -> bool:
+    if operation.name == "gpu.func":
+        return "gpu.kernel" in operation.attributes
+    if operation.name not in ("func.func", "llvm.func") or not operation.regions[0].blocks:
+        return False
+    linkage = operation.attributes.get("llvm.linkage" if operation.name == "func.func" else "linkage")
+    return linkage is None or "external" in str(linkage)
+
+
 class _Exporter:
     """It has a method for each op of the host function, which is given the op and its operands' slots."""
 
@@ -69,6 +92,7 @@ class _Exporter:
         self.results: dict[ir.Value, plan.Result] = {}
         self.weights = Weights()
         self.events: set[int] = set()
+        self.kernels = {kind: _launchable(module, kind) for kind in DeviceType}
 
     def define(self, value: ir.Value) -> plan.Slot:
         self.slots[value], self.count = self.count, self.count + 1
@@ -197,16 +221,24 @@ class _Exporter:
             raise Invalid(f"waits for event {event}, which no earlier op records")
         self.steps.append(plan.Wait(event, stated_stream(operation)))
 
+    def _kernel(self, launch: ir.Operation, device_type: DeviceType) -> str:
+        name, known = launch.attributes["kernel"].value, self.kernels[device_type]
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            remedy = f"name one that is, such as '{nearest[0]}'" if nearest else "lower the source again"
+            raise Invalid(f"runs '{name}', which is not a kernel of @{device_type}_kernels; {remedy}")
+        return name
+
     def on_launch(
         self, operation: ir.Operation, items: plan.Slot, grain: plan.Slot, *arguments: plan.Slot
     ) -> None:
-        kernel, where = operation.attributes["kernel"].value, describe(operation.location)
+        kernel, where = self._kernel(operation, DeviceType.CPU), describe(operation.location)
         self.steps.append(plan.CpuLaunch(kernel, items, grain, arguments, _faults(operation), where))
 
     def on_gpu_launch(self, operation: ir.Operation, blocks: plan.Slot, *operands: plan.Slot) -> None:
         count = sum(isinstance(value.type, ir.MemRefType) for value in operation.operands)
         launch = plan.CudaLaunch(
-            kernel=operation.attributes["kernel"].value,
+            kernel=self._kernel(operation, DeviceType.CUDA),
             device=_device(operation.operands[1]),
             grid=(blocks, self.one, self.one),
             block=(operation.attributes["threads"].value, 1, 1),

@@ -98,3 +98,22 @@ def test_a_launch_needs_its_faults_as_strings(faults):
         run_passes(module, [Fuse(), LowerToHost()])
     with pytest.raises(devir.Error, match="list of strings"):
         devir.compile(str(module).replace("faults = []", f"faults = {faults}"))
+
+
+@pytest.mark.parametrize(
+    ("device", "old", "new", "message"),
+    [
+        ("cpu", '"k0_neg"', '"k0_net"', "'k0_net', which is not a kernel of @cpu_kernels; .* 'k0_neg'"),
+        ("cpu", '"k0_neg"', '"k0_neg_items"', "'k0_neg_items', which is not a kernel of @cpu_kernels"),
+        ("cpu", "@cpu_kernels", "@other", "@cpu_kernels; lower the source again"),
+        ("cuda:0", '"k0_neg"', '"k0_net"', "'k0_net', which is not a kernel of @cuda_kernels; .* 'k0_neg'"),
+    ],
+)
+def test_a_launch_needs_a_kernel_of_the_module(device, old, new, message):
+    module = reader.parse(function(NEGATE).replace('"cpu"', f'"{device}"'))
+    with module.editing():
+        run_passes(module, [Fuse(), LowerToHost()])
+    text = str(module).replace(old, new)
+    line = text[: text.index('launch"')].count("\n") + 1
+    with pytest.raises(devir.Error, match=f":{line}:.*launch' op runs .*{message}"):
+        devir.compile(text)
