@@ -29,7 +29,7 @@ from devir.progress import announce
 from devir.runtime.convention import CallingConvention
 from devir.runtime.cuda import drivers
 from devir.runtime.device import CPU, Device, DeviceType, get_default_device_ordinal
-from devir.runtime.errors import ArgumentError, DeviceError
+from devir.runtime.errors import ArgumentError, DeviceError, install_hint
 from devir.runtime.program import Program
 from devir.runtime.threads import thread_count
 
@@ -153,6 +153,6 @@ def _import_from_pytorch(model: Any, *request: Any) -> tuple[Module, CallingConv
         if error.name != "torch":
             raise
         raise ArgumentError(
-            "compiling a model, a function or a .pt2 file needs PyTorch; run: pip install 'devir[torch]'"
+            f"compiling a model, a function or a .pt2 file needs PyTorch; {install_hint('torch')}"
         ) from None
     return import_model(read_archive(os.fsdecode(model)) if _is_path(model) else model, *request)

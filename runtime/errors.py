@@ -15,3 +15,8 @@ class DeviceError(Error, RuntimeError):
 
 class ExecutionError(Error, RuntimeError):
     """A kernel met data that it cannot compute with, such as an index out of range."""
+
+
+def install_hint(extra: str) -> str:
+    """The remedy for a missing extra. devir is not on PyPI, so the command names a clone."""
+    return f"install devir[{extra}] (pip install '.[{extra}]' in a clone of devir)"

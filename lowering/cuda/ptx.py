@@ -12,6 +12,7 @@ import llvmlite.binding as binding
 from devir.dialect.mlir import ir
 from devir.lowering.cache import cached_record
 from devir.lowering.kernel import llvm_ir
+from devir.runtime.errors import install_hint
 from devir.runtime.plan import CudaCode
 
 TRIPLE = "nvptx64-nvidia-cuda"
@@ -19,7 +20,9 @@ TRIPLE = "nvptx64-nvidia-cuda"
 ARCHITECTURE = "sm_75"
 
 _TO_NVVM = "convert-scf-to-cf,convert-gpu-to-nvvm,reconcile-unrealized-casts"
-_NO_LIBDEVICE = "its kernels call libdevice, which is not installed; install devir[cuda] and compile it again"
+_NO_LIBDEVICE = (
+    f"its kernels call libdevice, which is not installed; {install_hint('cuda')} and compile it again"
+)
 
 
 def find_libdevice() -> Path | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from devir.runtime.cuda.driver import Handle
 from devir.runtime.dtypes import DType
-from devir.runtime.errors import DeviceError
+from devir.runtime.errors import DeviceError, install_hint
 from devir.runtime.plan import Gemm, Matrices
 
 DATA_TYPES = {DType.float32: 0, DType.float64: 1, DType.float16: 2, DType.bfloat16: 14}  # cudaDataType
@@ -47,7 +47,7 @@ def library() -> Any:
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise DeviceError(
-            f"matrix products need cuBLAS, which was not found ({reason}); install devir[cuda]"
+            f"matrix products need cuBLAS, which was not found ({reason}); {install_hint('cuda')}"
         ) from None
     for name, parameters in SIGNATURES.items():
         getattr(loaded, name).argtypes = parameters

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from devir.runtime.cuda import cublas, gather
 from devir.runtime.cuda.driver import Direction, Driver, Handle, Properties, Triple
-from devir.runtime.errors import DeviceError, Error
+from devir.runtime.errors import DeviceError, Error, install_hint
 from devir.runtime.layout import View
 from devir.runtime.plan import CudaCode, Gemm
 
@@ -62,9 +62,11 @@ class CupyDriver(Driver):
             import cupy
         except ImportError as error:
             if error.name == "cupy":
-                raise DeviceError("CuPy is not installed; install devir[cuda]") from None
+                raise DeviceError(f"CuPy is not installed; {install_hint('cuda')}") from None
             reason = " ".join(str(error).replace("=", "").split())[:400]
-            raise DeviceError(f"CuPy cannot be imported ({reason}); reinstall devir[cuda]") from None
+            raise DeviceError(
+                f"CuPy cannot be imported ({reason}); uninstall it and {install_hint('cuda')}"
+            ) from None
         self._runtime, self._driver = cupy.cuda.runtime, cupy.cuda.driver
         try:
             self.count = self._runtime.getDeviceCount()
