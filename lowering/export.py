@@ -72,7 +72,8 @@ def _launchable(module: Module, device_type: DeviceType) -> set[str]:
 
 def _is_kernel(operation: ir.Operation) -> bool:
     if operation.name == "gpu.func":
-        return "gpu.kernel" in operation.attributes
+        # The builder sets one of these attributes, and the parser the other.
+        return "gpu.kernel" in operation.attributes or "kernel" in operation.attributes
     if operation.name not in ("func.func", "llvm.func") or not operation.regions[0].blocks:
         return False
     linkage = operation.attributes.get("llvm.linkage" if operation.name == "func.func" else "linkage")
