@@ -51,11 +51,11 @@ def import_model(
     outputs: Any = graph.output_node().args[0]
     result = tree_of(program.call_spec.out_spec, map(leaf_of, outputs))
     placeholders = graph.find_nodes(op="placeholder")
-    reasons = {placeholders[at]: reason for at, reason in deciding.items()}
+    decided = {placeholders[at]: calls for at, calls in deciding.items()}
     layouts = tuple(
-        layout_rule(position, node.meta["val"], reasons[node])
+        layout_rule(position, node.meta["val"], decided[node])
         for position, (node, _) in enumerate(source.arguments.values())
-        if node in reasons and torch.is_tensor(node.meta["val"])
+        if node in decided and torch.is_tensor(node.meta["val"])
     )
     return module, CallingConvention(tuple(parameters), result, "torch", layouts)
 

@@ -56,7 +56,13 @@ class Numbers:
         value = value if value.device in (None, CPU) else value.to(CPU)
         with self._writer.on(value.device):
             wide = value.cast(DType.float64 if value.dtype.is_float else DType.int64)
-        self._read |= dict.fromkeys(number.node.expr.free_symbols, wide)
+        expr = number.node.expr
+        if self._symbols.knows(expr) or self.is_read(number):
+            # Export has taken an assertion at its word, and put the other side in place of the number.
+            message = f"the model asserts that item() gives {self._symbols.shown(expr)}, which is false"
+            self._assertions.append((wide.eq(self._computed(expr)), message))
+        else:
+            self._read |= dict.fromkeys(expr.free_symbols, wide)
 
     def is_read(self, number: Any) -> bool:
         """Whether it follows from what was read, with or without sizes."""

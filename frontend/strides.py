@@ -23,14 +23,15 @@ from devir.runtime.places import Place
 
 _RESHAPES = ("reshape", "reshape_as", "flatten")
 _MAY_COPY = (*_RESHAPES, "contiguous", "ravel")
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 # Their results are dense, whatever the strides of their operands.
 _DENSE = ("new_", "linear", "matmul", "mm", "bmm", "addmm", "embedding")
 
 Family = dict[fx.Node, fx.Node | None]
 
 
-def deciding_inputs(graph: fx.Graph) -> dict[int, str]:
-    """Their positions among the placeholders, each with a call that it decides."""
+def deciding_inputs(graph: fx.Graph) -> dict[int, list[fx.Node]]:
+    """Their positions among the placeholders, each with the calls that it decides."""
     calls = [node for node in graph.nodes if _may_copy(node)] if any(map(_written, graph.nodes)) else []
     parents = {call: call.all_input_nodes[0] for call in calls}
     # A family is the tensors that share memory if every such call gives a view, each with its parent.
@@ -39,12 +40,10 @@ def deciding_inputs(graph: fx.Graph) -> dict[int, str]:
         parent = parents.get(node) or parent_of(node)
         families[node] = families[parent] if parent else {}
         families[node][node] = parent
-    found: dict[fx.Node, str] = {}
+    found: dict[fx.Node, list[fx.Node]] = {}
     for call in calls:
-        if _shows(call, families[call]):
-            position = position_of(call)
-            reason = _name(call) + (f" at {position.file}:{position.line}" if position else "")
-            found = dict.fromkeys(_sources(parents[call]), reason) | found
+        for source in _sources(parents[call]) if _shows(call, families[call]) else ():
+            found.setdefault(source, []).append(call)
     return {at: found[node] for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in found}
 
 
@@ -57,6 +56,9 @@ def _shows(call: fx.Node, family: Family) -> bool:
     before = family.keys() - after
     for side, other in ((before, after), (after, before)):
         writes = [user for node in side for user in node.users if user > call and node in _written(user)]
+        # The tracer's mark of a `contiguous` that gave its operand back has no users, and so no sides.
+        if writes and not call.users and _name(call) == "contiguous":
+            return True
         if writes and any(node.op != "call_function" for node in other):
             return True
         if writes and max((user for node in other for user in node.users), default=call) >= min(writes):
@@ -64,9 +66,14 @@ def _shows(call: fx.Node, family: Family) -> bool:
     return False
 
 
-def layout_rule(position: int, example: torch.Tensor, reason: str) -> LayoutRule:
+def layout_rule(position: int, example: torch.Tensor, calls: Sequence[fx.Node]) -> LayoutRule:
     shape, strides = ([_hint(size) for size in sizes] for sizes in (example.shape, example.stride()))
-    return LayoutRule(position, Place(0, shape, strides, itemsize=1).layout(), reason)
+    where = position_of(calls[0])
+    reason = _name(calls[0]) + (f" at {where.file}:{where.line}" if where else "")
+    # A size of 1 can turn a copy into a view.
+    copies = not all(map(parent_of, calls))
+    long_dims = tuple(dim for dim, size in enumerate(shape) if copies and size > 1)
+    return LayoutRule(position, Place(0, shape, strides, itemsize=1).layout(), long_dims, reason)
 
 
 def _hint(size: Any) -> int:
@@ -88,6 +95,8 @@ def _written(node: fx.Node) -> list[fx.Node]:
 
 
 def _may_copy(node: fx.Node) -> bool:
+    if _name(node) == "to":
+        return any(each in _FORMATS for each in (*node.args[1:], *node.kwargs.values()))
     if _name(node) not in _RESHAPES:
         return _name(node) in _MAY_COPY
     # One that only splits dimensions is always a view.

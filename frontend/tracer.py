@@ -108,9 +108,11 @@ class Tracer(TorchFunctionMode):
         if func is Tensor.pin_memory:
             return args[0]
         if func is Tensor.contiguous:
-            # The method leaves no trace where it has nothing to do, but other strides would make it copy.
-            alias = self._call(torch.ops.aten.alias.default, args[:1], {}, tensors)
-            return self._call(torch.ops.aten.contiguous.default, (alias,), kwargs, [alias])
+            result = self._call(func, args, kwargs, tensors)
+            if result is args[0]:  # That leaves no trace, though other strides would make it copy.
+                alias = self._call(torch.ops.aten.alias.default, args[:1], {}, tensors)
+                self._call(torch.ops.aten.contiguous.default, (alias,), kwargs, [alias])
+            return result
         if func is Tensor.__setitem__ and _selects_by_tensor(args[1]):
             # Export can read at such an index, but would turn it into a Python number to write there.
             view = self._call(Tensor.__getitem__, args[:2], {}, tensors[:1])

@@ -30,6 +30,11 @@ aten = torch.ops.aten
 # What they assert has been settled by tracing.
 _SETTLED = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _READS = (aten.item.default, aten._local_scalar_dense.default)
+# Beside the pointwise ops, these broadcast an operand.
+_EXPANDS = (
+    *(aten.expand, aten.expand_as, aten.broadcast_to, aten.copy, aten.where, aten.masked_fill),
+    *(aten.matmul, aten.scaled_dot_product_attention),
+)
 _DEEPEST = 32
 
 
@@ -67,7 +72,7 @@ class Translator:
         if isinstance(example, (*SYMBOLIC, int, float)):
             if _is_tensor_index(node):
                 return value_of(node.all_input_nodes[0])
-            if not self._is_known(example) and op in _READS:
+            if op in _READS and isinstance(example, SYMBOLIC):
                 self.numbers.read(example, value_of(node.all_input_nodes[0]))
             elif not self._is_known(example) and not self.numbers.is_read(example):
                 raise Unsupported(DATA_DEPENDENT)
@@ -89,6 +94,8 @@ class Translator:
         if not self._open and _reads_input_storage(node):
             raise Unsupported("depends on where an input lies in its storage; slice it, or clone it first")
         examples = fx.map_arg(given, lambda each: each.meta.get("val"))
+        if op.overloadpacket in _EXPANDS or (torch.Tag.pointwise in op.tags and _has_two_shapes(examples[0])):
+            args = tuple(map(_stretchable, args, examples[0]))
         results = pytree.tree_map_only(torch.Tensor, self.type_of, example)
         self._check_read_numbers(op, args, kwargs)
         value = NotImplemented
@@ -150,6 +157,19 @@ class Translator:
             elif node.op == "call_function":
                 values[node] = self.translate(node, values.__getitem__)
         return fx.map_arg(module.graph.output_node().args[0], values.__getitem__)
+
+
+def _has_two_shapes(examples: Sequence[Any]) -> bool:
+    return len({str(each.shape) for each in examples if torch.is_tensor(each) and each.dim()}) > 1
+
+
+def _stretchable(value: Any, example: Any) -> Any:
+    """Only a size written as 1 broadcasts, and that of `x[:1]` is `min(1, n)` where `n` may be 0."""
+    if isinstance(value, Array) and torch.is_tensor(example):
+        for dim, size in enumerate(example.shape):
+            if isinstance(size, int) and size == 1:
+                value = value.narrow(dim, 0, 1)
+    return value
 
 
 def _settled(number: torch.SymInt) -> torch.SymInt | int:

@@ -31,12 +31,15 @@ class LayoutRule:
 
     position: int
     layout: tuple[int, ...]
+    long_dims: tuple[int, ...]  # These must not have size 1.
     reason: str
 
     def check(self, argument: Argument, value: Any) -> None:
         with reading(argument):
             place = place_of(argument, value)
-        if place.layout() != self.layout:
+        if place.layout() != self.layout or any(
+            size == 1 and dim in self.long_dims for dim, size in enumerate(place.shape)
+        ):
             raise ArgumentError(
                 f"argument '{argument.name}' is not laid out as its example was. Its strides decide whether "
                 f"{self.reason} makes a copy or overlaps memory that the model writes to; "

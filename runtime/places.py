@@ -47,14 +47,16 @@ class Place(NamedTuple):
     def layout(self) -> tuple[int, ...]:
         """Equal for tensors of which the same reshapes are views, and empty for a dense one.
 
-        It lists the dimensions from the innermost, with -1 for each gap.
+        It lists the dimensions from the innermost, each that follows a gap after its negated stride.
         """
         if is_dense((*self.shape, self.itemsize), (*self.strides, 1)):
             return ()
         found, reach = [], self.itemsize
         for dim in sorted(range(len(self.shape)), key=self.strides.__getitem__):
             if self.shape[dim] > 1:
-                found += [dim] if self.strides[dim] == reach else [-1, dim]
+                found += (
+                    [dim] if self.strides[dim] == reach else [-abs(self.strides[dim] // self.itemsize), dim]
+                )
                 reach = self.strides[dim] * self.shape[dim]
         return tuple(found)
 

@@ -249,3 +249,24 @@ def test_an_assertion_on_a_number_that_was_read_is_checked(compiled):
     assert program(torch.ones(3), torch.tensor([3, 2])).tolist() == [2, 2, 2]
     with pytest.raises(devir.Error, match="the model asserts"):
         program(torch.ones(3), torch.tensor([4, 2]))
+
+
+def test_an_asserted_value_is_not_taken_on_trust(compiled):
+    def model(x, count):
+        torch._check((times := count.item()) == 3)
+        return x * times
+
+    program = compiled(model, torch.ones(2), torch.tensor(3))
+    assert program(torch.ones(2), torch.tensor(3)).tolist() == [3, 3]
+    with pytest.raises(devir.Error, match="the model asserts"):
+        program(torch.ones(2), torch.tensor(4))
+
+
+def test_the_first_or_last_row_of_a_dynamic_size_broadcasts(compiled):
+    def model(x):
+        return x + x[:1], x[-1:].expand_as(x) * 2, torch.where(x[:1] > 1, x, x[-1:] * 3), x * x[1:2].neg()
+
+    program = compiled(model, torch.ones(4, 3), dynamic_shapes=({0: torch.export.Dim.AUTO},))
+    for rows in (3, 5):
+        x = torch.arange(rows * 3.0).reshape(rows, 3)
+        assert_identical(program(x), model(x))

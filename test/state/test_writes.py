@@ -377,3 +377,32 @@ def test_any_strides_pass_where_view_and_copy_give_the_same():
         return (x * 2).flatten().relu_(), fresh
 
     agree(model, [(ramp(3, 4),), (ramp(4, 3).T,)])
+
+
+@pytest.mark.parametrize(
+    ("copy_of", "example", "other"),
+    [
+        (lambda x: x.T.contiguous(), ramp(3, 4), ramp(1, 4)),
+        (lambda x: x[:, ::2].reshape(-1), ramp(3, 9)[:, :5], ramp(3, 6)[:, :5]),
+        (
+            lambda x: x.to(memory_format=torch.channels_last),
+            ramp(2, 3, 2, 2),
+            ramp(2, 2, 2, 3).permute(0, 3, 1, 2),
+        ),
+    ],
+)
+def test_a_copy_that_would_become_a_view_is_refused(copy_of, example, other):
+    program = devir.compile(
+        lambda x: copy_of(x).add_(1).sum() + x, (example,), dynamic_shapes=({0: Dim.AUTO},)
+    )
+    program(example)
+    with pytest.raises(devir.Error, match="not laid out as its example"):
+        program(other)
+
+
+def test_contiguous_gives_a_dense_tensor_itself():
+    def model(x):
+        y = x.contiguous()
+        return (y.clone() if y is x else y).add_(1)
+
+    agree(model, [(ramp(3, 4),)])
