@@ -30,11 +30,8 @@ aten = torch.ops.aten
 # What they assert has been settled by tracing.
 _SETTLED = (aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 _READS = (aten.item.default, aten._local_scalar_dense.default)
-# Beside the pointwise ops, these broadcast an operand.
-_EXPANDS = (
-    *(aten.expand, aten.expand_as, aten.broadcast_to, aten.copy, aten.where, aten.masked_fill),
-    *(aten.matmul, aten.scaled_dot_product_attention),
-)
+# Like ops on operands of two shapes, these treat a size of 1 apart.
+_SEE_ONES = (aten.expand, aten.expand_as, aten.broadcast_to, aten.squeeze)
 _DEEPEST = 32
 
 
@@ -94,7 +91,7 @@ class Translator:
         if not self._open and _reads_input_storage(node):
             raise Unsupported("depends on where an input lies in its storage; slice it, or clone it first")
         examples = fx.map_arg(given, lambda each: each.meta.get("val"))
-        if op.overloadpacket in _EXPANDS or (torch.Tag.pointwise in op.tags and _has_two_shapes(examples[0])):
+        if op.overloadpacket in _SEE_ONES or _has_two_shapes(examples[0]):
             args = tuple(map(_stretchable, args, examples[0]))
         results = pytree.tree_map_only(torch.Tensor, self.type_of, example)
         self._check_read_numbers(op, args, kwargs)
@@ -160,7 +157,8 @@ class Translator:
 
 
 def _has_two_shapes(examples: Sequence[Any]) -> bool:
-    return len({str(each.shape) for each in examples if torch.is_tensor(each) and each.dim()}) > 1
+    shapes = [each.shape for each in examples if torch.is_tensor(each) and each.dim()]
+    return len(shapes) > 1 and len(set(map(str, shapes))) > 1
 
 
 def _stretchable(value: Any, example: Any) -> Any:

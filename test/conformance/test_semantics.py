@@ -264,7 +264,7 @@ def test_an_asserted_value_is_not_taken_on_trust(compiled):
 
 def test_the_first_or_last_row_of_a_dynamic_size_broadcasts(compiled):
     def model(x):
-        return x + x[:1], x[-1:].expand_as(x) * 2, torch.where(x[:1] > 1, x, x[-1:] * 3), x * x[1:2].neg()
+        return x + x[:1], x[-1:].expand_as(x) * 2, torch.where(x[:1] > 1, x, x[-1:] * 3), x[1:2].squeeze(0)
 
     program = compiled(model, torch.ones(4, 3), dynamic_shapes=({0: torch.export.Dim.AUTO},))
     for rows in (3, 5):
