@@ -7,6 +7,7 @@ import keyword
 import operator
 import re
 from collections.abc import Callable, Mapping
+from fractions import Fraction
 from typing import Any
 
 import sympy
@@ -168,7 +169,7 @@ class Symbols:
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
             return sizes.product([self.size(expr.args[0])] * int(expr.args[1]))
         if kind in _ROUNDINGS:
-            return _ROUNDINGS[kind](*self._ratio(expr.args[0]))
+            return _ROUNDINGS[kind](*self._ratio(expr.args[0], rounds_up=kind == "CeilToInt"))
         if kind == "Piecewise" and len(expr.args) == 2 and expr.args[1].cond == sympy.true:
             (chosen, condition), (other, _) = (map(self.size, piece) for piece in expr.args)
             return condition * chosen + (1 - condition) * other
@@ -176,15 +177,21 @@ class Symbols:
             raise Unsupported(f"needs the size {self.shown(expr)}, which devir cannot compute")
         return _INTEGER_FUNCTIONS[kind](*map(self.size, expr.args))
 
-    def _ratio(self, expr: Any) -> tuple[Size, Size]:
+    def _ratio(self, expr: Any, rounds_up: bool) -> tuple[Size, Size]:
         """A real number as a fraction, where floating point would round to the same integer."""
         if type(expr).__name__ in ("IntTrueDiv", "FloatTrueDiv"):
             above, below = map(self.size, expr.args)
             if sizes.at_most(0, below):
                 return above, below
         factor, rest = expr.as_coeff_Mul()
-        above, below = float(factor).as_integer_ratio()
-        return (above * self.size(rest), below) if below <= 1024 else (self.size(expr), 1)
+        exact = Fraction(float(factor))
+        near = exact.limit_denominator(1024)
+        # Where a multiple of `near` is whole, the product rounds to it unless it errs by half a last place.
+        error = exact / near - 1 if near else 1
+        is_safe_side = not rounds_up and exact > 0 and 0 <= error < 2**-52
+        if abs(error) < 2**-54 or is_safe_side:
+            return near.numerator * self.size(rest), near.denominator
+        return self.size(expr), 1
 
     def assume(self, condition: Any) -> None:
         """Check, when the program is called, something that export took to be true."""

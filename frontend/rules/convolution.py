@@ -40,6 +40,7 @@ def _transposed(x: Array, weight: Array, extents: Shape, groups: int, *settings:
 def convolution(call: Call, x: Array, weight: Array, bias: Array | None, *settings: Any) -> Array:
     *geometry, is_transposed, _extra, groups = settings
     rank = weight.rank - 2
+    each_of(weight.shape[2:], rank)  # It refuses a window of a dynamic size.
     stride, padding, dilation = (each_of(each, rank) for each in geometry)
     if is_transposed:
         result = _transposed(x, weight, call.shape[2:], groups, stride, padding, dilation)

@@ -61,6 +61,17 @@ def arange(call: Call, start: Operand, end: Operand, step: Operand = 1) -> Array
     return (steps if is_number(start, 0) else steps + first).cast(call.dtype)
 
 
+@rule("linspace")
+def linspace(call: Call, start: Operand, end: Operand, steps: int) -> Any:
+    """For integers eager rounds the ends first, which its decomposition does not."""
+    if not call.dtype.is_integer:
+        return NotImplemented
+    first, last = (call.converted(each).cast(DType.float64) for each in (start, end))
+    at, step = call.writer.iota([steps]), (last - first) / max(steps - 1, 1)
+    is_early = at < max(steps // 2, 1)
+    return call.writer.where(is_early, first + step * at, last - step * (steps - 1 - at)).cast(call.dtype)
+
+
 def _above_diagonal(call: Call) -> Array:
     rows, columns = (call.writer.iota(call.shape[-2:], dim) for dim in (0, 1))
     return columns - rows

@@ -141,7 +141,7 @@ def as_strided(
         and torch.fx.experimental.symbolic_shapes.statically_known_true(example.storage_offset() == 0)
     ):
         raise Unsupported("reads the memory around a view, which cannot be compiled; call contiguous() first")
-    position = call.writer.full(shape, offset or 0, DType.int64)
+    position = call.writer.full(shape, 0 if offset is None else offset, DType.int64)
     for dim, stride in enumerate(strides):
         position = position + _counting(call.writer, shape, dim) * stride
     return x.reshape(sizes.product(x.shape)).gather(position)

@@ -198,7 +198,11 @@ def slice_scatter(
     call: Call, x: Array, new: Array, dim: int, start: Size | None, stop: Any, step: int
 ) -> Array:
     dim = x.axis(dim)
-    size, first, count = x.shape[dim], x.slice(dim, 0, 0 if start is None else start).shape[dim], new.shape[dim]
+    size, first, count = (
+        x.shape[dim],
+        x.slice(dim, 0, 0 if start is None else start).shape[dim],
+        new.shape[dim],
+    )
     if count == 0:
         return x
     if step == 1:

@@ -27,6 +27,7 @@ def options():
     add = parser.add_argument
     add("entries", nargs="*", help="names or patterns such as 'linalg.*', which are run afresh")
     add("--device", choices=DEVICES, default="cpu", help="cuda is emulated")
+    add("--dynamic", action="store_true", help="make every size symbolic; these results are kept apart")
     add("--dtypes", nargs="+", choices=DTYPES, default=DTYPES)
     add("--samples", type=int, default=4, help="the most samples of an entry for each dtype")
     add("--again", nargs="+", choices=STATUSES, default=(), help="run entries with these results again")
@@ -47,7 +48,7 @@ def results_of(jobs, given):
     """The dtypes of an entry are run together, and apart if that ends the worker."""
 
     def run(name, dtypes):
-        return check(name, dtypes, given.samples, given.device)
+        return check(name, dtypes, given.samples, given.device, given.dynamic)
 
     together = {}
     for name, dtype in jobs:
@@ -80,7 +81,7 @@ def main():
     if given.write_docs:
         found = {device: outcomes.read(given.results / f"{device}.jsonl") for device in DEVICES}
         return report.write(ROOT / "docs" / "conformance.md", found)
-    path = given.results / f"{given.device}.jsonl"
+    path = given.results / f"{given.device}{'-dynamic' if given.dynamic else ''}.jsonl"
     known = outcomes.read(path)
     names = [name for name in ENTRIES if any(fnmatch.fnmatch(name, each) for each in given.entries or "*")]
     wanted = [(name, dtype) for dtype in given.dtypes for name in names if supports(name, dtype)]

@@ -6,6 +6,7 @@ import traceback
 
 from conformance.cases import cases_of
 from conformance.outcomes import STATUSES, Outcome
+from torch.export import Dim
 
 import devir
 from devir.dialect.diagnostics import CompileError
@@ -13,12 +14,12 @@ from devir.dialect.diagnostics import CompileError
 _BY_FLOAT64 = "pass", "float64"
 
 
-def check(name, dtypes, count, device):
+def check(name, dtypes, count, device, dynamic=False):
     """An outcome for each dtype."""
     found = {dtype: cases_of(name, dtype, count) for dtype in dtypes}
     cases = [case for chosen, _ in found.values() for case in chosen]
     with devir.emulate_cuda() if device == "cuda" else contextlib.nullcontext():
-        verdicts = iter(_verdicts(cases, device) if cases else ())
+        verdicts = iter(_verdicts(cases, device, dynamic) if cases else ())
     return [
         _outcome(name, dtype, [next(verdicts) for _ in chosen], available)
         for dtype, (chosen, available) in found.items()
@@ -33,20 +34,25 @@ def _outcome(name, dtype, verdicts, available):
     )
 
 
-def _verdicts(cases, device):
+def _verdicts(cases, device, dynamic):
     """The samples share one program. If that fails, each gets its own."""
 
     def model(inputs):
         return [case.call(tensors) for case, tensors in zip(cases, inputs, strict=True)]
 
     inputs = [case.tensors() for case in cases]
+    shapes = [[[Dim.AUTO] * x.dim() for x in tensors] for tensors in inputs]
+    options = {
+        "device": None if device == "cpu" else device,
+        "dynamic_shapes": (shapes,) if dynamic and any(inputs) else None,
+    }
     try:
         with contextlib.redirect_stderr(io.StringIO()):  # Export prints the graphs that it gives up on.
-            program = devir.compile(model, (inputs,), device=None if device == "cpu" else device, threads=1)
+            program = devir.compile(model, (inputs,), threads=1, **options)
         results = program(inputs)
     except Exception as error:
         if len(cases) > 1:
-            apart = [verdict for case in cases for verdict in _verdicts([case], device)]
+            apart = [verdict for case in cases for verdict in _verdicts([case], device, dynamic)]
             if any(status != "pass" for status, _ in apart):
                 return apart
         if _is_refusal(error):

@@ -275,3 +275,16 @@ def test_a_size_that_tracing_fixes_late_decomposes_like_a_number():
 def test_a_branch_on_data_prints_nothing(capsys):
     refusals(lambda x: x if x.sum() > 0 else -x, X)
     assert "def forward" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("factor", [0.6, 1.1, 1.7])
+def test_a_dynamic_size_times_a_decimal_rounds_as_in_python(factor):
+    def model(x):
+        return x.new_ones(torch.sym_int(x.shape[0] * factor))
+
+    run = imported(model, torch.ones(20), dynamic_shapes=({0: Dim.AUTO},))
+    assert [len(run(torch.ones(n))) for n in range(5, 300)] == [int(n * factor) for n in range(5, 300)]
+
+
+def test_an_integer_linspace_rounds_its_ends_first():
+    check(lambda x: [torch.linspace(4.3, 1, steps, dtype=torch.int64) for steps in (0, 1, 2, 50)], X)
