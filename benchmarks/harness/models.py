@@ -114,6 +114,19 @@ def classifier(name: str) -> nn.Module:
     return FirstOutput(_pretrained("AutoModelForImageClassification", name), "pixel_values")
 
 
+def mobilenet() -> nn.Module:
+    """With random weights. Its norms measure one batch, or the activations would vanish."""
+    import transformers
+
+    model = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000))
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    return FirstOutput(model, "pixel_values")
+
+
 def step(name: str) -> nn.Module:
     return Step(_pretrained("AutoModelForCausalLM", name))
 

@@ -78,6 +78,7 @@ _ALL = (
         "distilgpt2", "distilgpt2, 64 tokens", "model", ("causal", "distilbert/distilgpt2"), _tokens(64), (1,)
     ),
     Workload("resnet-50", "ResNet-50", "model", ("classifier", "microsoft/resnet-50"), _IMAGE),
+    Workload("mobilenet", "MobileNetV2", "model", ("mobilenet",), _IMAGE),
     Workload("vit-base", "ViT-base", "model", ("classifier", "google/vit-base-patch16-224"), _IMAGE),
     Workload(
         "smollm2", "SmolLM2-135M, one token", "decoding", ("step", decoding.MODEL), decoding.step_inputs

@@ -82,9 +82,8 @@ class Scope:
     def integer(self, size: Size, each_lane: bool = False) -> Lanes:
         """`size` for the first lane, or for each."""
         if ir.InsertionPoint.current.block != self._block:
-            return self.inner({}).integer(
-                size, each_lane
-            )  # What a nested block defines is lost on leaving it.
+            # What a nested block defines is lost on leaving it.
+            return self.inner({}).integer(size, each_lane)
         if (size, each_lane) not in self._integers:
             terms = []
             for monomial, factor in sizes.ordered_terms(size):
