@@ -208,6 +208,10 @@ class Writer:
     def _index_recipe(self, size: Size) -> tuple[str, list[ir.Type], list[ir.Value], dict[str, ir.Attribute]]:
         index, atom = [ir.IndexType.get()], sizes.as_atom(size)
         if isinstance(size, int):
+            if not -(2**63) <= size < 2**63:
+                raise self.error(
+                    f"a size needs the integer {size}, which does not fit in int64; use smaller sizes"
+                )
             return "arith.constant", index, [], {"value": ir.IntegerAttr.get(index[0], size)}
         if isinstance(atom, Call):
             return _CALLS[atom.function], index, [self.index(atom.left), self.index(atom.right)], {}

@@ -25,6 +25,8 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 def at_most(a: Size, b: Size) -> Size:
     """1 if a <= b, else 0. Conditions are sizes too, and so fold away where they are certain."""
+    # PyTorch compares sizes with the ends of int64, where the difference would overflow.
+    a, b = (min(max(side, -(2**62)), 2**62) if isinstance(side, int) else side for side in (a, b))
     return sizes.minimum(sizes.maximum(b - a + 1, 0), 1)
 
 

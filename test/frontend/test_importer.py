@@ -288,3 +288,10 @@ def test_a_dynamic_size_times_a_decimal_rounds_as_in_python(factor):
 
 def test_an_integer_linspace_rounds_its_ends_first():
     check(lambda x: [torch.linspace(4.3, 1, steps, dtype=torch.int64) for steps in (0, 1, 2, 50)], X)
+
+
+def test_a_size_may_be_compared_with_the_greatest_int64():
+    def model(x):
+        return x + 1 if x.shape[0] * x.shape[1] <= 2**63 - 1 else x
+
+    assert_same(imported(model, X, dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))(X), X + 1)
