@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -63,7 +64,7 @@ def compile(
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
     """
     # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
-    with SafeInterrupts(), COMPILER_LOCK, _reporting_memory():
+    with SafeInterrupts(), COMPILER_LOCK, _minding_memory():
         thread_count(threads)  # A bad value is refused before the long work.
         budgets, is_auto = parse_budgets(memory_budget), isinstance(device, str) and device == AUTO
         request = {"device": device, "device_map": device_map, "copies": copies}
@@ -105,12 +106,16 @@ def _run(module: Module, passes: Sequence[Pass]) -> None:
 
 
 @contextlib.contextmanager
-def _reporting_memory() -> Iterator[None]:
+def _minding_memory() -> Iterator[None]:
     try:
         yield
     except MemoryError as error:
         detail = f" ({error})" if str(error) else ""
         raise DeviceError(f"out of memory while compiling{detail}; use smaller constants") from None
+    finally:
+        # The compiler's garbage lies scattered through the heap, where glibc would keep it.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
 
 def _announced(passes: Sequence[Pass]) -> Iterator[Pass]:

@@ -131,6 +131,8 @@ def _make(name: str, options: str, anchors: tuple[str, ...]) -> Pass:
 
 def _upstream(name: str, options: str, anchors: tuple[str, ...]) -> Pass:
     step = Upstream(f"{name}{{{options}}}" if options else name, anchors)
+    if re.search("[\ud800-\udfff]", "".join((*anchors, step.text))):
+        raise ArgumentError(f"cannot add pass {step.text!a}: it is not valid Unicode; type it again")
     try:
         with new_context():
             step.manager()

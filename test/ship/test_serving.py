@@ -107,16 +107,24 @@ GROWTH = """
 import ctypes, devir, gc, numpy as np
 from ship.programs import TABLE, check_lookup, lookup
 
-def resident():
+class Heap(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+def used():
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    return int(open("/proc/self/statm").read().split()[1]) * 4096
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = Heap
+    *_, mapped, _, _, allocated, _, _ = libc.mallinfo2().counts
+    # Free room in the heap could hide a leak from the resident size.
+    return np.array([int(open("/proc/self/statm").read().split()[1]) * 4096, mapped + allocated])
 
 def growth(action, warm_up, times):
-    for number in range(warm_up + times):
-        before = resident() if number == warm_up else number > warm_up and before
+    for number in range(warm_up):
         action(number)
-    print(resident() - before)
+    before = used()
+    for number in range(warm_up, warm_up + times):
+        action(number)
+    print(max(used() - before))
 """
 
 
@@ -139,7 +147,9 @@ growth(lambda number: program(np.zeros(number % 1000, np.int64), float(number)),
 )
 def test_memory_is_flat_over_200_compiles(cycle, monkeypatch):
     monkeypatch.setenv("DEVIR_CACHE_SIZE", "0")
-    assert int(python(f"{GROWTH}\ngrowth(lambda number: {cycle}, 20, 200)", timeout=1800)) < 4 << 20
+    # Python may put off collecting the cycles that hold a dropped MLIR context, which is no leak.
+    code = f"{GROWTH}\ngrowth(lambda number: ({cycle}, gc.collect()), 20, 200)"
+    assert int(python(code, timeout=1800)) < 4 << 20
 
 
 @pytest.mark.torchrun
