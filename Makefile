@@ -4,6 +4,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # The strict editable install is a tree of links, which mypy can follow. A new file needs a new link,
 # so the install depends on the folders.
 EDITABLE := --config-settings editable_mode=strict --editable
+# As pip does for any other install. Python may have been told to write no bytecode itself.
+PRECOMPILE := $(BIN)/python -m compileall -q build/__editable__.devir-*
 FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name __pycache__)
 
 .PHONY: help install demo test conformance test-models test-soak test-fuzz test-torchrun test-install gpu-bundle lint format docs bench clean
@@ -16,14 +18,17 @@ $(BIN)/python:
 
 .venv/.base: pyproject.toml $(FOLDERS) | $(BIN)/python
 	$(INSTALL) $(EDITABLE) .
+	$(PRECOMPILE)
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | .venv/.base
 	$(INSTALL) $(EDITABLE) '.[dev]'
+	$(PRECOMPILE)
 	@touch $@
 
 .venv/.bench: pyproject.toml constraints.txt | .venv/.base
 	$(INSTALL) $(EDITABLE) '.[bench]'
+	$(PRECOMPILE)
 	@touch $@
 
 install: .venv/.base .venv/.dev ## Build the development environment in .venv
