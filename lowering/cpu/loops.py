@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from devir.dialect import sizes
 from devir.dialect.ops.reductions import Reduction, Sum
+from devir.lowering.cpu.streaming import Streams
 from devir.lowering.cpu.target import Target, private_cache_bytes
 from devir.lowering.cpu.work import Grid, Work, vector_loop
 from devir.lowering.kernel.access import Access
@@ -37,6 +38,7 @@ class LoopKernel:
         width = self._width(self.across, step_cost) if self.across else 1
         self.grid = Grid([loop for loop in nest.outer if loop is not self.across], self.across, width)
         self.kept = self._choose_kept()
+        self.streams = Streams.choose(nest, self.across)
         computing_kept = next((sweep for sweep in nest.sweeps.values() if self.kept in sweep.needs), None)
         self.longest = computing_kept or max(nest.sweeps.values(), key=lambda sweep: nest.cost(sweep.needs))
 
@@ -99,6 +101,8 @@ class LoopKernel:
         loops = [*self.nest.outer, *(loop for sweep in self.nest.sweeps.values() for loop in sweep.loops)]
         scope = scope.inner({counter: scope.code.integer(0) for loop in loops for counter in loop.absorbed})
         self.grid.emit(scope, begin, end, self._row)
+        if self.streams:
+            self.streams.finish()
 
     def _row(self, scope: Scope) -> None:
         nest = self.nest
@@ -125,6 +129,8 @@ class LoopKernel:
             elif not access.guards:  # The others may lie in a branch.
                 scope.element(access)
         last = nest.sweeps[None]
+        if self.streams:
+            return self.streams.store(scope, element(last, scope))
         width = self._width(last.loops[-1], math.inf) if last.loops and not self.across else 1
         self._sweep(scope, last, width, lambda at: at.store(nest.root, element(last, at)))
 

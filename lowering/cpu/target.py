@@ -76,11 +76,19 @@ def set_target(function: func.FuncOp, target: Target) -> None:
     function.attributes[ATTRIBUTE] = ir.StringAttr.get(target.name)
 
 
-@functools.cache
 def private_cache_bytes() -> int:
     """The size of a core's second-level cache on this machine."""
+    return _cache_bytes(2) or 512 << 10
+
+
+def shared_cache_bytes() -> int:
+    return _cache_bytes(3) or 32 << 20
+
+
+@functools.cache
+def _cache_bytes(index: int) -> int | None:
     try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text().strip()
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip()
         return int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
     except (OSError, ValueError, LookupError):
-        return 512 << 10
+        return None

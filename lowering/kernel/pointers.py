@@ -77,11 +77,14 @@ class Pointer:
             )
         return Lanes(self.code, value, self.stored, width).cast(self.dtype)
 
-    def store(self, value: Number, mask: Lanes | None = None, alignment: int | None = None) -> None:
+    def store(
+        self, value: Number, mask: Lanes | None = None, alignment: int | None = None, is_cached: bool = True
+    ) -> None:
         lanes = value if isinstance(value, Lanes) else self.code.constant(value, self.dtype)
         lanes, alignment = lanes.cast(self.stored).spread(self.width), alignment or self.dtype.itemsize
         if mask is None and self.width == 1:
             attributes = {"alignment": integer_attribute(alignment)}
+            attributes |= {} if is_cached else {"nontemporal": ir.UnitAttr.get()}
             ir.Operation.create("llvm.store", [], [lanes.value, self.value], attributes)
         elif mask is not None and mask.width == self.width == 1:
             with self.code.when(mask):

@@ -6,6 +6,7 @@ from programs import assert_same, random_array, run
 
 import devir
 from devir.dialect import reference
+from devir.lowering.cpu import streaming
 from devir.lowering.cpu.target import TARGETS
 from devir.runtime.dtypes import DType
 
@@ -222,3 +223,11 @@ def test_a_sort_at_every_length(dtype, descending):
         if dtype.is_float:
             x[0, ::5], x[0, 1::7], x[0, 2::7], x[1, ::9] = np.nan, 0.0, -0.0, -np.inf
         np.testing.assert_array_equal(program(x), reference.evaluate(module, x)[0])
+
+
+@pytest.mark.parametrize("dtype", [DType.bool, DType.bfloat16, DType.float32, DType.int64], ids=str)
+@pytest.mark.parametrize("symbolic", [(), (131,)])
+@pytest.mark.parametrize("width", [1, 3, 131])
+def test_stores_around_the_caches(dtype, symbolic, width, monkeypatch):
+    monkeypatch.setattr(streaming, "shared_cache_bytes", lambda: 64)
+    launches(lambda b, x: x * x[0] + x.flip(0), data(70, width, dtype=dtype), symbolic=symbolic)
