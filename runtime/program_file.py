@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from devir.runtime import records
+from devir.runtime.checksum import checksum_of
 from devir.runtime.convention import CallingConvention
 from devir.runtime.device import CPU, Device
 from devir.runtime.errors import ArgumentError
@@ -28,8 +29,6 @@ VERSION = 1
 _HEADER = struct.Struct("<8sIQQ")
 _CHECKSUM = struct.Struct("<I")
 _PAGE = 4096
-# Small enough to stay in the cache between being read and being summed.
-_CHUNK = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -146,10 +145,8 @@ def _verify(stream: BinaryIO, name: str) -> tuple[int, int]:
     if size != expected:
         problem = "cut short" if size < expected else "damaged"
         raise ArgumentError(f"'{name}' is {problem}: it has {size:,} bytes, not {expected:,}; {remedy}")
-    # Read rather than mapped, so that weights that no call touches never count as this process's memory.
-    checksum = zlib.crc32(header)
-    for left in range(text_bytes + data_bytes, 0, -_CHUNK):
-        checksum = zlib.crc32(stream.read(min(left, _CHUNK)), checksum)
+    checksum = checksum_of(stream, size - _CHECKSUM.size)
+    stream.seek(size - _CHECKSUM.size)
     if stream.read() != _CHECKSUM.pack(checksum):
         raise ArgumentError(f"'{name}' is damaged: its checksum does not match; {remedy}")
     return text_bytes, data_bytes

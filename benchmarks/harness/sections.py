@@ -105,7 +105,7 @@ class Bench:
                     paths[engine] = self._ask(engine, tasks.save, engine, name, self.threads, folder)
                     self._start_saved(engine, name, paths[engine], folder)  # to fill the page cache
             with self._watching(row):
-                for engine in interleaved(row, min(self.rounds, 3)):
+                for engine in interleaved(row, self.rounds):
                     with noting_failure(row[engine]):
                         row[engine].add(**self._start_saved(engine, name, paths[engine], folder))
         return row
