@@ -189,7 +189,7 @@ class Symbols:
         exact = Fraction(float(factor))
         near = exact.limit_denominator(1024)
         # Where a multiple of `near` is whole, the product rounds to it unless it errs by half a last place.
-        error = exact / near - 1 if near else 1
+        error = float(exact / near - 1) if near else 1.0
         is_safe_side = not rounds_up and exact > 0 and 0 <= error < 2**-52
         if abs(error) < 2**-54 or is_safe_side:
             return near.numerator * self.size(rest), near.denominator
