@@ -46,13 +46,13 @@ def test_the_ratio_is_to_the_fastest_named_peer_and_failures_show():
 
 def test_a_failed_model_cannot_meet_a_target():
     results = Results("a CPU")
-    for (_, name), peer in zip(select(["model"]), [1, 4] * 3, strict=True):
+    for (_, name), peer in zip(select(["model"]), [1, 4] * 3 + [2], strict=True):
         results.record("latency", name, row(devir=1, eager=peer))
     mean = "speed of whole models, geometric"
     assert line(report.blocks(results)["targets"], mean).endswith("| 2.00x | at least 1.25x | yes |")
     results.record("latency", "minilm-16", row(devir="no rule"))
     assert line(report.blocks(results)["targets"], mean).endswith(
-        "(5 of 6 workloads) | at least 1.25x | unknown |"
+        "(6 of 7 workloads) | at least 1.25x | unknown |"
     )
 
 
