@@ -28,9 +28,11 @@ _AUTOGRAD_ONLY = (aten.detach_.default, aten.requires_grad_.default)
 _WRITE = "devir_write"
 
 
-def functional_graph(program: ExportedProgram) -> tuple[ExportedProgram, fx.Graph]:
-    """The graph, which returns the user's results, and the program that describes its inputs."""
-    graph = flattened(program.graph_module)
+def functional_graph(program: ExportedProgram, graph: fx.Graph) -> tuple[ExportedProgram, fx.Graph]:
+    """A pure graph that returns the user's results, and the program that describes its inputs.
+
+    `graph` is the program's own, flattened, and is changed.
+    """
     autocasts = torch.is_autocast_enabled("cpu") or graph.find_nodes(
         op="call_function", target=higher_order.wrap_with_autocast
     )

@@ -29,7 +29,7 @@ from devir.frontend.memory import Memory
 from devir.frontend.notes import caller, module_path_of, note_of, position_of, refusal
 from devir.frontend.rules import registry
 from devir.frontend.rules.registry import Unsupported
-from devir.frontend.symbols import SYMBOLIC, Symbols
+from devir.frontend.symbols import SYMBOLIC, Symbols, settled
 from devir.frontend.tracer import leading_device
 from devir.frontend.translator import Lacking, Translator
 from devir.runtime.device import CPU, Device
@@ -326,9 +326,7 @@ class _Importer:
 
 def leaf_of(value: Any) -> Tree:
     """The tree of an input or output of the graph: a constant, unless it can differ between calls."""
-    value = value.meta.get("val") if isinstance(value, fx.Node) else value
-    if isinstance(value, torch.SymInt) and value.node.expr.is_number:
-        value = int(value)
+    value = settled(value.meta.get("val") if isinstance(value, fx.Node) else value)
     return LEAF if isinstance(value, (torch.Tensor, *SYMBOLIC)) else Tree("constant", value=value)
 
 

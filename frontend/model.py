@@ -33,8 +33,9 @@ def import_model(
     results and what the user put on a named device do.
     """
     captured = capture(model, args, kwargs, dynamic_shapes)
-    deciding = deciding_inputs(flattened(captured.program.graph_module))
-    program, graph = functional_graph(captured.program)
+    graph = flattened(captured.program.graph_module)
+    deciding = deciding_inputs(graph)
+    program, graph = functional_graph(captured.program, graph)
     captured = replace(captured, program=program)
     inputs, weights = _sort_inputs(captured, graph)
     parameters, names = parameters_of(captured, [leaf_of(node) for node in inputs])

@@ -18,6 +18,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from devir.frontend.memory import parent_of
 from devir.frontend.notes import position_of
+from devir.frontend.rules.registry import paired
+from devir.frontend.symbols import hint_of
 from devir.runtime.convention import LayoutRule
 from devir.runtime.places import Place
 
@@ -67,17 +69,13 @@ def _shows(call: fx.Node, family: Family) -> bool:
 
 
 def layout_rule(position: int, example: torch.Tensor, calls: Sequence[fx.Node]) -> LayoutRule:
-    shape, strides = ([_hint(size) for size in sizes] for sizes in (example.shape, example.stride()))
+    shape, strides = ([int(hint_of(size)) for size in sizes] for sizes in (example.shape, example.stride()))
     where = position_of(calls[0])
     reason = _name(calls[0]) + (f" at {where.file}:{where.line}" if where else "")
     # A size of 1 can turn a copy into a view.
     copies = not all(map(parent_of, calls))
     long_dims = tuple(dim for dim, size in enumerate(shape) if copies and size > 1)
     return LayoutRule(position, Place(0, shape, strides, itemsize=1).layout(), long_dims, reason)
-
-
-def _hint(size: Any) -> int:
-    return int(size.node.hint) if isinstance(size, torch.SymInt) else size
 
 
 def _name(node: fx.Node) -> str:
@@ -87,9 +85,8 @@ def _name(node: fx.Node) -> str:
 def _written(node: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []
     if isinstance(node.target, OpOverload) and torch.Tag.inplace_view not in node.target.tags:
-        for at, argument in enumerate(node.target._schema.arguments):
+        for argument, given in paired(node.target, node.args, node.kwargs):
             if argument.is_write:
-                given = node.args[at] if at < len(node.args) else node.kwargs.get(argument.name)
                 fx.map_arg(given, found.append)
     return found
 

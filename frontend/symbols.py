@@ -23,6 +23,16 @@ from devir.frontend.rules.registry import Unsupported
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+def settled(value: Any) -> Any:
+    """An int in place of a symbol whose size tracing has since fixed; anything else itself."""
+    return int(value) if isinstance(value, torch.SymInt) and value.node.expr.is_number else value
+
+
+def hint_of(number: Any) -> Any:
+    """Its value for the example inputs."""
+    return number.node.hint if isinstance(number, SYMBOLIC) else number
+
+
 def at_most(a: Size, b: Size) -> Size:
     """1 if a <= b, else 0. Conditions are sizes too, and so fold away where they are certain."""
     # PyTorch compares sizes with the ends of int64, where the difference would overflow.

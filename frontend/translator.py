@@ -21,7 +21,7 @@ from devir.frontend.numbers import Numbers
 from devir.frontend.rules import registry
 from devir.frontend.rules.indexing import DATA_DEPENDENT
 from devir.frontend.rules.registry import RANDOM, Call, Unsupported
-from devir.frontend.symbols import SYMBOLIC, Symbols
+from devir.frontend.symbols import SYMBOLIC, Symbols, settled
 from devir.runtime.dtypes import DType
 from devir.runtime.foreign import host_array
 
@@ -101,15 +101,14 @@ class Translator:
             call = Call(self._writer, results, registry.bound(op, *examples), self._symbols.require)
             value = rule(call, *operands)
         if value is NotImplemented:
-            examples, values = pytree.tree_map_only(torch.SymInt, _settled, (examples, (args, kwargs)))
+            examples, values = pytree.tree_map_only(torch.SymInt, settled, (examples, (args, kwargs)))
             value = self._decompose(op, examples, pytree.tree_leaves(values))
         _check(value, results)
         return value
 
     def _check_read_numbers(self, op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """What was read from a tensor can be an operand, but no size or position."""
-        for at, argument in enumerate(op._schema.arguments):
-            given = args[at] if at < len(args) else kwargs.get(argument.name)
+        for argument, given in registry.paired(op, args, kwargs):
             is_read = any(map(self.numbers.is_read, given if isinstance(given, list) else [given]))
             if is_read and str(argument.type) not in ("Tensor", "number", "Optional[number]"):
                 raise Unsupported(
@@ -168,11 +167,6 @@ def _stretchable(value: Any, example: Any) -> Any:
             if isinstance(size, int) and size == 1:
                 value = value.narrow(dim, 0, 1)
     return value
-
-
-def _settled(number: torch.SymInt) -> torch.SymInt | int:
-    """Tracing may have fixed a size after it made the symbol."""
-    return int(number) if number.node.expr.is_number else number
 
 
 def _is_tensor_index(node: fx.Node) -> bool:

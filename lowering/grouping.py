@@ -36,6 +36,7 @@ MAX_ACCESSES = 200
 MAX_REPEATED_COST = 8
 # An op whose every element serves so many of a large kernel's is cheaper in a kernel of its own.
 BROADCAST = 256
+# The most elements that an epilogue may store one by one.
 MAX_SCATTERED = 1 << 14
 # How far the uses of a value are followed to see whether they meet again.
 MAX_BRANCH_OPS = 16

@@ -20,8 +20,7 @@ _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31
 def checksum_of(stream: BinaryIO, nbytes: int) -> int:
     """Of the first `nbytes`. They are read, not mapped, so as not to count as this process's memory."""
     if isinstance(stream, io.BytesIO):
-        with stream.getbuffer() as data:
-            return zlib.crc32(data[:nbytes])
+        return zlib.crc32(memoryview(stream.getvalue())[:nbytes])  # `getbuffer` would copy it all.
     count = max(min(nbytes // _LEAST_PART, _MOST_PARTS, thread_count(None)), 1)
     ends = [nbytes * part // count for part in range(count + 1)]
     sums, errors = [0] * count, []

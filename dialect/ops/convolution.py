@@ -49,17 +49,27 @@ class Convolution(Product, Composite, name="convolution"):
         )
         need.same(weight.shape[0] % self.groups, 0, "the output channels that the groups leave over and 0")
         counts = []
-        for dim, (pad, window) in enumerate(self.windows(weight, first=2), 2):
+        for dim, (pad, window) in enumerate(self._windows(weight, first=2), 2):
             counts.append(window.infer(need, pad.infer(need, x)).shape[dim])
         return x.with_shape((x.shape[0], weight.shape[0], *counts))
 
-    def windows(self, weight: TensorType, first: int) -> list[tuple[Pad, Window]]:
+    def _windows(self, weight: TensorType, first: int) -> list[tuple[Pad, Window]]:
         sides = weight.with_shape(weight.shape[2:]).extents
         settings = zip(sides, self.stride, self.padding, self.dilation, strict=True)
         return [
             (Pad(dim, zeros, zeros), Window(dim, side, step, dilation))
             for dim, (side, step, zeros, dilation) in enumerate(settings, first)
         ]
+
+    def windowed(self, x: Array, weight: TensorType, first: int, store: Callable[[Array], Array]) -> Array:
+        """Pads the dimensions from `first` on, and after `store` splits each into windows and their taps."""
+        steps = self._windows(weight, first)
+        for pad, _ in steps:
+            x = x.pad(pad.dim, pad.before, pad.after)
+        x = store(x)
+        for _, window in reversed(steps):
+            x = x.writer.emit(window, x)
+        return x
 
     def reference(self, result: TensorType, x: Data, weight: Data) -> Data:
         wide = DType.float64 if result.dtype.is_float else DType.int64
@@ -88,12 +98,7 @@ class Convolution(Product, Composite, name="convolution"):
         rank, groups = x.rank - 2, self.groups
         outputs, channels, *sides = weight.shape
         per_group = sizes.floordiv(outputs, groups)
-        x = x.permute(0, *range(2, rank + 2), 1)
-        for pad, _ in self.windows(weight.type, first=1):
-            x = x.pad(pad.dim, pad.before, pad.after)
-        x = store(x)
-        for _, window in reversed(self.windows(weight.type, first=1)):
-            x = x.writer.emit(window, x)
+        x = self.windowed(x.permute(0, *range(2, rank + 2), 1), weight.type, 1, store)
         x = x.reshape(*x.shape[:-1], groups, channels)
         places, taps = [0, *range(1, 2 * rank, 2)], list(range(2, 2 * rank + 1, 2))
         place_shape = [x.shape[dim] for dim in places]

@@ -17,7 +17,7 @@ from devir.dialect.module import Module
 from devir.dialect.registration import COMPILER_LOCK
 from devir.frontend.dynamo.packing import PackedPrograms
 from devir.frontend.importer import Refusals, Source, Weight, import_graph
-from devir.frontend.symbols import SYMBOLIC
+from devir.frontend.symbols import SYMBOLIC, hint_of
 from devir.runtime.device import Device
 from devir.runtime.foreign import to_torch
 
@@ -132,7 +132,7 @@ def _strided(dense: torch.Tensor, order: list[int]) -> torch.Tensor:
 
 def _memory_order(example: torch.Tensor) -> list[int]:
     """The dimensions from the outermost to the innermost. What follows relies on eager's strides."""
-    strides: list[Any] = [each.node.hint if isinstance(each, SYMBOLIC) else each for each in example.stride()]
+    strides = list(map(hint_of, example.stride()))
     long = [dim for dim, size in enumerate(example.shape) if not isinstance(size, int) or size > 1]
     places = dict(zip(long, sorted(long, key=lambda dim: -strides[dim]), strict=True))
     return [places.get(dim, dim) for dim in range(example.dim())]

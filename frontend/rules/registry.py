@@ -81,13 +81,17 @@ def find(op: OpOverload) -> Callable[..., Any] | None:
     return RULES.get(f"{op._opname}.{op._overloadname}") or RULES.get(op._opname)
 
 
+def paired(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
+    """Each argument of the op's schema, with what the call gives it or else its default."""
+    return [
+        (argument, args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value))
+        for at, argument in enumerate(op._schema.arguments)
+    ]
+
+
 def bound(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments as a rule takes them."""
-    return [
-        args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value)
-        for at, argument in enumerate(op._schema.arguments)
-        if argument.name not in _OPTIONS
-    ]
+    return [given for argument, given in paired(op, args, kwargs) if argument.name not in _OPTIONS]
 
 
 def is_number(value: Any, number: float) -> bool:

@@ -25,7 +25,7 @@ def polynomial(x: Lanes, coefficients: Sequence[float]) -> Lanes:
     return result
 
 
-def _clamped(x: Lanes, low: float, high: float) -> Lanes:
+def clamped(x: Lanes, low: float, high: float) -> Lanes:
     """NaN stays NaN."""
     x = (x < low).where(low, x)
     return (x > high).where(high, x)
@@ -80,7 +80,7 @@ def _odd_rational(x: Lanes, limit: float, numerator: Sequence[float], denominato
     """For a function that is -1 or 1 beyond `limit`."""
     square = x * x
     ratio = x * polynomial(square, numerator) / polynomial(square, denominator)
-    return _clamped((square >= limit**2).where(x, ratio), -1.0, 1.0)
+    return clamped((square >= limit**2).where(x, ratio), -1.0, 1.0)
 
 
 def tanh(x: Lanes) -> Lanes:

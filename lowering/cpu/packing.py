@@ -77,23 +77,23 @@ def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -
     if sizes.example(weight.shape[1]) < SHORT_SEGMENT and op.groups == op.dilation[-1] == 1:
         # With few channels, storing the padded input makes each line of a window one segment.
         multiply = functools.partial(pack, target, segments=math.prod(taps[:-1]))
-        return op.decompose(x, weight, multiply, store=lambda padded: x.writer.emit(Stored(), padded))
-    channels_last = x.writer.emit(Stored(), x.permute(0, *range(2, x.rank), 1))
+        return op.decompose(x, weight, multiply, store=_stored)
+    channels_last = _stored(x.permute(0, *range(2, x.rank), 1))
     x = channels_last.permute(0, -1, *range(1, x.rank - 1))
     if winograd.suits(op, x, weight):
         return winograd.pack(target, op, x, weight)
     return op.decompose(x, weight, functools.partial(pack, target, segments=math.prod(taps)))
 
 
+def _stored(x: Array) -> Array:
+    return x.writer.emit(Stored(), x)
+
+
 def _filtered(op: Convolution, x: Array, weight: Array) -> Array:
     """A sum over windows, with the channels first."""
     rank, wide = x.rank - 2, x.dtype.compute
     outputs, channels, *sides = weight.shape
-    for pad, _ in op.windows(weight.type, first=2):
-        x = x.pad(pad.dim, pad.before, pad.after)
-    x = x.writer.emit(Stored(), x)
-    for _, window in reversed(op.windows(weight.type, first=2)):
-        x = x.writer.emit(window, x)
+    x = op.windowed(x, weight.type, 2, _stored)
     places = x.shape[2::2]
     x = x.reshape(x.shape[0], op.groups, 1, channels, *x.shape[2:])
     weight = weight.reshape(

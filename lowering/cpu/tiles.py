@@ -67,10 +67,12 @@ class Product:
 def multiply(module: KernelModule, rows: int, width: int, left: DType, product: Product) -> None:
     """A tile of `rows` by `width`, whose left input has the dtype `left`."""
     # Consecutive elements are reached by constant offsets, which take fewer instructions.
-    fixed = {"left_step": 1} if isinstance(product.left_step, int) and product.left_step == 1 else {}
-    given = {name: value for name, value in vars(product).items() if value is not None and name not in fixed}
+    is_strided = not isinstance(product.left_step, int) or product.left_step != 1
+    given = {name: value for name, value in vars(product).items() if value is not None}
+    if not is_strided:
+        del given["left_step"]
     name = f"tile_{rows}x{width}_{left}_{product.right.dtype}"
-    name += ("" if fixed else "_strided") + ("_prefetching" if product.upcoming else "")
+    name += ("_strided" if is_strided else "") + ("_prefetching" if product.upcoming else "")
     if name not in module:
         kinds = [
             Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from devir.lowering.cpu.approximations import log1p, polynomial
+from devir.lowering.cpu.approximations import clamped, log1p, polynomial
 from devir.lowering.kernel.lanes import Lanes
 from devir.runtime.dtypes import DType
 
@@ -21,7 +21,7 @@ _ATANH_SERIES = [1 / n for n in range(3, 23, 2)]
 
 def _reduced(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     """`expm1` of the rest, and two powers of two, which between them reach the subnormals and infinity."""
-    x = (x > 710.0).where(710.0, (x < -746.0).where(-746.0, x))
+    x = clamped(x, -746.0, 710.0)
     shifted = x.fma(1 / math.log(2), _ROUNDER)
     whole = shifted - _ROUNDER
     rest = whole.fma(-_LN2[1], whole.fma(-_LN2[0], x))
