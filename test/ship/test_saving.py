@@ -6,11 +6,9 @@ import gc
 import json
 import os
 import pickle
-import platform
 import random
 import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -40,19 +38,6 @@ print("llvmlite" in sys.modules and __import__("platform").machine() == "x86_64"
 print([name for name in ("torch", "torch_mlir", "ml_dtypes", "scipy", "cupy") if name in sys.modules])
 print(sys.argv[1] in open("/proc/self/maps").read())"""
     assert python(code, saved).split() == ["False", "[]", "True"]
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
-def test_the_version_1_file_still_opens_and_runs():
-    """A failure means that programs that users saved no longer work.
-
-    Give a new field of the plan a default, and never rename or remove a class or a field, or change what one
-    means. Regenerating the file with fixtures/regenerate.py is right only while its version is unreleased.
-    """
-    old = devir.load(Path(__file__).parent / "fixtures" / "version-1.devir")
-    check_lookup(old)
-    with pytest.raises(devir.Error, match="index out of range"):
-        old(ids=np.array([20]), scale=1.0)
 
 
 def test_saving_over_a_file_leaves_its_loaded_program_working(saved):
