@@ -16,7 +16,7 @@ help: ## List these targets
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml $(FOLDERS) | $(BIN)/python
+.venv/.base: pyproject.toml setup.py $(FOLDERS) | $(BIN)/python
 	$(INSTALL) $(EDITABLE) .
 	$(PRECOMPILE)
 	@touch $@
@@ -50,7 +50,7 @@ test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; take
 	$(BIN)/pytest -q -m soak
 
 test-fuzz: install ## Run the random programs and the readers' fuzzers at length; PROGRAMS sets how long
-	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/test_random_programs.py
+	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/lowering/test_random_programs.py
 
 test-torchrun: install ## Run the sharded example on two local ranks
 	$(BIN)/pytest -q -m torchrun

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from devir.runtime.cuda.drivers import emulate_cuda
+from devir.runtime.cuda.machines import emulate_cuda
 from devir.runtime.device import (
     default_device,
     get_default_device_ordinal,
@@ -11,14 +11,14 @@ from devir.runtime.device import (
     set_default_device_ordinal,
     set_default_device_type,
 )
-from devir.runtime.dlpack import from_dlpack
 from devir.runtime.errors import Error
-from devir.runtime.shim import get_include
+from devir.runtime.interop.dlpack import from_dlpack
+from devir.runtime.interop.shim import get_include
 from devir.runtime.tensor import tensor
 
 if TYPE_CHECKING:
     from devir.compiler import compile
-    from devir.dialect.builder import Builder
+    from devir.dialect.builders.builder import Builder
     from devir.runtime.loading import load
 
 __all__ = [
@@ -38,7 +38,11 @@ __all__ = [
 ]
 
 # These import LLVM, and all but `load` MLIR too, which a process that only runs programs never needs.
-_LAZY = {"Builder": "devir.dialect.builder", "compile": "devir.compiler", "load": "devir.runtime.loading"}
+_LAZY = {
+    "Builder": "devir.dialect.builders.builder",
+    "compile": "devir.compiler",
+    "load": "devir.runtime.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from devir.compiler import compile
-from devir.dialect.array import Array
-from devir.dialect.builder import Builder
-from devir.lowering.placement.cost_model import CostModel, calibration_path
-from devir.runtime.cuda import drivers
+from devir.dialect.builders.array import Array
+from devir.dialect.builders.builder import Builder
+from devir.lowering.placement.solver.cost_model import CostModel, calibration_path
+from devir.runtime.cuda import machines
 from devir.runtime.device import CPU, Device, DeviceType
 from devir.runtime.errors import ArgumentError, DeviceError
 from devir.runtime.files import replacing
@@ -33,7 +33,7 @@ def calibrate() -> tuple[dict[str, dict[str, float]], Path]:
     if (path := calibration_path()) is None:
         raise ArgumentError("there is no home folder to keep the figures in; set DEVIR_CACHE_DIR")
     try:
-        driver = drivers.machine().driver
+        driver = machines.machine().driver
         count = 0 if driver.is_emulated else driver.count
     except DeviceError:
         count = 0

@@ -10,29 +10,29 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from devir.dialect import reader
+from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
-from devir.dialect.registration import COMPILER_LOCK
-from devir.file_kinds import kind_of
+from devir.dialect.parse import reader
+from devir.files.kinds import kind_of
 from devir.interrupts import SafeInterrupts
-from devir.lowering.base import Pass
+from devir.lowering.backends.cpu.target import named_target, set_target
 from devir.lowering.budget.request import parse_budgets
 from devir.lowering.budget.search import Search
-from devir.lowering.cpu.target import named_target, set_target
-from devir.lowering.export import export
-from devir.lowering.manager import run_passes
+from devir.lowering.framework.manager import run_passes
+from devir.lowering.framework.passes import Pass
+from devir.lowering.host.serialize import export
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.cost_model import stored_calibration
 from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.request import AUTO
+from devir.lowering.placement.solver.cost_model import stored_calibration
 from devir.progress import announce
-from devir.runtime.convention import CallingConvention
-from devir.runtime.cuda import drivers
+from devir.runtime.call.convention import CallingConvention
+from devir.runtime.cpu.threads import thread_count
+from devir.runtime.cuda import machines
 from devir.runtime.device import CPU, Device, DeviceType, get_default_device_ordinal
 from devir.runtime.errors import ArgumentError, DeviceError, install_hint
 from devir.runtime.program import Program
-from devir.runtime.threads import thread_count
 
 
 def compile(
@@ -92,9 +92,9 @@ def compile(
 def _candidates() -> list[Device] | None:
     """The visible GPUs, the default one first, and the CPU. None leaves it to what the program names."""
     try:
-        count = drivers.machine().driver.count
+        count = machines.machine().driver.count
     except DeviceError:
-        if drivers.is_emulating():
+        if machines.is_emulating():
             raise
         return None
     ordinals = sorted(range(count), key=lambda ordinal: ordinal != get_default_device_ordinal())
@@ -152,7 +152,7 @@ def _import_from_pytorch(model: Any, *request: Any) -> tuple[Module, CallingConv
             "an ExportedProgram, MLIR text, a module from Builder.finish, or a path"
         )
     try:
-        from devir.frontend.archive import read_archive
+        from devir.frontend.capture.archive import read_archive
         from devir.frontend.model import import_model
     except ModuleNotFoundError as error:
         if error.name != "torch":

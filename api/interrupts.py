@@ -21,8 +21,8 @@ _FRAGILE_MODULES = (
     "llvmlite.",
     "torch_mlir.",
     # These two define the functions that MLIR calls back.
-    "devir.dialect.registration",
-    "devir.lowering.placement.pattern",
+    "devir.dialect.definition.registration",
+    "devir.lowering.placement.copies.pattern",
 )
 
 

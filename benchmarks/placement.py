@@ -15,16 +15,16 @@ import numpy as np
 
 from devir.dialect.mlir import func
 from devir.dialect.module import Module
-from devir.dialect.reader import parse
-from devir.lowering.base import Pass
-from devir.lowering.manager import run_passes
-from devir.lowering.passes.assign_devices import AssignDevices
-from devir.lowering.passes.elide_device_copies import ElideDeviceCopies
-from devir.lowering.passes.insert_device_copies import InsertDeviceCopies
+from devir.dialect.parse.reader import parse
+from devir.lowering.framework.manager import run_passes
+from devir.lowering.framework.passes import Pass
+from devir.lowering.passes.place.assign_devices import AssignDevices
+from devir.lowering.passes.place.elide_device_copies import ElideDeviceCopies
+from devir.lowering.passes.place.insert_device_copies import InsertDeviceCopies
 from devir.lowering.placement.flow import sites_of
-from devir.lowering.placement.problem import Problem
-from devir.lowering.placement.propagation import propagate
-from devir.lowering.placement.workload import Workload
+from devir.lowering.placement.solver.problem import Problem
+from devir.lowering.placement.solver.propagation import propagate
+from devir.lowering.placement.solver.workload import Workload
 from devir.runtime.device import CPU
 
 TWO, THREE = ("cpu", "cuda:0"), ("cpu", "cuda:0", "cuda:1")

@@ -10,13 +10,13 @@ import sys
 import time
 from pathlib import Path
 
+from devir.runtime.cpu.threads import thread_count
+
 from harness import BUILD, ROOT, machine, report
 from harness.engines import ENGINES, OPTIONAL, PEERS, version
 from harness.results import Results
 from harness.sections import SECTIONS, Bench, select
 from harness.workloads import WORKLOADS
-
-from devir.runtime.threads import thread_count
 
 
 def parse_options() -> argparse.Namespace:

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from devir.dialect import encoding, sizes
+from devir.dialect.definition import codec
+from devir.dialect.definition.op import OPS, Constraints, Op, Requirement
 from devir.dialect.diagnostics import CompileError, Invalid
+from devir.dialect.function.signature import Signature
 from devir.dialect.mlir import func, ir
-from devir.dialect.op import OPS, Constraints, Op, Requirement
-from devir.dialect.signature import Signature
-from devir.dialect.sizes import Atom, Size, Symbol
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Atom, Size, Symbol
 from devir.dialect.types import ScalarType, TensorType, from_mlir
 
 _INDEX_ARITHMETIC: dict[str, Callable[[Size, Size], Size]] = {
@@ -48,7 +49,7 @@ class Node:
 
 
 class Graph:
-    """Stays right under edits that go through a `Writer`. Needs the function's context to be current."""
+    """Stays right under edits that go through a `OpBuilder`. Needs the function's context to be current."""
 
     def __init__(self, function: func.FuncOp) -> None:
         self.function = function
@@ -125,11 +126,9 @@ class Graph:
         name = operation.name
         try:
             if name in OPS:
-                op, inputs = encoding.decode(operation, self.size_of)
+                op, inputs = codec.decode(operation, self.size_of)
                 need = Constraints()
-                tensor = encoding.result_type(
-                    op, [self._types[v] for v in inputs], operation.result.type, need
-                )
+                tensor = codec.result_type(op, [self._types[v] for v in inputs], operation.result.type, need)
                 self.add(Node(operation, op, len(inputs), operation.result, tensor, need.pending))
             elif name == "devir.fused":
                 *body, last = operation.regions[0].blocks[0]

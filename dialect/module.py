@@ -7,11 +7,11 @@ import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from devir.dialect.constants import Weights
+from devir.dialect.definition.registration import new_context
 from devir.dialect.diagnostics import CompileError, Invalid
+from devir.dialect.function.signature import Signature
 from devir.dialect.mlir import func, ir
-from devir.dialect.registration import new_context
-from devir.dialect.signature import Signature
-from devir.dialect.values import Weights
 
 
 @dataclass(eq=False)

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from devir.dialect import encoding
+from devir.dialect.constants import Data, convert
+from devir.dialect.definition import codec
+from devir.dialect.definition.op import OPS, Constraints, Op
 from devir.dialect.diagnostics import CompileError, Invalid, describe
 from devir.dialect.mlir import arith, ir
 from devir.dialect.module import Module
-from devir.dialect.op import OPS, Constraints, Op
 from devir.dialect.ops.creation import Weight
-from devir.dialect.structure import message_parts
+from devir.dialect.ops.structure import message_parts
 from devir.dialect.types import SCALAR_TYPES, ScalarType, TensorType, from_mlir, is_tensor
-from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, ExecutionError
-from devir.runtime.scalars import OPERATIONS
+from devir.runtime.execute.scalars import OPERATIONS
 
 
 def apply(op: Op, result: TensorType, inputs: Sequence[Any]) -> Data:
@@ -67,7 +67,7 @@ def _run(block: ir.Block, values: dict[ir.Value, Any], module: Module) -> list[A
 
 
 def _run_op(operation: ir.Operation, values: dict[ir.Value, Any], module: Module) -> Data:
-    op, inputs = encoding.decode(operation, values.__getitem__)
+    op, inputs = codec.decode(operation, values.__getitem__)
     types = [
         TensorType(values[value].shape, DType.of(values[value].dtype))
         if is_tensor(value)
@@ -79,7 +79,7 @@ def _run_op(operation: ir.Operation, values: dict[ir.Value, Any], module: Module
         for value, tensor in zip(inputs, types, strict=True)
     ]
     try:
-        result = encoding.result_type(op, types, operation.result.type, Constraints())
+        result = codec.result_type(op, types, operation.result.type, Constraints())
         return op.reference(result, module.weights) if isinstance(op, Weight) else apply(op, result, data)
     except (Invalid, ExecutionError) as error:
         kind = ExecutionError if isinstance(error, ExecutionError) else ArgumentError

@@ -12,11 +12,11 @@ from typing import Any
 
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.mlir import ir
-from devir.dialect.sizes import Size, Symbol, product
+from devir.dialect.symbolic.sizes import Size, Symbol, product
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
-from devir.runtime.layout import MAX_RANK
+from devir.runtime.memory.layout import MAX_RANK
 
 Shape = tuple[Size, ...]
 

@@ -6,12 +6,12 @@ import itertools
 import sys
 from pathlib import Path
 
-from devir.dialect.encoding import CODECS
-from devir.dialect.op import OPS, Op, fields_of
-from devir.dialect.ops.pointwise import Pointwise
-from devir.dialect.structure import FORMS, spell
-from devir.lowering.base import all_passes
-from devir.lowering.pass_text import options_of, shown_default
+from devir.dialect.definition.codec import CODECS
+from devir.dialect.definition.op import OPS, Op, fields_of
+from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.ops.structure import FORMS, spell
+from devir.lowering.framework.options import options_of, shown_default
+from devir.lowering.framework.passes import all_passes
 
 NOTICE = "<!-- Written by docs/generate.py from the declarations; run `make docs`. -->"
 KINDS = {"b": "bool", "i": "integer", "f": "float"}

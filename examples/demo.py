@@ -6,11 +6,11 @@ import re
 import numpy as np
 
 import devir
-from devir.dialect.reader import parse
-from devir.lowering.manager import run_passes
+from devir.dialect.parse.reader import parse
+from devir.lowering.framework.manager import run_passes
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
-from devir.runtime.cuda.drivers import machine
+from devir.runtime.cuda.machines import machine
 
 SOURCE = """\
 !host = tensor<4xf32, #devir.device<"cpu">>

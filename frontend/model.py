@@ -11,13 +11,13 @@ from torch import fx
 from torch.export.graph_signature import InputKind
 
 from devir.dialect.module import Module
-from devir.frontend.capture import Capture, capture
-from devir.frontend.convention import parameters_of, tree_of
-from devir.frontend.functional import flattened, functional_graph
-from devir.frontend.importer import Source, Weight, import_graph, leaf_of
-from devir.frontend.notes import refusal
-from devir.frontend.strides import deciding_inputs, layout_rule
-from devir.runtime.convention import CallingConvention
+from devir.frontend.aliasing.strides import deciding_inputs, layout_rule
+from devir.frontend.capture.convention import parameters_of, tree_of
+from devir.frontend.capture.exporting import Capture, capture
+from devir.frontend.capture.functional import flattened, functional_graph
+from devir.frontend.origins import refusal
+from devir.frontend.translate.importer import Source, Weight, import_graph, leaf_of
+from devir.runtime.call.convention import CallingConvention
 
 
 def import_model(

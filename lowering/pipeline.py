@@ -5,22 +5,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from devir.dialect.module import Module
-from devir.lowering.base import Pass
-from devir.lowering.host import is_lowered
-from devir.lowering.passes.decompose import Decompose
-from devir.lowering.passes.dedup_constants import DedupConstants
-from devir.lowering.passes.fuse import Fuse
-from devir.lowering.passes.inline_calls import InlineCalls
-from devir.lowering.passes.lower_to_host import LowerToHost
-from devir.lowering.passes.overlap_copies import OverlapCopies
-from devir.lowering.passes.plan_memory import PlanMemory
-from devir.lowering.passes.prepare_layouts import PrepareLayouts
-from devir.lowering.passes.replace_mul_tensor_with_mul_and_full import ReplaceMulTensorWithMulAndFull
-from devir.lowering.passes.resolve_sizes import ResolveSizes
-from devir.lowering.passes.schedule_streams import ScheduleStreams
-from devir.lowering.passes.share_packed_weights import SharePackedWeights
-from devir.lowering.passes.simplify import Simplify
-from devir.lowering.passes.unfuse import Unfuse
+from devir.lowering.framework.passes import Pass
+from devir.lowering.host.builder import is_lowered
+from devir.lowering.passes.host.lower_to_host import LowerToHost
+from devir.lowering.passes.host.overlap_copies import OverlapCopies
+from devir.lowering.passes.host.plan_memory import PlanMemory
+from devir.lowering.passes.host.schedule_streams import ScheduleStreams
+from devir.lowering.passes.normalize.dedup_constants import DedupConstants
+from devir.lowering.passes.normalize.inline_calls import InlineCalls
+from devir.lowering.passes.normalize.replace_mul_tensor_with_mul_and_full import (
+    ReplaceMulTensorWithMulAndFull,
+)
+from devir.lowering.passes.normalize.resolve_sizes import ResolveSizes
+from devir.lowering.passes.normalize.simplify import Simplify
+from devir.lowering.passes.normalize.unfuse import Unfuse
+from devir.lowering.passes.prepare.decompose import Decompose
+from devir.lowering.passes.prepare.fuse import Fuse
+from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
+from devir.lowering.passes.prepare.share_packed_weights import SharePackedWeights
 
 
 def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:

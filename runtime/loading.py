@@ -6,12 +6,12 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from devir.runtime import program_file
+from devir.runtime.cpu.loader import check_target
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import path_text
-from devir.runtime.loader import check_target
 from devir.runtime.program import Program
+from devir.runtime.saved import format
 
 
 def load(
@@ -43,7 +43,7 @@ def read_program(path: Any, device_map: Mapping[Any, Any] | None, threads: int |
 
     try:
         with open(path, "rb") as stream:
-            contents = program_file.read(stream, path, device)
+            contents = format.read(stream, path, device)
     except OSError as error:
         raise ArgumentError(f"cannot read '{path}': {error.strerror or error}") from None
     if unused := moves.keys() - used.keys():

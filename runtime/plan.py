@@ -66,7 +66,7 @@ class Dim:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """`operation` is a key of `devir.runtime.scalars.OPERATIONS`."""
+    """`operation` is a key of `devir.runtime.execute.scalars.OPERATIONS`."""
 
     slot: Slot
     operation: str

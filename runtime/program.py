@@ -9,16 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-from devir.runtime import program_file
-from devir.runtime.convention import CallingConvention
+from devir.runtime.call.convention import CallingConvention
+from devir.runtime.call.pytree import LEAF
+from devir.runtime.call.results import KINDS
+from devir.runtime.cpu.threads import thread_count
 from devir.runtime.errors import Error
-from devir.runtime.executor import Executor
+from devir.runtime.execute.executor import Executor
 from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Executable, Plan
-from devir.runtime.profile import Profile, profile
-from devir.runtime.results import KINDS
-from devir.runtime.threads import thread_count
-from devir.runtime.trees import LEAF
+from devir.runtime.report.profile import Profile, profile
+from devir.runtime.saved import format
 
 if TYPE_CHECKING:
     from devir.runtime.report.explanation import Explanation
@@ -86,13 +86,11 @@ class Program:
 
     def _write(self, stream: BinaryIO) -> None:
         self.convention.result.check_savable()
-        program_file.write(stream, self._contents())
+        format.write(stream, self._contents())
 
-    def _contents(self) -> program_file.Contents:
+    def _contents(self) -> format.Contents:
         weights: Any = self._executor.weights.residents() | self._executor.states.snapshot()
-        return program_file.Contents(
-            replace(self._code, weights=weights), self.convention, self._stated_threads
-        )
+        return format.Contents(replace(self._code, weights=weights), self.convention, self._stated_threads)
 
     def _flat(self) -> Program:
         """The same program, taking the plan's arguments in order and giving its results."""
@@ -111,7 +109,7 @@ class Program:
 
 
 def _unpickle(data: bytes) -> Program:
-    contents = program_file.read(io.BytesIO(data), "<pickled program>")
+    contents = format.read(io.BytesIO(data), "<pickled program>")
     return Program(contents.executable, contents.convention, contents.threads)
 
 

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from devir.runtime import layout
-from devir.runtime.allocator import allocator_for
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
-from devir.runtime.foreign import host_array, is_cupy_type
-from devir.runtime.shim import TensorStruct
-from devir.runtime.storage import Storage, copy_bytes
+from devir.runtime.interop.foreign import host_array, is_cupy_type
+from devir.runtime.interop.shim import TensorStruct
+from devir.runtime.memory import layout
+from devir.runtime.memory.allocator import allocator_for
+from devir.runtime.memory.storage import Storage, copy_bytes
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -140,12 +140,12 @@ class Tensor:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        from devir.runtime import dlpack  # It builds tensors, so it imports this module.
+        from devir.runtime.interop import dlpack  # It builds tensors, so it imports this module.
 
         return dlpack.device_code(self.device)
 
     def __dlpack__(self, **options: Any) -> object:
-        from devir.runtime import dlpack
+        from devir.runtime.interop import dlpack
 
         return dlpack.export(self, **options)
 
@@ -154,7 +154,7 @@ def tensor(array: Any, device: Any = "cpu") -> Tensor:
     """A dense copy on `device` of a NumPy, PyTorch, CuPy or devir tensor, or of nested lists of numbers."""
     device = Device.of(device).resolved()
     if is_cupy_type(type(array)):
-        from devir.runtime.dlpack import from_dlpack
+        from devir.runtime.interop.dlpack import from_dlpack
 
         array = from_dlpack(array)
     if isinstance(array, Tensor) and not array.device.is_cpu:

@@ -11,14 +11,14 @@ import numpy as np
 
 from devir.c_export.header import header
 from devir.c_export.tables import Tables
-from devir.runtime import elf
+from devir.runtime.call.mutation import mutates
+from devir.runtime.cpu import elf
 from devir.runtime.errors import ArgumentError
-from devir.runtime.executor import devices
+from devir.runtime.execute.executor import devices
+from devir.runtime.execute.weights import Resident
 from devir.runtime.files import replacing
-from devir.runtime.mutation import mutates
+from devir.runtime.interop.shim import get_include
 from devir.runtime.plan import ALIGNMENT, Executable, State
-from devir.runtime.shim import get_include
-from devir.runtime.weights import Resident
 
 
 def write_bundle(executable: Executable, folder: Path, name: str) -> None:

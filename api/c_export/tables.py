@@ -12,10 +12,10 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from devir.runtime import plan
-from devir.runtime.arguments import expected
+from devir.runtime.call.arguments import expected
 from devir.runtime.errors import ArgumentError
-from devir.runtime.shim import get_include
-from devir.runtime.words import to_word
+from devir.runtime.execute.words import to_word
+from devir.runtime.interop.shim import get_include
 
 _WORD, _BYTE = ir.IntType(64), ir.IntType(8)
 

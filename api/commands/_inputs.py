@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from devir.commands._arrays import read_arrays
-from devir.runtime.arguments import mismatch
+from devir.runtime.call.arguments import mismatch
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
 from devir.runtime.plan import Argument

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import devir
 from devir import progress
-from devir.file_kinds import kind_of
-from devir.runtime.cuda import drivers
+from devir.files.kinds import kind_of
+from devir.runtime.cuda import machines
 from devir.runtime.errors import ArgumentError
 from devir.runtime.loading import read_program
 
@@ -81,8 +81,8 @@ def load_program(options: argparse.Namespace) -> Program:
 
 
 def _read_module(options: argparse.Namespace) -> Module:
-    from devir.dialect.reader import read_file
-    from devir.weight_files import read_weights
+    from devir.dialect.parse.reader import read_file
+    from devir.files.weights import read_weights
 
     module = read_file(options.file)
     if options.weights:
@@ -94,7 +94,7 @@ def _read_module(options: argparse.Namespace) -> Module:
 def _name_arguments(module: Module) -> None:
     """MLIR forgets that an argument was written `%x`, but its location leads back to that name."""
     from devir.dialect.diagnostics import position_of
-    from devir.dialect.signature import Signature
+    from devir.dialect.function.signature import Signature
 
     with module.editing():
         function = module.entry()
@@ -113,7 +113,7 @@ def _name_arguments(module: Module) -> None:
 
 def note_emulation() -> bool:
     """Say so if the command has used emulated GPUs."""
-    machine = drivers.in_use()
+    machine = machines.in_use()
     if is_emulated := machine is not None and machine.driver.is_emulated:
         print("note: the GPUs are emulated", file=sys.stderr)
     return is_emulated

@@ -18,7 +18,7 @@ import numpy as np
 from devir.commands._inputs import add_input_arguments, for_argument, read_inputs
 from devir.commands._program import add_program_arguments, load_program, note_emulation
 from devir.runtime.errors import ArgumentError
-from devir.runtime.layout import check_shape
+from devir.runtime.memory.layout import check_shape
 from devir.runtime.plan import Argument
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from devir.runtime.cuda import drivers
+from devir.runtime.cpu.threads import thread_count
+from devir.runtime.cuda import machines
 from devir.runtime.errors import DeviceError
-from devir.runtime.threads import thread_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def run(options: argparse.Namespace) -> None:
         measured, path = calibrate()
         for device, figures in measured.items():
             print("", *(f"{device:<7} {name:<24} {value:.3g}" for name, value in figures.items()), sep="\n")
-        if drivers.is_emulating():
+        if machines.is_emulating():
             print("\nthe GPUs are emulated, so they were not measured")
         print(f"\nstored in {path}")
 
@@ -35,14 +35,14 @@ def _list() -> None:
 
     print(f"cpu     {llvm.get_host_cpu_name()}, threads: {thread_count(None)}")
     try:
-        driver = drivers.machine().driver
+        driver = machines.machine().driver
     except DeviceError as error:
         print(f"cuda    {error}")
         return
     for ordinal in range(driver.count):
         print(f"{f'cuda:{ordinal}':<7} {driver.properties(ordinal)}")
     if not driver.is_emulated:
-        from devir.runtime.cuda import cublas
+        from devir.runtime.cuda.driver import cublas
 
         try:
             cublas.library()

@@ -10,16 +10,16 @@ import sys
 from collections.abc import Callable, Iterator
 
 from devir.console import writing
-from devir.dialect import reader
+from devir.dialect.constants import Weights
 from devir.dialect.diagnostics import CompileError, Diagnostic
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
-from devir.dialect.values import Weights
-from devir.lowering.base import Pass
-from devir.lowering.manager import Hook, PrintIR, Timing, run_passes, verify_each
+from devir.dialect.parse import reader
+from devir.files.weights import read_weights, write_weights
+from devir.lowering.framework.manager import Hook, PrintIR, Timing, run_passes, verify_each
+from devir.lowering.framework.passes import Pass
 from devir.opt.expectations import mismatches
 from devir.runtime.errors import ArgumentError
-from devir.weight_files import read_weights, write_weights
 
 
 class Driver:

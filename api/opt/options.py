@@ -10,8 +10,7 @@ import textwrap
 from collections.abc import Sequence
 
 from devir.console import Parser
-from devir.lowering.base import Pass, all_passes
-from devir.lowering.pass_text import (
+from devir.lowering.framework.options import (
     UnknownPass,
     options_of,
     parse_bool,
@@ -20,6 +19,7 @@ from devir.lowering.pass_text import (
     shown_default,
     suggestion,
 )
+from devir.lowering.framework.passes import Pass, all_passes
 
 SPLIT_MARKER = "// -----"
 

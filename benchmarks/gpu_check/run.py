@@ -20,8 +20,8 @@ import numpy as np
 import timing
 
 import devir
-from devir.runtime.cuda.drivers import machine
-from devir.runtime.executor import devices
+from devir.runtime.cuda.machines import machine
+from devir.runtime.execute.executor import devices
 
 Arrays = Sequence[np.ndarray]
 

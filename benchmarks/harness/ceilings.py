@@ -15,7 +15,7 @@ import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
-from devir.lowering.cpu.target import host_target
+from devir.lowering.backends.cpu.target import host_target
 
 _I64, _F32 = ir.IntType(64), ir.FloatType()
 _LANES = host_target().lanes()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from devir.lowering.cpu.target import host_target
+from devir.lowering.backends.cpu.target import host_target
 
 # In cores. The kernel counts in hundredths of a second, so a short look is coarse.
 IDLE_LIMIT = 0.25

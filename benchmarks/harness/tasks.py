@@ -78,6 +78,7 @@ def compile_layers(layers: int, threads: int) -> dict[str, float]:
     import torch
 
     import devir
+
     from harness import models
 
     examples = tuple(torch.ones(1, 37, dtype=torch.int64) for _ in range(2))

@@ -1,21 +1,19 @@
 """The op declarations, a family to a file."""
 
 from devir.dialect.ops import (
-    conditions,
-    conversions,
     convolution,
     creation,
-    functions,
     indexing,
     linear,
     normalization,
     ordering,
-    pointwise,
     reductions,
     views,
 )
+from devir.dialect.ops.pointwise import arithmetic, conditions, conversions, functions
 
 __all__ = [
+    "arithmetic",
     "conditions",
     "conversions",
     "convolution",
@@ -25,7 +23,6 @@ __all__ = [
     "linear",
     "normalization",
     "ordering",
-    "pointwise",
     "reductions",
     "views",
 ]

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from devir.dialect import sizes
+from devir.dialect.constants import Data, convert
+from devir.dialect.definition.op import Composite, Constraints, Op, common_dtype
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Composite, Constraints, Op, common_dtype
 from devir.dialect.ops.linear import Product
 from devir.dialect.ops.views import Pad, Relayout, Window
+from devir.dialect.symbolic import sizes
 from devir.dialect.types import TensorType
-from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 
 if TYPE_CHECKING:
-    from devir.dialect.array import Array
+    from devir.dialect.builders.array import Array
 
 
 class Convolution(Product, Composite, name="convolution"):
@@ -68,7 +68,7 @@ class Convolution(Product, Composite, name="convolution"):
             x = x.pad(pad.dim, pad.before, pad.after)
         x = store(x)
         for _, window in reversed(steps):
-            x = x.writer.emit(window, x)
+            x = x.builder.emit(window, x)
         return x
 
     def reference(self, result: TensorType, x: Data, weight: Data) -> Data:
@@ -115,7 +115,7 @@ class Convolution(Product, Composite, name="convolution"):
             product = multiply(x, weight)
             product = product.transpose(0, 1) if batch else product
         to_channels_first = Relayout((0, rank + 1, *range(1, rank + 1)))
-        return x.writer.emit(to_channels_first, product.reshape(*place_shape, outputs))
+        return x.builder.emit(to_channels_first, product.reshape(*place_shape, outputs))
 
 
 class DepthwiseConvolution(Op, name="depthwise_convolution"):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from devir.dialect.constants import Data, Weights, convert
+from devir.dialect.definition.op import Constraints, Op, checked_dim
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Constraints, Op, checked_dim
 from devir.dialect.types import ScalarType, Shape, TensorType
-from devir.dialect.values import Data, Weights, convert
 from devir.runtime.dtypes import DType
 
 

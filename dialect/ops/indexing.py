@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from devir.dialect.constants import Data, convert
+from devir.dialect.definition.op import Constraints, Op, checked_dim, common_dtype, replaced, require_float
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Constraints, Op, checked_dim, common_dtype, replaced, require_float
-from devir.dialect.ops.pointwise import combiner
+from devir.dialect.ops.pointwise.arithmetic import combiner
 from devir.dialect.ops.views import Broadcast
-from devir.dialect.sizes import Size
+from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import TensorType
-from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ExecutionError
 

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from devir.dialect.constants import Data, convert
+from devir.dialect.definition.op import Composite, Constraints, Op, common_dtype, require_float
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Composite, Constraints, Op, common_dtype, require_float
 from devir.dialect.ops.views import Broadcast
-from devir.dialect.sizes import Size
+from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import TensorType
-from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 
 if TYPE_CHECKING:
-    from devir.dialect.array import Array
+    from devir.dialect.builders.array import Array
 
 
 def _require_rank(tensor: TensorType, least: int) -> None:
@@ -123,16 +123,16 @@ class Attention(Composite, name="attention"):
         return _product(powers / np.where(total == 0, 1, total), v)
 
     def decompose(self, q: Array, k: Array, v: Array, *mask: Array) -> Array:
-        wide, writer = q.dtype.compute, q.writer
+        wide, builder = q.dtype.compute, q.builder
         scores = (q.cast(wide) @ k.cast(wide).transpose(-1, -2)) * self.scale
         for given in mask:
             scores = scores + (
-                writer.where(given, 0.0, -math.inf) if given.dtype is DType.bool else given
+                builder.where(given, 0.0, -math.inf) if given.dtype is DType.bool else given
             ).cast(wide)
         if self.causal:
-            rows, columns = (writer.iota(scores.shape[-2:], dim) for dim in (0, 1))
-            scores = writer.where(columns <= rows, scores, -math.inf)
+            rows, columns = (builder.iota(scores.shape[-2:], dim) for dim in (0, 1))
+            scores = builder.where(columns <= rows, scores, -math.inf)
         peak = scores.amax(-1, keepdim=True, allow_empty=True)
-        powers = (scores - writer.where(peak.eq(-math.inf), 0.0, peak)).exp()
+        powers = (scores - builder.where(peak.eq(-math.inf), 0.0, peak)).exp()
         total = powers.sum(-1, keepdim=True)
-        return ((powers * writer.where(total.eq(0), 1.0, 1 / total)) @ v.cast(wide)).cast(q.dtype)
+        return ((powers * builder.where(total.eq(0), 1.0, 1 / total)) @ v.cast(wide)).cast(q.dtype)

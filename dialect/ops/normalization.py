@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from devir.dialect.op import Composite, Constraints, checked_dim, checked_dims, require_float
+from devir.dialect.constants import Data, convert
+from devir.dialect.definition.op import Composite, Constraints, checked_dim, checked_dims, require_float
 from devir.dialect.types import TensorType
-from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 
 if TYPE_CHECKING:
-    from devir.dialect.array import Array
+    from devir.dialect.builders.array import Array
 
 
 class Softmax(Composite, name="softmax"):

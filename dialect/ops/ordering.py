@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from devir.dialect.op import Constraints, Op, checked_dim, require_float
-from devir.dialect.ops.pointwise import combiner
+from devir.dialect.constants import Data, convert
+from devir.dialect.definition.op import Constraints, Op, checked_dim, require_float
+from devir.dialect.ops.pointwise.arithmetic import combiner
 from devir.dialect.ops.views import Slice
 from devir.dialect.types import TensorType
-from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 
 

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from devir.dialect import sizes
-from devir.dialect.op import Composite, Constraints, Op, checked_dims, require_float
-from devir.dialect.ops import pointwise
+from devir.dialect.constants import Data, convert
+from devir.dialect.definition.op import Composite, Constraints, Op, checked_dims, require_float
+from devir.dialect.ops.pointwise import arithmetic
+from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.symbolic import sizes
 from devir.dialect.types import TensorType
-from devir.dialect.values import Data, convert
 from devir.runtime.dtypes import DType
 
 if TYPE_CHECKING:
-    from devir.dialect.array import Array
+    from devir.dialect.builders.array import Array
 
 
 class OverDims(Op):
@@ -35,7 +36,7 @@ class OverDims(Op):
 class Reduction(OverDims):
     """Folds `combine` over the elements, in any order, in the compute type of the result."""
 
-    combine: ClassVar[pointwise.Pointwise]
+    combine: ClassVar[Pointwise]
 
     def identity(self, dtype: DType) -> float:
         raise NotImplementedError
@@ -58,13 +59,13 @@ class Accumulation(Reduction):
 class Sum(Accumulation, name="sum"):
     """The sum over `dims`. Integers and bools give int64."""
 
-    combine, ufunc = pointwise.Add(), np.add
+    combine, ufunc = arithmetic.Add(), np.add
 
 
 class Prod(Accumulation, name="prod"):
     """The product over `dims`. Integers and bools give int64."""
 
-    combine, ufunc = pointwise.Mul(), np.multiply
+    combine, ufunc = arithmetic.Mul(), np.multiply
 
 
 class Extreme(Reduction):
@@ -94,7 +95,7 @@ class Amax(Extreme, name="amax"):
     An empty dimension in `dims` is an error, or with `allow_empty` gives the least value of the dtype.
     """
 
-    combine, greatest = pointwise.Maximum(), True
+    combine, greatest = arithmetic.Maximum(), True
 
 
 class Amin(Extreme, name="amin"):
@@ -103,7 +104,7 @@ class Amin(Extreme, name="amin"):
     An empty dimension in `dims` is an error, or with `allow_empty` gives the greatest value of the dtype.
     """
 
-    combine, greatest = pointwise.Minimum(), False
+    combine, greatest = arithmetic.Minimum(), False
 
 
 class Mean(OverDims, Composite, name="mean"):

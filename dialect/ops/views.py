@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from devir.dialect import sizes
+from devir.dialect.constants import Data
+from devir.dialect.definition.op import Constraints, Op, checked_dim, checked_dims, common_dtype, replaced
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.op import Constraints, Op, checked_dim, checked_dims, common_dtype, replaced
-from devir.dialect.sizes import Size
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import Shape, TensorType, show_shape
-from devir.dialect.values import Data
 
 Index = tuple[Size, ...]
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from devir.runtime.device import CPU
-from devir.runtime.storage import Storage
+from devir.runtime.memory.storage import Storage
 
 Program = Callable[..., Any]
 

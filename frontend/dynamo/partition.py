@@ -17,12 +17,12 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
+from devir.frontend.aliasing.memory import Memory, parent_of
+from devir.frontend.capture.functional import eager_target, is_write
 from devir.frontend.dynamo.segment import Compiler, Segment
-from devir.frontend.functional import eager_target, is_write
-from devir.frontend.importer import Refusals, op_name
-from devir.frontend.memory import Memory, parent_of
-from devir.frontend.notes import position_of
-from devir.frontend.symbols import SYMBOLIC
+from devir.frontend.origins import position_of
+from devir.frontend.translate.importer import Refusals, op_name
+from devir.frontend.translate.symbols import SYMBOLIC
 from devir.runtime.dtypes import DType
 
 _warned: set[str] = set()

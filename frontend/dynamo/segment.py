@@ -13,13 +13,13 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils import _pytree as pytree
 
+from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.module import Module
-from devir.dialect.registration import COMPILER_LOCK
 from devir.frontend.dynamo.packing import PackedPrograms
-from devir.frontend.importer import Refusals, Source, Weight, import_graph
-from devir.frontend.symbols import SYMBOLIC, hint_of
+from devir.frontend.translate.importer import Refusals, Source, Weight, import_graph
+from devir.frontend.translate.symbols import SYMBOLIC, hint_of
 from devir.runtime.device import Device
-from devir.runtime.foreign import to_torch
+from devir.runtime.interop.foreign import to_torch
 
 aten = torch.ops.aten
 

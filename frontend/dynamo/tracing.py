@@ -24,11 +24,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from devir.dialect.diagnostics import CompileError
+from devir.frontend.aliasing.memory import Memory
+from devir.frontend.capture.functional import flattened, is_write, mark_write, mark_writes
 from devir.frontend.dynamo.partition import Partition, depends_on_data
 from devir.frontend.dynamo.segment import Compiler
-from devir.frontend.functional import flattened, is_write, mark_write, mark_writes
-from devir.frontend.memory import Memory
-from devir.frontend.symbols import SYMBOLIC
+from devir.frontend.translate.symbols import SYMBOLIC
 
 aten = torch.ops.aten
 

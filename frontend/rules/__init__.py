@@ -1,22 +1,8 @@
 """The import rules, a family to a file."""
 
-from devir.frontend.rules import (
-    bags,
-    convolution,
-    creation,
-    indexing,
-    linear,
-    normalization,
-    ordering,
-    pointwise,
-    reductions,
-    resampling,
-    scatter,
-    solvers,
-    special,
-    views,
-    windows,
-)
+from devir.frontend.rules.data import creation, indexing, scatter, views
+from devir.frontend.rules.layers import bags, convolution, normalization, resampling, windows
+from devir.frontend.rules.math import linear, ordering, pointwise, reductions, solvers, special
 
 __all__ = [
     "bags",

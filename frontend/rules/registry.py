@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from torch._ops import OpOverload
 
-from devir.dialect.array import Array, Operand
-from devir.dialect.sizes import Size
+from devir.dialect.builders.array import Array, Operand
+from devir.dialect.builders.op_builder import OpBuilder
+from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import Shape
-from devir.dialect.writer import Writer
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import Error
 
@@ -34,7 +34,7 @@ class Unsupported(Error):
 
 @dataclass(frozen=True)
 class Call:
-    writer: Writer
+    builder: OpBuilder
     result: Any  # the type that export recorded, or a list of them
     examples: Sequence[Any]  # the arguments as export saw them
     require: Callable[[Size, str], None]  # adds a run-time check that a condition, 0 or 1, holds
@@ -49,7 +49,7 @@ class Call:
 
     def converted(self, x: Operand) -> Array:
         """A tensor or a number, as a tensor of the result's dtype."""
-        return x.cast(self.dtype) if isinstance(x, Array) else self.writer.full((), x, self.dtype)
+        return x.cast(self.dtype) if isinstance(x, Array) else self.builder.full((), x, self.dtype)
 
     def widened(self, x: Operand) -> Array:
         """`x` in the result's dtype, and then in the type that is computed in."""
@@ -59,7 +59,7 @@ class Call:
         """A tensor of the result's dtype, from a number or a rank-0 tensor."""
         if isinstance(value, Array):
             return value.cast(self.dtype).broadcast(shape)
-        return self.writer.full(shape, value, self.dtype)
+        return self.builder.full(shape, value, self.dtype)
 
 
 def rule(*names: str) -> Callable[[Rule], Rule]:

@@ -6,22 +6,22 @@ import functools
 import math
 from collections import defaultdict
 
-from devir.dialect import sizes
+from devir.dialect.constants import Data, from_attribute
 from devir.dialect.diagnostics import CompileError, Invalid
+from devir.dialect.function.state import states_of
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
-from devir.dialect.sizes import Size
-from devir.dialect.state import states_of
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import from_mlir
-from devir.dialect.values import Data, from_attribute
 from devir.lowering.budget import staging
-from devir.lowering.budget.products import Lines, lines_of
+from devir.lowering.budget.gemm_split import Lines, lines_of
 from devir.lowering.budget.staging import Held
-from devir.lowering.effects import effects_of, host_operations, is_read_only, place_of
+from devir.lowering.host.effects import effects_of, host_operations, is_read_only, place_of
 from devir.runtime.device import Device
-from devir.runtime.weights import padded
+from devir.runtime.execute.weights import padded
 
 # The least with which cuBLAS's manual promises that no product fails.
 LEAST_WORKSPACE = 16 << 10

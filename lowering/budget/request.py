@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from devir.dialect.definition.codec import integer_attribute
 from devir.dialect.diagnostics import CompileError
-from devir.dialect.encoding import integer_attribute
 from devir.dialect.mlir import func, ir
 from devir.lowering.placement.request import device_option
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 from devir.runtime.plan import Budget
-from devir.runtime.quantities import parse_bytes
+from devir.runtime.units import parse_bytes
 
 _BUDGETS = "devir.budgets"
 

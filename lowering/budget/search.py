@@ -7,19 +7,19 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from devir.dialect import sizes
 from devir.dialect.graph import Graph
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
+from devir.dialect.symbolic import sizes
 from devir.lowering import pipeline
-from devir.lowering.base import Pass
 from devir.lowering.budget.demand import Demand
-from devir.lowering.host import is_lowered
-from devir.lowering.passes.elide_device_copies import ElideDeviceCopies
-from devir.lowering.passes.gather_on_host import GatherOnHost, table_of
-from devir.lowering.passes.schedule_streams import ScheduleStreams
-from devir.lowering.passes.spread_layers import SpreadLayers
-from devir.lowering.passes.stream_weights import StreamWeights
+from devir.lowering.framework.passes import Pass
+from devir.lowering.host.builder import is_lowered
+from devir.lowering.passes.host.schedule_streams import ScheduleStreams
+from devir.lowering.passes.host.stream_weights import StreamWeights
+from devir.lowering.passes.place.elide_device_copies import ElideDeviceCopies
+from devir.lowering.passes.place.gather_on_host import GatherOnHost, table_of
+from devir.lowering.passes.place.spread_layers import SpreadLayers
 from devir.runtime.device import CPU, Device
 
 

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from devir.runtime.weights import padded
+from devir.runtime.execute.weights import padded
 
 # Pieces start at a multiple of this many lines, which keeps cuBLAS's pointers aligned.
 _LINES = 8

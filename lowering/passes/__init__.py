@@ -1,1 +1,1 @@
-"""One pass to a file; every file here is registered on import."""
+"""One pass to a file, in a folder for each phase. Every file here is registered on import."""

@@ -1,8 +1,8 @@
 from __future__ import annotations
 
 from devir.dialect.module import Module
-from devir.lowering.base import Pass
-from devir.lowering.manager import run_passes
+from devir.lowering.framework.manager import run_passes
+from devir.lowering.framework.passes import Pass
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
 

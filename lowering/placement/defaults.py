@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from devir.dialect.definition.op import OPS
+from devir.dialect.function.signature import sync_type
+from devir.dialect.function.state import states_of, writes_of
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
-from devir.dialect.op import OPS
-from devir.dialect.signature import sync_type
-from devir.dialect.state import states_of, writes_of
 from devir.dialect.traversal import nested_operations
 from devir.lowering.placement import flow
-from devir.lowering.placement.copies import make_copy
+from devir.lowering.placement.copies.attributes import make_copy
 from devir.runtime.device import Device
 
 Retype = Callable[[ir.Type], ir.Type]

@@ -6,13 +6,13 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from devir.lowering.base import Pass
-from devir.lowering.passes.assign_devices import AssignDevices
-from devir.lowering.passes.elide_device_copies import ElideDeviceCopies
-from devir.lowering.passes.insert_device_copies import InsertDeviceCopies
-from devir.lowering.passes.pin_devices import PinDevices
-from devir.lowering.passes.resolve_default_device import ResolveDefaultDevice
-from devir.lowering.passes.verify_devices import VerifyDevices
+from devir.lowering.framework.passes import Pass
+from devir.lowering.passes.place.assign_devices import AssignDevices
+from devir.lowering.passes.place.elide_device_copies import ElideDeviceCopies
+from devir.lowering.passes.place.insert_device_copies import InsertDeviceCopies
+from devir.lowering.passes.place.pin_devices import PinDevices
+from devir.lowering.passes.place.resolve_default_device import ResolveDefaultDevice
+from devir.lowering.passes.place.verify_devices import VerifyDevices
 from devir.lowering.placement.request import AUTO, device_option
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError

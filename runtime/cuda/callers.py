@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from devir.runtime import layout
-from devir.runtime.cuda.driver import DEFAULT_STREAM, Driver
+from devir.runtime.call.results import Maker
+from devir.runtime.cuda.driver.interface import DEFAULT_STREAM, Driver
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
-from devir.runtime.results import Maker
-from devir.runtime.storage import out_of_memory
+from devir.runtime.memory import layout
+from devir.runtime.memory.storage import out_of_memory
 
 
 def has_gpu_tensors(kind: str) -> bool:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from devir.runtime import steps
-from devir.runtime.cuda.driver import Direction
-from devir.runtime.cuda.drivers import Machine
-from devir.runtime.cuda.queues import Queues
+from devir.runtime.cuda.driver.interface import Direction
+from devir.runtime.cuda.machines import Machine
+from devir.runtime.cuda.streams import Queues
 from devir.runtime.device import Device
 from devir.runtime.errors import ExecutionError
+from devir.runtime.execute import steps
+from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import CudaLaunch, Step, Stream
-from devir.runtime.storage import Storage
 
 
 class Faults:

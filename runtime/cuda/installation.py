@@ -6,12 +6,15 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from devir.runtime.allocator import Allocator
-from devir.runtime.bindings import Bindings
-from devir.runtime.cuda import drivers
+from devir.runtime.cuda import machines
 from devir.runtime.device import CPU, Device
 from devir.runtime.errors import Error, ExecutionError
-from devir.runtime.executor import devices
+from devir.runtime.execute.bindings import Bindings
+from devir.runtime.execute.executor import devices
+from devir.runtime.execute.state import States
+from devir.runtime.execute.weights import Weights
+from devir.runtime.memory.allocator import Allocator
+from devir.runtime.memory.storage import Recycler
 from devir.runtime.plan import (
     Allocate,
     Arena,
@@ -26,16 +29,13 @@ from devir.runtime.plan import (
     View,
     Weight,
 )
-from devir.runtime.state import States
-from devir.runtime.storage import Recycler
-from devir.runtime.weights import Weights
 
 
 @dataclass(frozen=True)
 class Installation:
     """What the calls of one program share on one machine."""
 
-    machine: drivers.Machine
+    machine: machines.Machine
     bindings: Bindings
     kernels: dict[Device, dict[str, Any]]
     recycler: Recycler
@@ -54,13 +54,13 @@ class Installer:
         self._latest: Installation | None = None
 
     def current(self) -> Installation:
-        machine = drivers.machine(self.gpus[0])
+        machine = machines.machine(self.gpus[0])
         with self._lock:
             if self._latest is None or self._latest.machine is not machine:
                 self._latest = self._install(machine)
             return self._latest
 
-    def _install(self, machine: drivers.Machine) -> Installation:
+    def _install(self, machine: machines.Machine) -> Installation:
         for device in self.gpus:
             machine.allocator(device)  # It reports a missing device, before any other is started.
         kernels = {device: self._load(machine, device) for device in self.gpus}
@@ -82,7 +82,7 @@ class Installer:
         recycler = Recycler(0 if is_tight else 2 * len(self.plan.results))
         return Installation(machine, bindings, kernels, recycler, pinned, self._budgets)
 
-    def _load(self, machine: drivers.Machine, device: Device) -> dict[str, Any]:
+    def _load(self, machine: machines.Machine, device: Device) -> dict[str, Any]:
         names = {
             step.kernel for step in self.plan.steps if isinstance(step, CudaLaunch) and step.device == device
         }

@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 
-from devir.runtime.allocator import Allocator, CpuAllocator
-from devir.runtime.cuda.driver import DEFAULT_STREAM, Direction, Driver, Handle
-from devir.runtime.layout import View
+from devir.runtime.cuda.driver.interface import DEFAULT_STREAM, Direction, Driver, Handle
+from devir.runtime.memory.allocator import Allocator, CpuAllocator
+from devir.runtime.memory.layout import View
 
 
 class _DriverAllocator(Allocator):

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from devir.runtime import steps
-from devir.runtime.cuda.driver import Direction, Driver
+from devir.runtime.cuda.driver.interface import Direction, Driver
 from devir.runtime.cuda.faults import Faults
 from devir.runtime.cuda.installation import Installation
-from devir.runtime.cuda.queues import Queue, Queues
+from devir.runtime.cuda.streams import Queue, Queues
 from devir.runtime.device import CPU
+from devir.runtime.execute import steps
 from devir.runtime.plan import (
     Allocate,
     Copy,

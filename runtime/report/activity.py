@@ -7,9 +7,10 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from devir.runtime.bindings import Bindings
 from devir.runtime.device import CPU, Device
-from devir.runtime.executor import devices
+from devir.runtime.execute.bindings import Bindings
+from devir.runtime.execute.executor import devices
+from devir.runtime.execute.words import to_word
 from devir.runtime.plan import (
     Allocate,
     Arena,
@@ -25,7 +26,6 @@ from devir.runtime.plan import (
     View,
     Weight,
 )
-from devir.runtime.words import to_word
 
 # For a scalar argument, which may be a size. The compiler's heuristics take the same.
 _SCALAR_EXAMPLE = 64

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from devir.runtime.quantities import format_bytes
 from devir.runtime.report.activity import Event, Usage
 from devir.runtime.report.wording import escaped
+from devir.runtime.units import format_bytes
 
 # The drawing is stretched to its box, so its text is HTML beside it.
 _HEIGHT = 100

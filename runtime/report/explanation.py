@@ -6,15 +6,15 @@ import html
 import os
 from collections.abc import Mapping, Sequence
 
-from devir.runtime.cuda import drivers
+from devir.runtime.cuda import machines
 from devir.runtime.device import Device
 from devir.runtime.errors import Error
 from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Executable
-from devir.runtime.quantities import format_bytes
 from devir.runtime.report import page
 from devir.runtime.report.activity import events_of, example_words, usage_of
 from devir.runtime.report.wording import USAGE_COLUMNS, printable, remarks, summary, usage_cells
+from devir.runtime.units import format_bytes
 
 
 class Explanation:
@@ -28,7 +28,7 @@ class Explanation:
         self._title, self._events = plan.name, events_of(plan, notes, words)
         self.devices = usage_of(executable, notes, words, weights, self._events)
         self.copies = tuple(event for event in self._events if event.kind == "copy")
-        self.emulated = len(self.devices) > 1 and drivers.is_emulating()
+        self.emulated = len(self.devices) > 1 and machines.is_emulating()
         self._remarks = remarks(notes.symbols, self.emulated)
 
     def __repr__(self) -> str:

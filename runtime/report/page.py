@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-from devir.runtime.quantities import format_bytes
 from devir.runtime.report.activity import Event, Usage
 from devir.runtime.report.chart import memory_chart
 from devir.runtime.report.outline import Fold, label_of, outline
 from devir.runtime.report.wording import USAGE_COLUMNS, counted, escaped, printable, summary, usage_cells
+from devir.runtime.units import format_bytes
 
 # How many the style sheet has for GPUs.
 _COLOURS = 6

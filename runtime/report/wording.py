@@ -5,8 +5,8 @@ from __future__ import annotations
 import html
 from collections.abc import Mapping, Sequence
 
-from devir.runtime.quantities import format_bytes
 from devir.runtime.report.activity import Event, Usage
+from devir.runtime.units import format_bytes
 
 USAGE_COLUMNS = ("ops", "kernels", "weights", "scratch", "results", "peak memory", "budget")
 

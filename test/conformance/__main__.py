@@ -11,12 +11,13 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import torch
+from tqdm import tqdm
+
 from conformance import outcomes, report
 from conformance.cases import DTYPES, ENTRIES, supports
 from conformance.check import check
 from conformance.outcomes import FAILURES, STATUSES, Outcome
 from conformance.worker import Died, Worker
-from tqdm import tqdm
 
 ROOT = Path(__file__).parents[2]
 DEVICES = ("cpu", "cuda")

@@ -4,12 +4,13 @@ import contextlib
 import io
 import traceback
 
-from conformance.cases import cases_of
-from conformance.outcomes import STATUSES, Outcome
 from torch.export import Dim
 
 import devir
 from devir.dialect.diagnostics import CompileError
+
+from conformance.cases import cases_of
+from conformance.outcomes import STATUSES, Outcome
 
 _BY_FLOAT64 = "pass", "float64"
 

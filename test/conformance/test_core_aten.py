@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from frontend.eager import check
 from torch.nn import functional as F
 
 import devir
-from devir.frontend.decompositions import definitions
 from devir.frontend.rules import registry
+from devir.frontend.translate.decompositions import definitions
+
+from support.eager import check
 
 aten = torch.ops.aten
 

@@ -4,12 +4,13 @@ from math import inf, nan
 
 import pytest
 import torch
-from frontend.eager import assert_same, check, imported
 from torch import linalg, special
 from torch.export import Dim
 from torch.nn import functional as F
 
 import devir
+
+from support.eager import assert_same, check, imported
 
 POINTS = [0.0, -0.0, 1e-20, 1e-3, 0.3, -0.4, 0.999999, 1, -1, -2, 2.5, -7.25, 24.9, 25.1, 80, -30.5, 1e6, nan]
 FUNCTIONS = {

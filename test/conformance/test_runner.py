@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+
 from conformance import outcomes
 from conformance.cases import cases_of, evenly
 from conformance.check import check

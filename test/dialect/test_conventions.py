@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from devir.dialect.encoding import CODECS
-from devir.dialect.op import OPS, Composite, fields_of
-from devir.dialect.ops.pointwise import Pointwise
-from devir.dialect.registration import new_context
-from devir.dialect.structure import FORMS
-from devir.lowering.base import all_passes
+from devir.dialect.definition.codec import CODECS
+from devir.dialect.definition.op import OPS, Composite, fields_of
+from devir.dialect.definition.registration import new_context
+from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.ops.structure import FORMS
+from devir.lowering.framework.passes import all_passes
 
 
 def assert_documented(doc):

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from devir.dialect import reader
+from devir.dialect.definition.op import OPS, fields_of
 from devir.dialect.diagnostics import CompileError
-from devir.dialect.op import OPS, fields_of
-from devir.dialect.structure import FORMS
+from devir.dialect.ops.structure import FORMS
+from devir.dialect.parse import reader
 
 TENSORS = [
     f"tensor<{shape}{element}>"

@@ -1,10 +1,11 @@
 import itertools
 
 import torch
-from awkward import torch_dtype
 
 from devir.dialect.types import ScalarType, TensorType, promote
 from devir.runtime.dtypes import DType
+
+from support.awkward import torch_dtype
 
 
 def test_promotion_is_torch_result_type():

@@ -5,9 +5,9 @@ import pickle
 import pytest
 
 import devir
-from devir.dialect import reader
 from devir.dialect.diagnostics import CompileError, Position, position_of
-from devir.dialect.screening import screen
+from devir.dialect.parse import reader
+from devir.dialect.parse.limits import screen
 
 TEXT = """// café
 !t = tensor<4xf32, #devir.device<"cuda:0">>

@@ -7,16 +7,18 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from awkward import assert_same_bits, awkward_values, host_array, torch_dtype, torch_tensor
 
 import devir
-from devir.dialect import reader
-from devir.dialect.builder import FunctionWriter
-from devir.dialect.op import OPS
-from devir.dialect.ops import functions, pointwise
+from devir.dialect.builders.builder import ModuleBuilder
+from devir.dialect.definition.op import OPS
+from devir.dialect.ops.pointwise import arithmetic, functions
+from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.parse import reader
 from devir.dialect.reference import evaluate
 from devir.dialect.types import TensorType
 from devir.runtime.dtypes import DType
+
+from support.awkward import assert_same_bits, awkward_values, host_array, torch_dtype, torch_tensor
 
 
 def trunc_divide(a, b):
@@ -35,16 +37,16 @@ RENAMED = {
 POINTWISE = [
     op
     for op in OPS.values()
-    if issubclass(op, pointwise.Pointwise) and op.name not in ("bitcast", "cast", "checked", "where")
+    if issubclass(op, Pointwise) and op.name not in ("bitcast", "cast", "checked", "where")
 ]
 
 
 def reference(function, *arrays):
-    writer = FunctionWriter()
+    builder = ModuleBuilder()
     inputs = [
-        writer.argument(f"x{at}", TensorType(x.shape, DType.of(x.dtype))) for at, x in enumerate(arrays)
+        builder.argument(f"x{at}", TensorType(x.shape, DType.of(x.dtype))) for at, x in enumerate(arrays)
     ]
-    return evaluate(writer.returning([function(*inputs)]), *arrays)[0]
+    return evaluate(builder.returning([function(*inputs)]), *arrays)[0]
 
 
 def eager(function, *arrays):
@@ -62,7 +64,7 @@ def assert_close(actual, expected, message=""):
 def operands(op, dtype):
     """Every pair of awkward values, then rank 0, then nothing."""
     a = b = awkward_values(dtype)
-    if issubclass(op, pointwise.Division) and not dtype.is_float:
+    if issubclass(op, arithmetic.Division) and not dtype.is_float:
         # Dividing the least integer by -1 traps in PyTorch.
         a, b = a[a != a.min()], b[b != 0]
     grid = [grid.ravel() for grid in np.meshgrid(a, b)] if op.arity == 2 else [a]
@@ -80,7 +82,7 @@ def test_pointwise(op):
             except RuntimeError:  # PyTorch does not define it on this dtype
                 break
             actual = reference(lambda x, *others: getattr(x, op.name)(*others), *arrays)
-            rounded = issubclass(op, functions.Function | pointwise.Pow)
+            rounded = issubclass(op, functions.Function | arithmetic.Pow)
             (assert_close if rounded else assert_same_bits)(actual, expected, str(dtype))
             compared += 1
     assert compared >= 6
@@ -100,7 +102,7 @@ def test_mixed_dtypes():
     for a, b in itertools.product(DType, repeat=2):
         x, y = np.arange(-3, 3).astype(a.numpy), np.arange(6)[::-1].astype(b.numpy)
         assert_same_bits(reference(lambda x, y: x + y, x, y), eager(torch.add, x, y))
-        chosen = reference(lambda x, y: x.writer.where(x < y, x, y), x, y)
+        chosen = reference(lambda x, y: x.builder.where(x < y, x, y), x, y)
         assert_same_bits(chosen, eager(lambda x, y: torch.where(x < y, x, y), x, y))
 
 
@@ -160,17 +162,24 @@ STRUCTURED = [
     ("flip", lambda x: x.flip((0, 2)), None, BLOCK),
     ("broadcast", lambda x: x.broadcast(2, 6, 0), lambda x: x.expand(2, 6, 0), ROWS[:, :1]),
     ("slice", lambda x: x[:, 1::2], None, BLOCK),
-    ("concat", lambda *xs: xs[0].writer.concat(xs, 1), lambda *xs: torch.cat(xs, 1), ROWS, ROWS[:, :0], ROWS),
+    (
+        "concat",
+        lambda *xs: xs[0].builder.concat(xs, 1),
+        lambda *xs: torch.cat(xs, 1),
+        ROWS,
+        ROWS[:, :0],
+        ROWS,
+    ),
     ("gather", lambda x, i: x[:, i], None, BLOCK, np.array([[2, 0], [0, 1]])),
     ("checked_index", lambda x, i: x[:, i, i], None, BLOCK, np.array([-3, 2, -1], np.int32)),
     ("copy", lambda x: x.to("cpu"), None, ROWS),
     (
         "full",
-        lambda x: x.writer.full(x.shape, -2.5, "int32"),
+        lambda x: x.builder.full(x.shape, -2.5, "int32"),
         lambda x: torch.full_like(x, -2.5, dtype=torch.int32),
         ROWS,
     ),
-    ("iota", lambda x: x.writer.iota(x.shape, 1), lambda x: torch.arange(3).expand(x.shape), ROWS),
+    ("iota", lambda x: x.builder.iota(x.shape, 1), lambda x: torch.arange(3).expand(x.shape), ROWS),
 ]
 
 

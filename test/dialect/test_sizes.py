@@ -5,9 +5,9 @@ import random
 
 import pytest
 
-from devir.dialect import sizes
-from devir.dialect.size_text import parse_size
-from devir.dialect.sizes import Counter, Symbol
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.parse import parse_size
+from devir.dialect.symbolic.sizes import Counter, Symbol
 
 N, M, K, SIGNED = Symbol("n"), Symbol("m", 1, 6), Symbol("k", 2), Symbol("s", -5, 5)
 ROW, COLUMN = Counter("i", K.expr), Counter("j", M.expr * 4)

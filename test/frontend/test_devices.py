@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from frontend.eager import assert_same, imported, operations
 from torch import nn
 from torch.utils import _pytree as pytree
 
@@ -11,8 +10,10 @@ from devir.dialect.types import device_of
 from devir.frontend.model import import_model
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
-from devir.runtime.storage import Storage
+from devir.runtime.memory.storage import Storage
 from devir.runtime.tensor import Tensor
+
+from support.eager import assert_same, imported, operations
 
 X = torch.arange(6.0).reshape(2, 3)
 

@@ -7,15 +7,16 @@ import io
 import numpy as np
 import pytest
 import torch
-from frontend.eager import assert_same, check, imported, operations
 from torch import nn
 from torch.export import Dim, ExportedProgram
 
 import devir
 from devir.dialect.diagnostics import module_path_of, position_of
-from devir.dialect.signature import Signature
-from devir.dialect.sizes import Symbol
+from devir.dialect.function.signature import Signature
+from devir.dialect.symbolic.sizes import Symbol
 from devir.frontend.model import import_model
+
+from support.eager import assert_same, check, imported, operations
 
 X = torch.arange(12.0).reshape(4, 3)
 Pair = collections.namedtuple("Pair", "low high")

@@ -5,8 +5,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from frontend.eager import assert_same, check, imported
 from torch.export import Dim
+
+from support.eager import assert_same, check, imported
 
 
 def floats(*shape, dtype=torch.float32):

@@ -3,12 +3,13 @@
 import pytest
 import torch
 import transformers
-from frontend.eager import assert_same, check
 from torch import nn
 from torch.export import Dim
 from torch.nn import functional as F
 
 import devir
+
+from support.eager import assert_same, check
 
 BATCH = Dim("batch")
 

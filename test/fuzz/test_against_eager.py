@@ -5,9 +5,10 @@ import re
 
 import pytest
 import torch
-from torch_programs import torch_program
 
 import devir
+
+from support.torch_programs import torch_program
 
 SEEDS = range(int(os.environ.get("DEVIR_TEST_PROGRAMS", "60")) // 10)
 

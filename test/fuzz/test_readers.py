@@ -13,18 +13,20 @@ import sys
 
 import numpy as np
 import pytest
-from programs import random_program
-from ship.programs import lookup, rewrite
 
 import devir
 from devir.commands._arrays import read_arrays
-from devir.dialect import reader, size_text, sizes
-from devir.lowering.manager import run_passes, verify_each
-from devir.lowering.pass_text import parse_pipeline
+from devir.dialect.parse import reader
+from devir.dialect.symbolic import parse, sizes
+from devir.lowering.framework.manager import run_passes, verify_each
+from devir.lowering.framework.options import parse_pipeline
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
 from devir.runtime.device import Device
-from devir.runtime.quantities import parse_bytes
+from devir.runtime.units import parse_bytes
+
+from support.programs import random_program
+from support.saved_programs import lookup, rewrite
 
 SEEDS = range(int(os.environ.get("DEVIR_TEST_PROGRAMS", "60")) // 20)
 TOKEN = re.compile(r'[%@#!]?[\w.]+|"[^"\n]*"|\s+|.')
@@ -110,7 +112,7 @@ def test_ir_that_was_edited_by_hand(seed):
 
 def parse_size(text):
     with contextlib.suppress(ValueError):
-        return size_text.parse_size(text, lambda name: sizes.Symbol(name).expr)
+        return parse.parse_size(text, lambda name: sizes.Symbol(name).expr)
     raise devir.Error(text or "empty")
 
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import devir
-from devir.dialect import reader
-from devir.lowering.manager import run_passes
-from devir.lowering.passes.decompose import Decompose
-from devir.lowering.passes.fuse import Fuse
-from devir.lowering.passes.lower_to_host import LowerToHost
-from devir.lowering.passes.prepare_layouts import PrepareLayouts
+from devir.dialect.parse import reader
+from devir.lowering.framework.manager import run_passes
+from devir.lowering.passes.host.lower_to_host import LowerToHost
+from devir.lowering.passes.prepare.decompose import Decompose
+from devir.lowering.passes.prepare.fuse import Fuse
+from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
 
 X = np.arange(4, dtype=np.float32)
 NEGATE = '%r = "devir.neg"(%x) : (!t) -> !t'

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from programs import run
 
 import devir
+
+from support.programs import run
 
 
 def repeated(step, count, x):

@@ -3,8 +3,8 @@ import pytest
 from devir import Builder
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.mlir import ir
-from devir.lowering.base import Pass
-from devir.lowering.manager import run_passes, verify_each
+from devir.lowering.framework.manager import run_passes, verify_each
+from devir.lowering.framework.passes import Pass
 
 
 class Spoil(Pass):

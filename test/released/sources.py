@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 import devir
-from devir.dialect.reader import parse
+from devir.dialect.parse.reader import parse
 
 Pair = collections.namedtuple("Pair", ["low", "high"])
 ROWS = torch.export.Dim("rows", min=1, max=16)

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gpu import fake_cupy
-from released import sources
-from released.sources import ramp, ramped
-from ship.programs import check_lookup
 
 import devir
+
+from released import sources
+from released.sources import ramp, ramped
+from support import fake_cupy
+from support.saved_programs import check_lookup
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the files hold x86-64 code")
 

@@ -2,8 +2,8 @@ import collections
 
 import pytest
 
-from devir.runtime.allocator import CpuAllocator, register_allocator
 from devir.runtime.device import DeviceType
+from devir.runtime.memory.allocator import CpuAllocator, register_allocator
 
 
 class CountingAllocator(CpuAllocator):

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import devir
-from devir.runtime.allocator import HUGE_PAGE, register_allocator
 from devir.runtime.device import CPU, DeviceType
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import DeviceError
+from devir.runtime.memory.allocator import HUGE_PAGE, register_allocator
+from devir.runtime.memory.storage import Recycler, Storage
 from devir.runtime.plan import ALIGNMENT
-from devir.runtime.storage import Recycler, Storage
 
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 

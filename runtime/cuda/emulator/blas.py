@@ -6,11 +6,11 @@ import functools
 
 import numpy as np
 
-from devir.runtime.allocator import host_words
-from devir.runtime.cuda.cublas import DATA_TYPES, check_sizes
+from devir.runtime.cuda.driver.cublas import DATA_TYPES, check_sizes
 from devir.runtime.cuda.emulator.memory import Access, Memory, violation
 from devir.runtime.cuda.emulator.streams import Task
-from devir.runtime.layout import View
+from devir.runtime.memory.allocator import host_words
+from devir.runtime.memory.layout import View
 from devir.runtime.plan import Gemm, Matrices
 
 

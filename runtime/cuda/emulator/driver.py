@@ -13,13 +13,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from devir.runtime.allocator import CpuAllocator
-from devir.runtime.cuda.driver import DEFAULT_STREAM, Direction, Driver, Handle, Properties, Triple
+from devir.runtime.cuda.driver.interface import DEFAULT_STREAM, Direction, Driver, Handle, Properties, Triple
 from devir.runtime.cuda.emulator import blas
 from devir.runtime.cuda.emulator.interface import KernelRunner
 from devir.runtime.cuda.emulator.memory import PINNED, Memory, violation
 from devir.runtime.cuda.emulator.streams import Mark, Stream, Task, Timeline
-from devir.runtime.layout import View
+from devir.runtime.memory.allocator import CpuAllocator
+from devir.runtime.memory.layout import View
 from devir.runtime.plan import GPU_ALIGNMENT, CudaCode, Gemm
 
 MAX_GRID, MAX_BLOCK, MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024

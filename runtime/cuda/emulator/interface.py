@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Protocol
 
-from devir.runtime.cuda.driver import Triple
+from devir.runtime.cuda.driver.interface import Triple
 
 
 class KernelRunner(Protocol):

@@ -13,10 +13,10 @@ from typing import Any
 import llvmlite.binding as llvm
 import numpy as np
 
-from devir.runtime.cuda.driver import Triple
+from devir.runtime.cpu.jit import link
+from devir.runtime.cuda.driver.interface import Triple
 from devir.runtime.cuda.emulator.instrument import BIAS, TAG_SHIFT, HostKernel, instrument, tagged
 from devir.runtime.errors import ExecutionError
-from devir.runtime.jit import link
 from devir.runtime.plan import CudaCode
 
 _RUN_GRID = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)

@@ -7,11 +7,11 @@ import collections
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from devir.runtime.allocator import CpuAllocator
 from devir.runtime.device import CPU
 from devir.runtime.errors import DeviceError, ExecutionError
-from devir.runtime.storage import Storage
-from devir.runtime.weights import padded
+from devir.runtime.execute.weights import padded
+from devir.runtime.memory.allocator import CpuAllocator
+from devir.runtime.memory.storage import Storage
 
 # Fresh memory is NaN in every float type, and -1 in every integer type.
 POISON = 0xFF

@@ -1,0 +1,1 @@
+"""The files that the commands and `devir.compile` read, apart from IR and saved programs."""

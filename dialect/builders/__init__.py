@@ -1,0 +1,1 @@
+"""Writes IR as array code."""

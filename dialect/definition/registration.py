@@ -1,0 +1,138 @@
+"""Registers the dialects with MLIR, and makes contexts that have them loaded."""
+
+# No `from __future__ import annotations`: the bindings read the annotations of these classes.
+
+import os
+import threading
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Optional
+
+from devir.dialect import ops
+from devir.dialect.definition import codec
+from devir.dialect.definition.op import OPS, Constraints, Op, fields_of
+from devir.dialect.diagnostics import Invalid
+from devir.dialect.mlir import declare_dialect_module, ext, ir
+from devir.dialect.ops import structure
+from devir.dialect.types import CONTEXT_CACHES, context_cache, from_mlir, is_tensor, unknown_sizes
+
+del ops  # imported for its declarations
+
+
+class DevirDialect(ext.Dialect, name="devir"):  # type: ignore[call-arg]
+    pass
+
+
+class DeviceAttribute(DevirDialect.Attribute, name="device"):  # type: ignore[call-arg, name-defined]
+    device: Any
+
+
+class HostDialect(ext.Dialect, name="devir_host"):  # type: ignore[call-arg]
+    pass
+
+
+@dataclass(frozen=True)
+class _Verifier:
+    check: Callable[[ir.Operation], None]
+
+    def __call__(self, operation: ir.Operation) -> bool:
+        try:
+            self.check(operation)
+        except Invalid as error:
+            operation.location.emit_error(f"'{operation.name}' op {error}")
+            return False
+        except Exception as error:  # one that reached MLIR's C++ would end the process
+            operation.location.emit_error(f"internal error in the verifier of '{operation.name}': {error!r}")
+            return False
+        return True
+
+
+@context_cache
+def _known_valid(context: ir.Context) -> set[tuple[Any, ...]]:
+    return set()
+
+
+def _verify_tensor_op(operation: ir.Operation) -> None:
+    """Models repeat themselves, and passes leave most ops alone, so each distinct op is checked once."""
+    results, attributes = operation.results.types, operation.attributes
+    key = (operation.name, len(results), *results, *[operand.type for operand in operation.operands])
+    if len(attributes):
+        try:
+            key += tuple(part for name in attributes for part in (name, attributes[name]))
+        except (TypeError, KeyError):
+            codec.check_readable(attributes)
+            raise
+    valid = _known_valid(operation.context)
+    if key not in valid:
+        _check_tensor_op(operation)
+        valid.add(key)
+
+
+def _check_tensor_op(operation: ir.Operation) -> None:
+    codec.check_readable(operation.attributes)
+    if len(operation.results) != 1:
+        raise Invalid(f"has one result, not {len(operation.results)}")
+    for operand in operation.operands:
+        if isinstance(operand.type, ir.MemRefType):
+            raise Invalid(f"takes tensors, but has the buffer {operand.type}")
+    if not is_tensor(operation.result):
+        raise Invalid(f"needs a ranked tensor as its result, not {operation.result.type}")
+    op, inputs = codec.decode(operation, lambda _: next(unknown_sizes()))
+    known = [field.name for field in fields_of(op) if field.name not in ("dtype", "shape")]
+    for name in operation.attributes:
+        # A misspelt attribute would otherwise leave its default in force.
+        if name not in known and "." not in name:
+            raise Invalid(f"has no attribute '{name}'; it takes {', '.join(known) or 'none'}")
+    codec.result_type(op, [from_mlir(value.type) for value in inputs], operation.result.type, Constraints())
+
+
+def _register(name: str, check: Callable[[ir.Operation], None], form: structure.Form) -> None:
+    """IRDL checks only the counts. It gives all operands of a variadic group one type, so each is a group."""
+    dialect_name, op_name = name.split(".")
+    dialect: Any = {"devir": DevirDialect, "devir_host": HostDialect}[dialect_name]
+    annotations: dict[str, Any] = {"body": ext.Region} if form.regions else {}
+    for prefix, kind, pattern in (
+        ("in", ext.Operand[Any], form.operands),
+        ("out", ext.Result[Any], form.results),
+    ):
+        counted = {"": kind, "?": Optional[kind], "*": Sequence[kind]}  # type: ignore[valid-type]  # noqa: UP045
+        for position, (_, count) in enumerate(structure.groups(pattern)):
+            annotations[f"{prefix}{position}"] = counted[count]
+    namespace = {"__annotations__": annotations, "verify_invariants": staticmethod(_Verifier(check))}
+    keywords = {"name": op_name, "traits": form.traits}
+    types.new_class(op_name, (dialect.Operation,), keywords, lambda body: body.update(namespace))
+
+
+def _tensor_form(op: type[Op]) -> structure.Form:
+    sized = any(field.name == "shape" or field.type == "Size" for field in fields_of(op))
+    operands = "t" * op.arity + ("t?" if op.optional_input else "n*" if sized else "")
+    return structure.Form(op.__doc__ or "", operands, "t", traits=[ext.Pure])
+
+
+for _name in ("devir", "devir_host"):
+    declare_dialect_module(_name)
+for _name, _op in OPS.items():
+    _register(_name, _verify_tensor_op, _tensor_form(_op))
+for _name, _form in structure.FORMS.items():
+    _register(_name, _form.verify, _form)
+
+
+# Held while a dialect is loaded, which goes through global state, and by `devir.compile` throughout.
+COMPILER_LOCK = threading.RLock()
+os.register_at_fork(after_in_child=COMPILER_LOCK._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def new_context() -> ir.Context:
+    """A context frees nothing until it dies, so each module gets its own."""
+    for cache in CONTEXT_CACHES:
+        cache.cache_clear()
+    context = ir.Context(
+        load_on_create_dialects=["arith", "func", "gpu", "irdl", "llvm", "math", "scf", "vector"]
+    )
+    # With threads, a nested pipeline over ops that have Python verifiers deadlocks.
+    context.enable_multithreading(False)
+    with COMPILER_LOCK, context:
+        DevirDialect.load()
+        HostDialect.load()
+    return context

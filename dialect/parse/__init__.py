@@ -1,0 +1,1 @@
+"""Reads IR from text and bytecode."""

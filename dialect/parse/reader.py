@@ -1,0 +1,90 @@
+"""Reads modules from MLIR text and bytecode."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import replace
+
+from devir.dialect.definition.registration import new_context
+from devir.dialect.diagnostics import CompileError, Diagnostic
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.dialect.parse.bytecode import disassemble
+from devir.dialect.parse.limits import custom_form_error, screen
+from devir.dialect.parse.text import clean, with_canonical_devices
+from devir.dialect.traversal import blocks_of, nested_operations
+from devir.runtime.errors import ArgumentError
+
+# What MLIR's parser calls every text that it is handed.
+_UNNAMED = "-"
+
+
+def read_source(path: str | os.PathLike[str]) -> tuple[str, str | bytes]:
+    """The name that diagnostics give the file, and its text or bytecode. `-` is standard input."""
+    if path == "-":
+        return "<stdin>", clean(sys.stdin.buffer.read() if sys.stdin else b"")
+    name = os.fsencode(path).decode(errors="backslashreplace")
+    try:
+        with open(path, "rb") as file:
+            return name, clean(file.read())
+    except (OSError, ValueError) as error:
+        raise ArgumentError(f"cannot read '{name}': {getattr(error, 'strerror', error)}") from None
+
+
+def read_file(path: str | os.PathLike[str]) -> Module:
+    """The verified module in a file of text or bytecode."""
+    name, source = read_source(path)
+    return parse(source, name)
+
+
+def parse(source: str | bytes, name: str = "<string>", allow_unregistered: bool = False) -> Module:
+    """A verified module. `name` is the file name in its locations."""
+    context = new_context()
+    context.allow_unregistered_dialects = allow_unregistered
+    source = clean(source)
+    if isinstance(source, bytes):
+        text, sources = disassemble(source, name, context), {}
+    else:
+        text, sources = source, {name: source}
+    try:
+        screen(text, name)
+        module = Module(_parse_text(text, name, context), sources=sources)
+    except CompileError as error:
+        error.sources.update(sources or {name: ""})
+        raise
+    if sources:
+        with module.editing():
+            _name_locations(module, name)
+    module.verify_signatures()
+    return module
+
+
+def _parse_text(text: str, name: str, context: ir.Context) -> ir.Module:
+    """MLIR's parser also runs the ops' verifiers."""
+    try:
+        return ir.Module.parse(with_canonical_devices(text), context)
+    except ir.MLIRError as error:
+        found = CompileError.from_mlir(error).diagnostics
+        explained = None if error.error_diagnostics else custom_form_error(text, name)
+        raise explained or CompileError(*(_named(diagnostic, name) for diagnostic in found)) from None
+
+
+def _named(diagnostic: Diagnostic, name: str) -> Diagnostic:
+    where = diagnostic.position
+    if where and where.file == _UNNAMED:
+        where = replace(where, file=name)
+    return replace(diagnostic, position=where, notes=tuple(_named(note, name) for note in diagnostic.notes))
+
+
+def _name_locations(module: Module, name: str) -> None:
+    def named(location: ir.Location) -> ir.Location:
+        if isinstance(location, ir.FileLineColLoc) and location.filename == _UNNAMED:
+            return ir.Location.file(name, location.start_line, location.start_col)
+        return location
+
+    for operation in nested_operations(module.mlir.operation):
+        operation.location = named(operation.location)
+        for block in blocks_of(operation):
+            for argument in block.arguments:
+                argument.set_location(named(argument.location))

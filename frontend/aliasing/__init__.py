@@ -1,0 +1,1 @@
+"""Turns writes to tensors that share memory into pure ops."""

@@ -1,0 +1,118 @@
+"""Finds the inputs whose strides change what a model computes.
+
+`reshape` and its kin give a view for some strides and a copy for others. That shows when the model writes to
+one side of such a call and then reads the other. A program does what eager does for the example's strides.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from devir.frontend.aliasing.memory import parent_of
+from devir.frontend.origins import position_of
+from devir.frontend.rules.registry import paired
+from devir.frontend.translate.symbols import hint_of
+from devir.runtime.call.convention import LayoutRule
+from devir.runtime.call.overlap import Place
+
+_RESHAPES = ("reshape", "reshape_as", "flatten")
+_MAY_COPY = (*_RESHAPES, "contiguous", "ravel")
+_FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+# Their results are dense, whatever the strides of their operands.
+_DENSE = ("new_", "linear", "matmul", "mm", "bmm", "addmm", "embedding")
+
+Family = dict[fx.Node, fx.Node | None]
+
+
+def deciding_inputs(graph: fx.Graph) -> dict[int, list[fx.Node]]:
+    """Their positions among the placeholders, each with the calls that it decides."""
+    calls = [node for node in graph.nodes if _may_copy(node)] if any(map(_written, graph.nodes)) else []
+    parents = {call: call.all_input_nodes[0] for call in calls}
+    # A family is the tensors that share memory if every such call gives a view, each with its parent.
+    families: dict[fx.Node, Family] = {}
+    for node in graph.nodes if calls else ():
+        parent = parents.get(node) or parent_of(node)
+        families[node] = families[parent] if parent else {}
+        families[node][node] = parent
+    found: dict[fx.Node, list[fx.Node]] = {}
+    for call in calls:
+        for source in _sources(parents[call]) if _shows(call, families[call]) else ():
+            found.setdefault(source, []).append(call)
+    return {at: found[node] for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in found}
+
+
+def _shows(call: fx.Node, family: Family) -> bool:
+    """Whether one side of the call is written to, and the other is seen afterwards."""
+    after = {call}
+    for node, parent in family.items():
+        if parent in after:
+            after.add(node)
+    before = family.keys() - after
+    for side, other in ((before, after), (after, before)):
+        writes = [user for node in side for user in node.users if user > call and node in _written(user)]
+        # The tracer's mark of a `contiguous` that gave its operand back has no users, and so no sides.
+        if writes and not call.users and _name(call) == "contiguous":
+            return True
+        if writes and any(node.op != "call_function" for node in other):
+            return True
+        if writes and max((user for node in other for user in node.users), default=call) >= min(writes):
+            return True
+    return False
+
+
+def layout_rule(position: int, example: torch.Tensor, calls: Sequence[fx.Node]) -> LayoutRule:
+    shape, strides = ([int(hint_of(size)) for size in sizes] for sizes in (example.shape, example.stride()))
+    where = position_of(calls[0])
+    reason = _name(calls[0]) + (f" at {where.file}:{where.line}" if where else "")
+    # A size of 1 can turn a copy into a view.
+    copies = not all(map(parent_of, calls))
+    long_dims = tuple(dim for dim, size in enumerate(shape) if copies and size > 1)
+    return LayoutRule(position, Place(0, shape, strides, itemsize=1).layout(), long_dims, reason)
+
+
+def _name(node: fx.Node) -> str:
+    return node.target._opname if isinstance(node.target, OpOverload) else ""
+
+
+def _written(node: fx.Node) -> list[fx.Node]:
+    found: list[fx.Node] = []
+    if isinstance(node.target, OpOverload) and torch.Tag.inplace_view not in node.target.tags:
+        for argument, given in paired(node.target, node.args, node.kwargs):
+            if argument.is_write:
+                fx.map_arg(given, found.append)
+    return found
+
+
+def _may_copy(node: fx.Node) -> bool:
+    if _name(node) == "to":
+        return any(each in _FORMATS for each in (*node.args[1:], *node.kwargs.values()))
+    if _name(node) not in _RESHAPES:
+        return _name(node) in _MAY_COPY
+    # One that only splits dimensions is always a view.
+    before, after = (_cuts(each.meta["val"].shape) for each in (node.all_input_nodes[0], node))
+    return not all(any(statically_known_true(cut == other) for other in after) for cut in before)
+
+
+def _cuts(shape: Sequence[Any]) -> list[Any]:
+    return list(itertools.accumulate(shape, operator.mul, initial=1))
+
+
+def _sources(start: fx.Node) -> Iterator[fx.Node]:
+    """The tensors whose strides may pass on to those of `start`."""
+    pending, seen = [start], {start}
+    while pending:
+        node = pending.pop()
+        yield node
+        if not _name(node).startswith(_DENSE):
+            inputs = _written(node) or node.all_input_nodes
+            passing = {each for each in inputs if not isinstance(each.meta.get("val"), torch.SymInt)} - seen
+            seen |= passing
+            pending += passing

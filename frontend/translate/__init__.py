@@ -1,0 +1,1 @@
+"""From a graph of ATen ops to the dialect."""

@@ -1,0 +1,336 @@
+"""Turns a flat graph of ATen ops into a module of the dialect."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import fx
+from torch._guards import detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils import _pytree as pytree
+
+from devir.dialect.builders.array import Array
+from devir.dialect.builders.builder import ModuleBuilder
+from devir.dialect.diagnostics import CompileError, Diagnostic, Position, make_location
+from devir.dialect.function import state
+from devir.dialect.mlir import ir
+from devir.dialect.module import Module
+from devir.dialect.types import ScalarType
+from devir.frontend.aliasing.memory import Memory
+from devir.frontend.capture.tracer import leading_device
+from devir.frontend.origins import caller, module_path_of, note_of, position_of, refusal
+from devir.frontend.rules import registry
+from devir.frontend.rules.registry import Unsupported
+from devir.frontend.translate import decompositions
+from devir.frontend.translate.symbols import SYMBOLIC, Symbols, settled
+from devir.frontend.translate.translator import Lacking, Translator
+from devir.runtime.call.pytree import LEAF, Tree
+from devir.runtime.device import CPU, Device
+from devir.runtime.dtypes import DType
+from devir.runtime.interop.foreign import host_array
+
+aten = torch.ops.aten
+
+# Their result is where their first operand is.
+_LED_BY_FIRST = (aten.copy, aten.expand_as, aten.view_as, aten.reshape_as)
+# Eager itself brings their other operands to that device.
+_COPYING = (aten.copy, aten.index, aten.index_put)
+_CONVERSIONS = (aten.to, aten._to_copy)
+
+
+class Weight(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    device: Device
+
+
+@dataclass
+class Source:
+    """A flat graph of ATen ops. A placeholder that is neither an argument nor a weight is its example."""
+
+    graph: fx.Graph
+    arguments: Mapping[str, tuple[fx.Node, Device | None]]  # None is the example's device
+    weights: Mapping[fx.Node, Weight]
+    ranges: Mapping[Any, Any] = field(default_factory=dict)  # of the symbolic sizes
+    modules: Sequence[str] = ()
+    path: Callable[[str], str] = str  # the user's name for a submodule
+    has_notes: bool = False  # Devices are in the tracer's notes, and not in the examples.
+    is_guarded: bool = False  # The caller checks what tracing has assumed of the sizes.
+
+
+class Refusals(CompileError):
+    """`reasons` has the nodes that cannot be compiled."""
+
+    reasons: dict[fx.Node, str]
+
+
+def import_graph(source: Source, open_devices: bool) -> Module:
+    return _Importer(source, open_devices).run()
+
+
+class _Importer:
+    def __init__(self, source: Source, open_devices: bool) -> None:
+        graph = source.graph
+        self.source, self.graph, self.open_devices = source, graph, open_devices
+        self.start = caller()
+        self.builder = ModuleBuilder(position=self.start)
+        examples = [node.meta.get("val") for node in graph.nodes if node.op == "call_function"]
+        examples = examples or [node.meta.get("val") for node in graph.nodes]
+        first = next((leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)), None)
+        fake_mode = detect_fake_mode([first]) or FakeTensorMode(shape_env=ShapeEnv())
+        self.shape_env: Any = fake_mode.shape_env
+        self.symbols = Symbols(self.builder, source.ranges, self.shape_env)
+        self.translator = Translator(self.builder, self.symbols, fake_mode)
+        self.values: dict[fx.Node, Any] = {}
+        self.weights = source.weights
+        self.devices = {node: weight.device for node, weight in self.weights.items()}  # as in eager
+        self.arguments: dict[fx.Node, int] = {}  # with their positions
+        self.problems: dict[Diagnostic, None] = {}
+        self.failed: set[fx.Node] = set()
+        self.reasons: dict[fx.Node, str] = {}
+        self.memory = Memory(graph)
+
+    def run(self) -> Module:
+        with self.builder.module.editing():
+            self._declare(self.source.arguments)
+            states = self._declare_states()
+            if not self.source.is_guarded:
+                self._check_guards(0, None)
+            for node in self.graph.nodes:
+                if node.op == "call_function":
+                    self._import(node)
+            outputs: Any = self.graph.output_node().args[0]
+            if not self.problems:
+                results = [self._result(node) for node in outputs if leaf_of(node) is LEAF]
+                written = [node for node in self.memory.written if node.op == "placeholder"]
+                writes = {len(results) + at: self.arguments[node] for at, node in enumerate(written)}
+                results += [self._new_value(node) for node in written]
+                results = [self._checked(result) for result in results]
+            if self.problems:
+                error = Refusals(*self.problems)
+                error.reasons = self.reasons
+                raise error
+            self._list_modules()
+            module = self.builder.returning(results)
+            state.declare(self.builder.graph.function, states, writes)
+            self.builder.finish()
+        return module
+
+    def _declare(self, arguments: Mapping[str, tuple[fx.Node, Device | None]]) -> None:
+        examples = {name: node.meta["val"] for name, (node, _) in arguments.items()}
+        try:
+            shapes = self.symbols.declare({name: getattr(x, "shape", ()) for name, x in examples.items()})
+            types = {name: self.translator.type_of(x) for name, x in examples.items() if torch.is_tensor(x)}
+        except Unsupported as error:
+            raise refusal(f"an input {error}") from None
+        for name, (node, device) in arguments.items():
+            self.arguments[node] = len(self.arguments)
+            if name in types:
+                self.devices[node] = device or Device.of(examples[name].device)
+                stated = replace(types[name], shape=shapes[name], device=self.devices[node])
+                self.values[node] = self.builder.argument(name, stated)
+            else:
+                self.values[node] = self.builder.argument(name, ScalarType((), DType.int64))
+        self.symbols.check_arguments()
+        for name, (node, _) in arguments.items():
+            if name in types:
+                # This changes only the spelling of a derived size whose root is not a dimension.
+                self._go_to(self.start, "", self.devices[node])
+                for dim, size in enumerate(types[name].shape):
+                    self.values[node] = self.values[node].narrow(dim, 0, size)
+            else:
+                index = self.builder.create(
+                    "arith.index_cast", [ir.IndexType.get()], [self.values[node].value]
+                )
+                self.symbols.bind(examples[name], name, self.builder.graph.size_of(index.result))
+                self.values[node] = examples[name]
+
+    def _declare_states(self) -> dict[int, str | None]:
+        """Make an argument of each weight that is written to."""
+        states, used = {}, defaultdict(list)
+        for node, (name, tensor, _) in self.weights.items():
+            if node.users and tensor.layout is torch.strided:
+                used[tensor.untyped_storage().data_ptr()].append((name, tensor))
+        for node in filter(self.weights.__contains__, self.memory.written):
+            (name, tensor, _), position = self.weights[node], position_of(self.memory.written[node])
+            try:
+                stated = self.translator.type_of(tensor)
+            except Unsupported as error:
+                raise refusal(f"'{name}' {error}", position) from None
+            data = host_array(tensor)
+            for other_name, other in used[tensor.untyped_storage().data_ptr()]:
+                if other is not tensor and np.shares_memory(data, host_array(other)):
+                    message = (
+                        f"'{name}' and '{other_name}' overlap in memory, and the model writes to '{name}'"
+                    )
+                    raise refusal(f"{message}; clone one of them", position)
+            self._go_to(position, name.rpartition(".")[0], self.devices[node])
+            self.values[node] = self.builder.argument(
+                f"self.{name}", replace(stated, device=self.builder.device)
+            )
+            is_zero = not np.ascontiguousarray(data).reshape(-1).view(np.uint8).any()
+            self.arguments[node] = len(self.arguments)
+            states[self.arguments[node]] = None if is_zero else self.builder.weights.add(name, data)
+        return states
+
+    def _check_guards(self, start: int, node: fx.Node | None) -> None:
+        """What tracing assumed of the sizes. Assumptions about strides do not matter here."""
+        with self._reporting(node):
+            for guard in self.shape_env.guards[start:]:
+                if self.symbols.knows(guard.expr):
+                    self.symbols.assume(guard.expr)
+
+    def _go_to(self, position: Position | None, path: str, device: Device, is_named: bool = False) -> None:
+        self.builder.location = make_location(position, path)
+        self.builder.device = device if is_named or not self.open_devices else None
+
+    def _import(self, node: fx.Node) -> None:
+        op: Any = node.target
+        if not self.failed.isdisjoint(node.all_input_nodes):
+            self.failed.add(node)
+            computes = isinstance(op, OpOverload) and torch.is_tensor(node.meta.get("val"))
+            if computes and not (registry.find(op) or decompositions.definitions(op)):
+                self._report(node, Lacking(op))
+            return
+        packet = getattr(op, "overloadpacket", None)
+        operands = [each for each in node.all_input_nodes if each in self.devices]
+        device, is_named, is_move = self._placement(node, operands)
+        if not isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)):
+            self.devices[node] = device
+        guards = len(self.shape_env.guards)
+        with self._reporting(node):
+            values = {each: self._value(each, node) for each in node.all_input_nodes}
+            self._go_to(position_of(node), self.source.path(module_path_of(node)), device, is_named)
+            if self.builder.device and packet in _COPYING:
+                values.update(
+                    {each: values[each].to(device) for each in operands[1:] if self.devices[each] != device}
+                )
+            if is_move:
+                # The conversion runs first, and where the operand is.
+                with self.builder.on(None if self.open_devices else self.devices[operands[0]]):
+                    value = self.translator.translate(node, values.__getitem__)
+                self.values[node] = value if self.builder.device in (None, value.device) else value.to(device)
+            else:
+                self.values[node] = self.translator.translate(node, values.__getitem__)
+            if not self.problems:
+                self.memory.note(node, self.values[node], values.__getitem__)
+        self._check_guards(guards, node)
+
+    def _placement(self, node: fx.Node, operands: list[fx.Node]) -> tuple[Device, bool, bool]:
+        """The node's device in eager, whether the user named it, and whether the node moves its operand."""
+        op, note = node.target, note_of(node)
+        packet = getattr(op, "overloadpacket", None)
+        source = leading_device(
+            [self.devices[each] for each in (operands[:1] if packet in _LED_BY_FIRST else operands)]
+        )
+        takes_device = isinstance(op, OpOverload) and any(
+            each.name == "device" for each in op._schema.arguments
+        )
+        if note is not None:
+            if note.is_move and packet in (aten.alias, aten._to_copy):
+                return note.device, note.is_named, True
+            if takes_device and packet not in _CONVERSIONS:
+                return note.device, note.is_named, False
+        elif not self.source.has_notes and torch.is_tensor(example := node.meta.get("val")):
+            device = Device.of(example.device)
+            is_move = packet in (*_CONVERSIONS, aten.type_as) and device != self.devices[operands[0]]
+            return device, is_move, is_move
+        return source, False, False
+
+    def _value(self, node: fx.Node, user: fx.Node | None) -> Any:
+        """A weight is written before its first use, and has that use's line."""
+        if node in self.weights and node not in self.values:
+            name, tensor, _ = self.weights[node]
+            self.translator.type_of(tensor)
+            self._go_to(
+                position_of(user) if user else self.start, name.rpartition(".")[0], self.devices[node]
+            )
+            self.values[node] = self.builder.constant(host_array(tensor), name)
+        return self.memory.read(node, self.values.get(node, node.meta.get("val")))
+
+    def _new_value(self, written: fx.Node) -> Array:
+        """What an input or a weight holds in the end."""
+        self._go_to(position_of(self.memory.written[written]) or self.start, "", self.devices[written])
+        value = self._value(written, None)
+        return value.to(self.devices[written]) if self.open_devices and written not in self.weights else value
+
+    def _checked(self, result: Array) -> Array:
+        return result if isinstance(result.type, ScalarType) else self.translator.numbers.checked(result)
+
+    def _result(self, node: fx.Node) -> Array:
+        with self._reporting(node):
+            value = self._value(node, None)
+            device = self.devices.get(node, CPU)
+            self._go_to(position_of(node) or self.start, "", device)
+            if isinstance(value, Array):
+                return value.to(device) if self.open_devices else value
+            if not isinstance(value, torch.SymInt) or self.translator.numbers.is_read(value):
+                raise Unsupported("returns a Python number that is not a size; return it as a tensor")
+            return self.builder.scalar(self.symbols.size(value))
+        return self.builder.scalar(0)
+
+    @contextlib.contextmanager
+    def _reporting(self, node: fx.Node | None) -> Iterator[None]:
+        """Keep a refusal for later, so that one error lists them all."""
+        try:
+            yield
+        except Unsupported as error:
+            if node is None:
+                raise refusal(f"the model {error}") from error
+            self._report(node, error)
+            self._stand_in(node)
+        except CompileError as error:
+            if node is None:
+                raise
+            self.reasons[node] = error.diagnostics[0].message
+            self.problems |= dict.fromkeys(error.diagnostics)
+            self._stand_in(node)
+
+    def _report(self, node: fx.Node, error: Unsupported) -> None:
+        name = op_name(node.target)
+        needs = (
+            f": it needs {op_name(error.op)}"
+            if isinstance(error, Lacking) and error.op is not node.target
+            else ""
+        )
+        self.reasons[node] = f"{name} {error}{needs}"
+        self.problems[Diagnostic(position_of(node) or self.start, self.reasons[node])] = None
+
+    def _stand_in(self, node: fx.Node) -> None:
+        """Give a refused node a value of its type if it has one, so that the ops after it are still tried."""
+
+        def zeros(example: torch.Tensor) -> Array:
+            tensor = self.translator.type_of(example)
+            return self.builder.full(tensor.shape, 0, tensor.dtype)
+
+        example = node.meta.get("val")
+        with contextlib.suppress(Unsupported):
+            if not isinstance(example, SYMBOLIC):
+                self.values[node] = pytree.tree_map_only(torch.Tensor, zeros, example)
+                return
+        self.failed.add(node)
+
+    def _list_modules(self) -> None:
+        paths = dict.fromkeys(map(self.source.path, self.source.modules))
+        names = [ir.StringAttr.get(path) for path in paths if path]
+        self.builder.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
+
+
+def leaf_of(value: Any) -> Tree:
+    """The tree of an input or output of the graph: a constant, unless it can differ between calls."""
+    value = settled(value.meta.get("val") if isinstance(value, fx.Node) else value)
+    return LEAF if isinstance(value, (torch.Tensor, *SYMBOLIC)) else Tree("constant", value=value)
+
+
+def op_name(op: Any) -> str:
+    if isinstance(op, OpOverload):
+        return str(op).removesuffix(".default")
+    return getattr(op, "__name__", str(op))

@@ -1,0 +1,1 @@
+"""The code generator of each device type."""

@@ -1,0 +1,168 @@
+"""The kernel for a matrix product and the pointwise ops after it.
+
+The right input comes in panels of columns. A work item multiplies a few rows by a group of panels that fits
+the cache, and applies the epilogue to each tile while that is still in the first-level cache.
+"""
+
+from __future__ import annotations
+
+from devir.dialect.graph import Node
+from devir.dialect.symbolic import sizes
+from devir.lowering.backends.cpu.function import KernelModule
+from devir.lowering.backends.cpu.gemm import tiles
+from devir.lowering.backends.cpu.gemm.packing import ProductIndices
+from devir.lowering.backends.cpu.target import private_cache_bytes
+from devir.lowering.backends.cpu.work import Work, runs, vector_loop
+from devir.lowering.codegen.emitter import Emitter, known_stride
+from devir.lowering.codegen.pointers import Pointer
+from devir.lowering.codegen.value import Value
+from devir.lowering.fusion.access import Access
+from devir.lowering.fusion.fusion import Fusion
+from devir.runtime.dtypes import DType
+
+# The tiles that use one chunk of a deep panel before the next chunk takes its place.
+BAND = 64
+
+
+class GemmKernel:
+    def __init__(self, fusion: Fusion, anchor: Node, module: KernelModule) -> None:
+        self.module, self.anchor = module, anchor
+        self.at = at = ProductIndices(fusion.graph, anchor)
+        self.rows, self.columns = at.row.extent, at.column.extent
+        self.panels, self.depth = at.panel.extent, at.depth.extent
+        self.width, self.dtype = sizes.example(at.lane.extent), fusion.graph.type_of(anchor.inputs[0]).dtype
+        self.left, self.right = fusion.stored(at.left), fusion.stored(at.right)
+        self.root = Access(fusion.root.result, fusion.root_index(anchor, at.result))
+        self.tile_rows = tiles.tile_rows(module.target, self.dtype, self.width)
+        self.tiles = sizes.ceildiv(self.rows, self.tile_rows)
+        self.group = self._panels_per_group()
+        self.chunks = self._chunks_per_panel()
+        self.extents = [at.batch.extent, sizes.ceildiv(self.panels, self.group), self.tiles]
+
+    def _panels_per_group(self) -> int:
+        """Groups save passes over the left input and the result, where those outgrow the cache."""
+        rows, depth, panels = (max(sizes.example(size), 1) for size in (self.rows, self.depth, self.panels))
+        budget = private_cache_bytes() // self.dtype.itemsize // 4
+        if rows * (depth + self.width) <= budget:
+            return 1
+        return -(-panels // -(-panels // max(budget // (depth * self.width), 1)))
+
+    def _chunks_per_panel(self) -> int:
+        """A deep panel is taken in chunks, so that one chunk and the next fit the cache together."""
+        panel_bytes = sizes.example(self.depth) * self.width * self.dtype.itemsize
+        if self.group > 1 or self.tiles == 1 or panel_bytes <= private_cache_bytes() * 2 // 5:
+            return 1
+        return -(-panel_bytes * 4 // private_cache_bytes())
+
+    @property
+    def work(self) -> Work:
+        vectors = -(-self.width // self.module.target.lanes(self.dtype))
+        cost = (self.depth + 16) * (
+            self.group * vectors * min(self.tile_rows, max(sizes.example(self.rows), 4))
+        )
+        return Work(sizes.product(self.extents), cost)
+
+    def _possible_rows(self) -> list[int]:
+        """Rows are shared evenly between tiles, so that none is left with too few to hide latency."""
+        if not isinstance(self.rows, int):
+            return list(range(1, int(min(self.tile_rows, sizes.interval(self.rows)[1])) + 1))
+        return sorted(
+            {
+                self.rows // max(sizes.example(self.tiles), 1),
+                sizes.example(sizes.ceildiv(self.rows, self.tiles)),
+            }
+        )
+
+    def emit(self, emitter: Emitter, begin: Value, end: Value) -> None:
+        code, at = emitter.code, self.at
+        # Between chunks the sums of a band of tiles wait on the stack.
+        band, tile_size = BAND if self.chunks > 1 else 1, self.tile_rows * self.width
+        sums = code.stack(self.dtype.compute, band * tile_size)
+        zeros = (
+            tiles.zeros(code, self.dtype, int(sizes.interval(at.k.extent)[1])) if self.left.guards else None
+        )
+        emitter = emitter.inner({at.lane: code.integer(0)})
+        with (
+            runs(emitter, begin, end, self.extents) as ((batch, group), start, stop),
+            code.loop(start, stop, band) as first,
+            code.loop(0, self.chunks) as chunk,
+            code.loop(first, (first + band).least(stop)) as number,
+        ):
+            tile = sums + (number - first) * tile_size
+            self._tile(emitter.inner({at.batch: batch}), group, number, chunk, tile, zeros)
+
+    def _tile(
+        self,
+        emitter: Emitter,
+        group: Value,
+        number: Value,
+        chunk: Value,
+        sums: Pointer,
+        zeros: Pointer | None,
+    ) -> None:
+        """One chunk of the product of a tile's rows with each panel of a group."""
+        code, graph, at = emitter.code, emitter.graph, self.at
+        rows, tile_count = emitter.integer(self.rows), emitter.integer(self.tiles)
+        first = number * rows // tile_count
+        count = (number + 1) * rows // tile_count - first
+        # A chunk is some of the segments or, if there is only one, a part of that.
+        spans = {
+            counter: (code.integer(0), emitter.integer(counter.extent)) for counter in (at.segment, at.k)
+        }
+        cut = at.k if at.segment.extent == 1 else at.segment
+        spans[cut] = chunk * spans[cut][1] // self.chunks, (chunk + 1) * spans[cut][1] // self.chunks
+        (first_segment, last_segment), (first_k, last_k) = spans.values()
+        offset = first_segment * emitter.integer(at.k.extent) + first_k
+        length = (last_segment - first_segment) * (last_k - first_k)
+        table = code.stack(DType.int64, tiles.MAX_ROWS * sizes.example(at.segment.extent))
+        with code.loop(first_segment, last_segment) as segment:
+            place = emitter.inner({at.segment: segment, at.k: first_k})
+            addresses = tiles.addresses(place.along(at.row, first, tiles.MAX_ROWS), self.left, zeros)
+            (table + (segment - first_segment) * tiles.MAX_ROWS).store(addresses)
+        left_step = known_stride(self.left.offset(graph), at.k)
+        right_stride = emitter.integer(known_stride(self.right.offset(graph), at.depth))
+        share, is_last = (
+            tiles.prefetch_share(self.width * self.dtype.itemsize, tile_count),
+            chunk.eq(self.chunks - 1),
+        )
+        last_panel = (group * self.group + self.group).least(emitter.integer(self.panels))
+        with code.loop(group * self.group, last_panel) as panel:
+            upcoming = self._panel(
+                emitter, is_last.where(panel + self.group, panel), is_last.where(0, offset + length)
+            )
+            product = tiles.Product(
+                left=table,
+                left_step=1 if left_step == 1 else emitter.integer(left_step),
+                right=self._panel(emitter, panel, offset),
+                right_stride=right_stride,
+                segments=last_segment - first_segment,
+                depth=last_k - first_k,
+                result=sums,
+                result_stride=self.width,
+                accumulates=chunk,
+                upcoming=upcoming.to(DType.uint8) + number * share * length,
+                upcoming_step=share,
+            )
+            tiles.multiply_rows(self.module, count, self._possible_rows(), self.width, self.dtype, product)
+            with code.when(is_last), code.loop(0, count) as row:
+                self._epilogue(
+                    emitter.inner({at.row: first + row}), sums + row * self.width, panel * self.width
+                )
+
+    def _panel(self, emitter: Emitter, panel: Value, depth: Value) -> Pointer:
+        place = emitter.inner({self.at.panel: panel, self.at.depth: depth})
+        return place.locate(emitter.inputs[self.right.value], self.right)[0]
+
+    def _epilogue(self, emitter: Emitter, sums: Pointer, first: Value) -> None:
+        column = self.at.column
+
+        def finish(at: Emitter) -> None:
+            at.supplied = {
+                self.anchor.result: (sums + (at.bound[column] - first))
+                .load(at.width)
+                .cast(self.anchor.type.dtype)
+            }
+            at.store(self.root, at.element(self.root))
+
+        stop = (first + self.width).least(emitter.integer(self.columns))
+        vector_loop(emitter, column, first, stop, self.module.target.lanes(self.dtype), self.columns, finish)

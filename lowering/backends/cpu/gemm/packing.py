@@ -1,0 +1,141 @@
+"""The form in which the CPU's matrix products take their inputs."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+from devir.dialect.builders.array import Array
+from devir.dialect.graph import Graph, Node
+from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.linear import PackedMatmul
+from devir.dialect.ops.views import Stored, broadcast_index, unflatten
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Counter
+from devir.lowering.backends.cpu.gemm import tiles, winograd
+from devir.lowering.backends.cpu.kernels import depthwise
+from devir.lowering.backends.cpu.target import Target
+from devir.lowering.codegen.emitter import stride_of
+from devir.lowering.fusion.access import Access, counters_in, counting, view_chain
+
+# A segment of a row shorter than this is not worth the loop around it.
+SHORT_SEGMENT = 16
+# A product with so many times fewer rows than columns is quicker to turn around than to pack.
+LOPSIDED = 4
+# With at most so many channels in and out, vectors run along the image instead.
+FEW_CHANNELS = 3
+# The segments' addresses, and the zeros that stand for padding, are kept on the stack.
+MAX_SEGMENTS = 256
+MAX_PADDED_SEGMENT = 8192
+
+
+def product(target: Target, a: Array, b: Array) -> Array:
+    """`a @ b` in the compute type, in the form that leaves least to pack during a call."""
+    rows = sizes.product(a.shape[:-1]) if b.rank == 2 else a.shape[-2]
+    (depth, columns), wide = b.shape[-2:], a.dtype.compute
+    if not a.dtype.is_float:
+        return pack(target, a, b)
+    is_turned = b.builder.data_of(b.value) is None and _is_turned(b)
+    if columns == 1 or (rows == 1 and is_turned):
+        return (a.cast(wide).unsqueeze(-2) * b.cast(wide).transpose(-1, -2).unsqueeze(-3)).sum(-1)
+    if is_turned and LOPSIDED * sizes.example(rows) <= min(sizes.example(depth), sizes.example(columns)):
+        # The left input is read where it lies, so the large one goes there.
+        flat = a.reshape(rows, depth) if b.rank == 2 else a
+        result = pack(target, b.transpose(-1, -2), flat.transpose(-1, -2)).transpose(-1, -2)
+        return result.reshape(*a.shape[:-1], columns) if b.rank == 2 else result
+    return pack(target, a, b)
+
+
+def _is_turned(matrix: Array) -> bool:
+    """Whether its columns are consecutive in memory, as those of `weight.T` are."""
+    graph, index = matrix.builder.graph, counting("i", matrix.shape)
+    *_, stored = view_chain(graph, Access(matrix.value, index))
+    depth = sizes.as_atom(index[-2])
+    return isinstance(depth, Counter) and stride_of(stored.offset(graph), depth) == 1
+
+
+def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
+    """`a @ b` as a `packed_matmul`, in the compute type."""
+    if b.rank == 2 and a.rank > 2:
+        rows = a.reshape(sizes.product(a.shape[:-1]), a.shape[-1])
+        return pack(target, rows, b).reshape(*a.shape[:-1], b.shape[-1])
+    *batch, depth, columns = b.shape
+    width = tiles.panel_width(target, b.dtype, columns)
+    count = sizes.ceildiv(columns, width)
+    panels = b.pad(-1, 0, count * width - columns).reshape(*batch, depth, count, width).transpose(-3, -2)
+    return a.builder.emit(
+        PackedMatmul(columns, segments if segments <= MAX_SEGMENTS else 1), a, panels, dtype=a.dtype.compute
+    )
+
+
+def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -> Array:
+    """The product reads the windows where they lie, with the channels of each tap as a segment."""
+    if depthwise.suits(target, op, x, weight):
+        return depthwise.pack(op, x, weight)
+    if sizes.at_most(x.shape[1], FEW_CHANNELS) and sizes.at_most(weight.shape[0], FEW_CHANNELS):
+        return _filtered(op, x, weight)
+    taps = [sizes.example(side) for side in weight.shape[2:]]
+    if sizes.example(weight.shape[1]) < SHORT_SEGMENT and op.groups == op.dilation[-1] == 1:
+        # With few channels, storing the padded input makes each line of a window one segment.
+        multiply = functools.partial(pack, target, segments=math.prod(taps[:-1]))
+        return op.decompose(x, weight, multiply, store=_stored)
+    channels_last = _stored(x.permute(0, *range(2, x.rank), 1))
+    x = channels_last.permute(0, -1, *range(1, x.rank - 1))
+    if winograd.suits(op, x, weight):
+        return winograd.pack(target, op, x, weight)
+    return op.decompose(x, weight, functools.partial(pack, target, segments=math.prod(taps)))
+
+
+def _stored(x: Array) -> Array:
+    return x.builder.emit(Stored(), x)
+
+
+def _filtered(op: Convolution, x: Array, weight: Array) -> Array:
+    """A sum over windows, with the channels first."""
+    rank, wide = x.rank - 2, x.dtype.compute
+    outputs, channels, *sides = weight.shape
+    x = op.windowed(x, weight.type, 2, _stored)
+    places = x.shape[2::2]
+    x = x.reshape(x.shape[0], op.groups, 1, channels, *x.shape[2:])
+    weight = weight.reshape(
+        op.groups, outputs // op.groups, channels, *(n for side in sides for n in (1, side))
+    )
+    total = (x.cast(wide) * weight.cast(wide)).sum([3, *range(5, 5 + 2 * rank, 2)])
+    return total.reshape(x.shape[0], outputs, *places).cast(wide)
+
+
+class ProductIndices:
+    """The counters of a `packed_matmul`, and where they lead in its inputs and its result."""
+
+    def __init__(self, graph: Graph, node: Node) -> None:
+        assert isinstance(node.op, PackedMatmul)
+        *batch, rows, columns = node.type.shape
+        left, right = (graph.type_of(value).shape for value in node.inputs)
+        self.batch, self.row = Counter("batch", sizes.product(batch)), Counter("row", rows)
+        self.panel, self.column = Counter("panel", right[-3]), Counter("column", columns)
+        self.segment = Counter("segment", node.op.segments)
+        self.k = Counter("k", sizes.floordiv(right[-2], node.op.segments))
+        self.depth, self.lane = Counter("depth", right[-2]), Counter("lane", right[-1])
+        outer = unflatten(self.batch.expr, tuple(batch))
+        along_row = self.k.expr + (self.segment.expr * self.k.extent if node.op.segments > 1 else 0)
+        self.left = Access(node.inputs[0], broadcast_index((*outer, self.row.expr, along_row), left))
+        in_panel = (self.panel.expr, self.depth.expr, self.lane.expr)
+        self.right = Access(node.inputs[1], broadcast_index((*outer, *in_panel), right))
+        self.result = (*outer, self.row.expr, self.column.expr)
+
+
+def reads_in_place(graph: Graph, node: Node, position: int) -> bool:
+    at = ProductIndices(graph, node)
+    *_, stored = view_chain(graph, (at.left, at.right)[position], padded=True)
+    offset = stored.offset(graph)
+    if position == 0:
+        step = stride_of(offset, at.k)
+        if stored.guards:
+            short = sizes.at_most(at.k.extent, MAX_PADDED_SEGMENT)
+            return short and step == 1 and at.k not in counters_in(stored.guards)
+        return step is not None
+    stride = stride_of(offset, at.depth)
+    if stored.guards or stride is None or stride_of(offset, at.lane) != 1:
+        return False
+    # A panel with a long stride falls into few cache sets, so it pays to pack one that is read often.
+    return stride == at.lane.extent or sizes.example(at.row.extent) <= 2 * tiles.MAX_ROWS

@@ -1,0 +1,194 @@
+"""The register-blocked inner loop of every matrix product. One copy of each variant serves all kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Size
+from devir.lowering.backends.cpu.function import CpuFunctionBuilder, KernelModule
+from devir.lowering.backends.cpu.target import Target
+from devir.lowering.codegen.emitter import Emitter
+from devir.lowering.codegen.function import Buffer, FunctionBuilder
+from devir.lowering.codegen.pointers import Pointer
+from devir.lowering.codegen.value import Value
+from devir.lowering.fusion.access import Access
+from devir.runtime.dtypes import DType
+
+# Each row takes a general register for its address.
+MAX_ROWS = 8
+# A tile of so few rows only waits for memory. It reads its panel at several places at once, since the
+# hardware fetches ahead on each, and does better at that than prefetch instructions.
+FEW_ROWS, STREAMS = 2, 8
+# The steps of a taller tile between two looks at what is left to do and to prefetch.
+UNROLL = 4
+
+
+def panel_width(target: Target, dtype: DType, columns: Size) -> int:
+    """The widest panel whose padding wastes little."""
+    lanes, count = target.lanes(dtype), max(sizes.example(columns), 1)
+
+    def cost(vectors: int) -> float:
+        padded = -(-count // (vectors * lanes)) * vectors
+        return padded * (1 + 0.5 / vectors**2)
+
+    return lanes * min(range(target.registers // 8, 0, -1), key=cost)
+
+
+def tile_rows(target: Target, dtype: DType, width: int) -> int:
+    """As many rows as leave registers for one row of the panel and one element of the left input."""
+    vectors = -(-width // target.lanes(dtype))
+    return max(1, min(MAX_ROWS, (target.registers - vectors - 1) // vectors))
+
+
+@dataclass(frozen=True)
+class Product:
+    """`result[r, :] (+)= sum(left[s, r][k * left_step] * right[s * depth + k, :])` over all `s` and `k`.
+
+    `left` holds the address of each row in each of `segments`, MAX_ROWS to a segment, so rows can lie
+    anywhere. Steps and strides count elements. With each `k` it prefetches `upcoming_step` more bytes.
+    """
+
+    left: Pointer
+    right: Pointer
+    right_stride: Value | int
+    depth: Value | int
+    result: Pointer
+    result_stride: Value | int
+    accumulates: Value | int = 0
+    left_step: Value | int = 1
+    segments: Value | int = 1
+    upcoming: Pointer | None = None
+    upcoming_step: Value | int = 0
+
+
+def multiply(module: KernelModule, rows: int, width: int, left: DType, product: Product) -> None:
+    """A tile of `rows` by `width`, whose left input has the dtype `left`."""
+    # Consecutive elements are reached by constant offsets, which take fewer instructions.
+    is_strided = not isinstance(product.left_step, int) or product.left_step != 1
+    given = {name: value for name, value in vars(product).items() if value is not None}
+    if not is_strided:
+        del given["left_step"]
+    name = f"tile_{rows}x{width}_{left}_{product.right.dtype}"
+    name += ("_strided" if is_strided else "") + ("_prefetching" if product.upcoming else "")
+    if name not in module:
+        kinds = [
+            Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64
+            for v in given.values()
+        ]
+        with module.function(name, kinds, inline=False) as code:
+            _tile(code, rows, width, left, Product(**dict(zip(given, code.arguments, strict=True))))
+    product.result.code.call(name, *given.values())
+
+
+def multiply_rows(
+    module: KernelModule, rows: Value, possible: Iterable[int], width: int, left: DType, product: Product
+) -> None:
+    """A tile whose number of rows is known only at run time."""
+    for count in possible:
+        with rows.code.when(rows.eq(count)):
+            multiply(module, count, width, left, product)
+
+
+def zeros(code: FunctionBuilder, dtype: DType, count: int) -> Pointer:
+    """What stands in for a row that lies in the padding."""
+    memory = code.stack(dtype, count)
+    with code.loop(0, count) as position:
+        memory[position] = 0
+    return memory
+
+
+def addresses(emitter: Emitter, stored: Access, padding: Pointer | None) -> Value:
+    """The address of an input's element for each lane."""
+    base = emitter.inputs[stored.value]
+    found = (
+        emitter.integer(stored.offset(emitter.graph), each_lane=True) * base.dtype.itemsize + base.address()
+    )
+    inside = emitter.active(stored, varying=True)
+    return (inside.where(found, padding.address()) if inside and padding else found).spread(emitter.width)
+
+
+def prefetch_share(row_bytes: int, tiles: Value) -> Value:
+    """The `upcoming_step` with which so many tiles fetch the next panel between them."""
+    return (tiles.code.integer(row_bytes - 1) // tiles + 1).least(128)
+
+
+def _tile(code: CpuFunctionBuilder, rows: int, width: int, left: DType, product: Product) -> None:
+    # A register at a time: LLVM takes a vector whose length is no power of two apart into scalars.
+    dtype, lanes = product.result.dtype, math.gcd(code.target.lanes(product.result.dtype), width)
+    columns = range(0, width, lanes)
+    results = [
+        product.result + (product.result_stride * row + column) for row in range(rows) for column in columns
+    ]
+    sums = [code.variable(code.constant(0, dtype).spread(lanes)) for _ in results]
+    with code.when(code.integer(product.accumulates).ne(0)):
+        for result, total in zip(results, sums, strict=True):
+            total.set(result.load(lanes))
+
+    def step(starts: list[Pointer], right: Pointer, k: Value | int) -> None:
+        right = right + product.right_stride * k
+        vectors = [(right + column).load(lanes).cast(dtype) for column in columns]
+        for row, start in enumerate(starts):
+            factor = start[k * product.left_step].cast(dtype).spread(lanes)
+            for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
+                total.set(vector.fma(factor, total.get()))
+
+    with code.loop(0, product.segments) as segment:
+        starts = [Pointer.at(product.left[segment * MAX_ROWS + row], left) for row in range(rows)]
+        depth = code.integer(product.depth)
+        right = product.right + segment * depth * product.right_stride
+        if rows <= FEW_ROWS:
+            # An odd length keeps the streams in different cache sets.
+            length = ((depth // STREAMS - 1) | 1).greatest(0)
+            done = length * STREAMS
+            with code.loop(0, length) as k:
+                for stream in range(STREAMS):
+                    step(starts, right, k + length * stream)
+        else:
+            done = depth & -UNROLL
+            with code.loop(0, done, UNROLL) as k:
+                _prefetch(product, segment * depth + k)
+                moved = [start + k * product.left_step for start in starts]
+                for ahead in range(UNROLL):
+                    step(moved, right + k * product.right_stride, ahead)
+        with code.loop(done, depth) as k:
+            step(starts, right, k)
+    for result, total in zip(results, sums, strict=True):
+        result.store(total.get())
+
+
+def _prefetch(product: Product, position: Value) -> None:
+    """The share of UNROLL steps. The more tiles there are, the fewer lines it has."""
+    if product.upcoming:
+        code, start = position.code, product.upcoming + position * product.upcoming_step
+        start.prefetch()
+        for first, last in ((1, UNROLL), (UNROLL, 2 * UNROLL)):
+            with code.when(code.integer(product.upcoming_step) > first * 64 // UNROLL):
+                for line in range(first, last):
+                    (start + line * 64).prefetch()
+
+
+def transpose(
+    module: KernelModule, side: int, source: Pointer, source_stride: int, target: Pointer, target_stride: int
+) -> None:
+    """Transposes a square."""
+    dtype = source.stored
+    name = f"transpose_{side}_{dtype}"
+    if name not in module:
+        with module.function(name, [Buffer(dtype), DType.int64] * 2, inline=False) as code:
+            first, first_stride, second, second_stride = code.arguments
+            rows = transposed([(first + first_stride * row).load(side) for row in range(side)])
+            for row, vector in enumerate(rows):
+                (second + second_stride * row).store(vector)
+    source.code.call(name, source, source_stride, target, target_stride)
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    side, half = len(rows), len(rows) // 2
+    low = [at // 2 + at % 2 * side for at in range(side)]
+    for _ in range(half.bit_length()):
+        pairs = zip(rows[:half], rows[half:], strict=True)
+        rows = [a.shuffle(b, [at + offset for at in low]) for a, b in pairs for offset in (0, half)]
+    return rows

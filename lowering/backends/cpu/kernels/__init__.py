@@ -1,0 +1,1 @@
+"""The CPU's kernels, apart from those that are built on GEMM."""

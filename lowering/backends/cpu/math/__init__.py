@@ -1,0 +1,1 @@
+"""Real functions as vector arithmetic."""

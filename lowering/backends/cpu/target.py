@@ -1,0 +1,94 @@
+"""The CPU that code is generated for."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from devir.dialect.mlir import func, ir
+from devir.runtime.cpu.jit import host_features
+from devir.runtime.dtypes import DType
+from devir.runtime.errors import ArgumentError, DeviceError
+
+# The function attribute that names a target other than this machine.
+ATTRIBUTE = "devir.cpu"
+
+
+@dataclass(frozen=True)
+class Target:
+    """An instruction-set level, rather than one model of CPU, so that saved programs travel."""
+
+    name: str
+    architecture: str
+    llvm_cpu: str
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+
+    @property
+    def triple(self) -> str:
+        return f"{self.architecture}-unknown-linux-gnu"
+
+    def lanes(self, dtype: DType = DType.float32) -> int:
+        return self.vector_bytes // max(dtype.compute.itemsize, 4)
+
+
+_V2 = ("sse4.2", "popcnt", "ssse3", "cx16")
+_V3 = (*_V2, "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+# The best comes first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, vector_bytes=64, registers=32),
+        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, vector_bytes=32, registers=16),
+        Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, vector_bytes=16, registers=16),
+        Target("armv8-a", "aarch64", "generic", (), vector_bytes=16, registers=32),
+    )
+}
+
+
+@functools.cache
+def host_target() -> Target:
+    architecture, available = llvm.get_process_triple().partition("-")[0], host_features()
+    for target in TARGETS.values():
+        if target.architecture == architecture and available.issuperset(target.features):
+            return target
+    raise DeviceError(f"this CPU is not supported; devir needs one of {', '.join(TARGETS)}")
+
+
+def named_target(name: str) -> Target:
+    if not isinstance(name, str) or name not in TARGETS:
+        raise ArgumentError(f"unknown CPU target {name!r}; use one of {', '.join(TARGETS)}")
+    return TARGETS[name]
+
+
+def target_of(function: func.FuncOp) -> Target:
+    stated = function.attributes.get(ATTRIBUTE)
+    return host_target() if stated is None else named_target(str(stated).strip('"'))
+
+
+def set_target(function: func.FuncOp, target: Target) -> None:
+    # Lowered kernels stay right on any level, though their vectors keep the width that they have.
+    function.attributes[ATTRIBUTE] = ir.StringAttr.get(target.name)
+
+
+def private_cache_bytes() -> int:
+    """The size of a core's second-level cache on this machine."""
+    return _cache_bytes(2) or 512 << 10
+
+
+def shared_cache_bytes() -> int:
+    return _cache_bytes(3) or 32 << 20
+
+
+@functools.cache
+def _cache_bytes(index: int) -> int | None:
+    try:
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip()
+        return int(size[:-1]) << {"K": 10, "M": 20}[size[-1]]
+    except (OSError, ValueError, LookupError):
+        return None

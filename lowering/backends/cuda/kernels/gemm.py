@@ -1,0 +1,140 @@
+"""Matrix products, as calls of cuBLAS's strided-batched GEMM.
+
+cuBLAS's matrices are column-major, so it sees each of ours transposed, and `c = a b` becomes `c' = b' a'`.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+
+from devir.dialect.builders.array import Array
+from devir.dialect.definition.op import Requirement
+from devir.dialect.graph import Graph
+from devir.dialect.mlir import ir
+from devir.dialect.ops.linear import Matmul
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Counter, Size
+from devir.lowering.fusion.access import Access, counting, loops_of, view_chain
+from devir.lowering.fusion.fusion import Fusion, by_value
+from devir.lowering.host.builder import HostBuilder
+from devir.runtime.dtypes import DType
+
+# cuBLAS takes its sizes, batch count and leading dimensions as 32-bit integers.
+LIMIT = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the matrices of an operand lie in the buffer of `stored`, in elements."""
+
+    stored: ir.Value
+    offset: Size
+    leading: Size
+    stride: Size
+    transposed: bool = False
+
+
+def prepare(a: Array, b: Array, dtype: DType) -> Array | None:
+    """`a @ b` with the same leading dimensions on both sides, or without cuBLAS. None if it is so already."""
+    (m, k), n = a.shape[-2:], b.shape[-1]
+    rank = max(a.rank, b.rank)
+    left, right = ((1,) * (rank - x.rank) + x.shape[:-2] for x in (a, b))
+    batch = tuple(other if size == 1 else size for size, other in zip(left, right, strict=True))
+    if k == 0:
+        return a.builder.full((*batch, m, n), 0, dtype)
+    if not a.dtype.is_float or any(
+        sizes.at_most(LIMIT + 1, size) for size in (m, n, k, sizes.product(batch))
+    ):
+        wide = a.dtype.compute
+        return (a.cast(wide).unsqueeze(-1) * b.cast(wide).unsqueeze(-3)).sum(-2).cast(dtype)
+    # Dimensions along which `b` is repeated are better taken as further rows of `a`.
+    kept = len(batch) - len(list(itertools.takewhile(lambda size: size == 1, reversed(right))))
+    rows = sizes.product(batch[kept:]) * m
+    if rows != m and not sizes.at_most(LIMIT + 1, rows):
+        tall = a.reshape(*left[:kept], rows, k)
+        spread = (x.broadcast(*batch, *x.shape[-2:]) for x in (a, b))
+        if _is_readable(tall) or not all(map(_is_readable, spread)):
+            return a.builder.emit(Matmul(), tall, b.reshape(*right[:kept], k, n), dtype=dtype).reshape(
+                *batch, m, n
+            )
+    if a.shape[:-2] == b.shape[:-2]:
+        return None
+    return a.builder.emit(Matmul(), a.broadcast(*batch, m, k), b.broadcast(*batch, k, n), dtype=dtype)
+
+
+def _is_readable(x: Array) -> bool:
+    return reads_in_place(x.builder.graph, x.value)
+
+
+def reads_in_place(graph: Graph, value: ir.Value) -> bool:
+    *_, stored = view_chain(graph, _whole(graph, value))
+    return not by_value(graph, stored.value) and _layout(graph, value, stored) is not None
+
+
+def _whole(graph: Graph, value: ir.Value) -> Access:
+    return Access(value, counting("i", graph.type_of(value).shape))
+
+
+def _layout(graph: Graph, value: ir.Value, stored: Access) -> Layout | None:
+    """None if cuBLAS cannot read `value`, whose element at `_whole` is `stored`."""
+    index, offset = _whole(graph, value).index, stored.offset(graph)
+    steps: dict[Counter, Size] = {}
+    for counter in loops_of(index):
+        step = sizes.coefficient(offset, counter)
+        if step is None or sizes.leaves(step) & set(loops_of(index)) or not sizes.at_most(0, step):
+            return None
+        steps[counter] = step
+        offset -= step * counter.expr
+    batch = loops_of(index[:-2])
+    if any(steps[outer] != steps[inner] * inner.extent for outer, inner in itertools.pairwise(batch)):
+        return None
+    rows, columns = (next(iter(loops_of((at,))), None) for at in index[-2:])
+    for transposed, across, along in ((False, rows, columns), (True, columns, rows)):
+        length = along.extent if along else 1
+        leading = steps[across] if across else length
+        fits = sizes.at_most(length, leading) and not sizes.at_most(LIMIT + 1, leading)
+        if fits and (along is None or steps[along] == 1):
+            return Layout(stored.value, offset, leading, steps[batch[-1]] if batch else 0, transposed)
+    return None
+
+
+def multiply(host: HostBuilder, fusion: Fusion, output: ir.Value) -> bool:
+    """Writes the call for a fusion that ends in a matmul, unless it is not one that `prepare` leaves."""
+    graph, node = fusion.graph, fusion.root
+    if not isinstance(node.op, Matmul) or not node.type.dtype.is_float:
+        return False
+    *batch, m, n = node.type.shape
+    left, right = (_operand(fusion, value) for value in node.inputs)
+    if left is None or right is None:
+        return False
+    counts = [n, m, graph.type_of(node.inputs[0]).shape[-1], sizes.product(batch)]
+    for size in dict.fromkeys([*counts, left.leading, right.leading]):
+        if not sizes.at_most(size, LIMIT):
+            message = "a matmul has a size or a stride of {}, but cuBLAS takes at most {}; split the product"
+            host.require(Requirement(size, "sle", LIMIT, message))
+    operands = [host.index(size) for size in counts]
+    for layout in (Layout(node.result, 0, n, m * n), right, left):
+        numbers = graph.type_of(layout.stored).nbytes, layout.offset, layout.leading, layout.stride
+        operands += [output if layout.stored == node.result else host.buffers[layout.stored]]
+        operands += map(host.index, numbers)
+    dtype = graph.type_of(node.inputs[0]).dtype
+    host.create(
+        "devir_host.gemm",
+        [],
+        operands,
+        dtype=ir.StringAttr.get(dtype.name),
+        transpose_a=ir.BoolAttr.get(right.transposed),
+        transpose_b=ir.BoolAttr.get(left.transposed),
+        **({} if node.type.dtype is dtype else {"unrounded": ir.UnitAttr.get()}),
+    )
+    return True
+
+
+def _operand(fusion: Fusion, value: ir.Value) -> Layout | None:
+    graph = fusion.graph
+    chain = view_chain(graph, _whole(graph, value))
+    stored = next((access for access in chain if access.value in fusion.buffers), None)
+    if stored is None or graph.type_of(value).shape[:-2] != fusion.root.type.shape[:-2]:
+        return None
+    return _layout(graph, value, stored)

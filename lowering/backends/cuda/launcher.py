@@ -1,0 +1,101 @@
+"""Gives each distinct fusion its GPU kernels, and launches them from the host function."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from devir.dialect.definition.codec import integer_attribute
+from devir.dialect.diagnostics import CompileError
+from devir.dialect.mlir import ir
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Size
+from devir.lowering.backends.cuda.emitter import GpuEmitter
+from devir.lowering.backends.cuda.function import THREADS, kernel_function
+from devir.lowering.backends.cuda.kernels import gemm, scan_sort_scatter
+from devir.lowering.backends.cuda.kernels.pointwise import PointwiseKernel
+from devir.lowering.backends.cuda.kernels.reduction import ReductionKernel
+from devir.lowering.backends.cuda.stage import Scratch, Stage
+from devir.lowering.codegen.emitter import parameters_of
+from devir.lowering.codegen.function import Buffer
+from devir.lowering.codegen.loop_nest import LoopNest
+from devir.lowering.fusion.fusion import Fusion
+from devir.lowering.fusion.grouping import is_anchor
+from devir.lowering.host.builder import HostBuilder, fault_messages, kernel_name
+
+# CUDA's limit on the first dimension of a grid.
+MAX_BLOCKS = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class _Defined:
+    name: str
+    stage: Stage
+    faults: list[tuple[int, str]]
+
+
+class CudaLauncher:
+    def __init__(self, host: HostBuilder) -> None:
+        self.host = host
+        self.module = host.kernels("cuda", "gpu.module")
+        self.defined: dict[Hashable, list[_Defined]] = {}
+
+    def launch(self, fusion: Fusion, output: ir.Value) -> None:
+        if gemm.multiply(self.host, fusion, output):
+            return
+        key = fusion.key()
+        if key not in self.defined:
+            with fusion.root.location:
+                self.defined[key] = [self._define(fusion, stage) for stage in _stages(fusion)]
+        host, device = self.host, fusion.root.type.device
+        assert device is not None
+        inputs = [(host.buffers[value], fusion.graph.type_of(value).nbytes) for value in fusion.buffers]
+        written: dict[Scratch | None, tuple[ir.Value, Size]] = {None: (output, fusion.root.type.nbytes)}
+        for kernel in self.defined[key]:
+            target = kernel.stage.writes
+            if target and target not in written:
+                nbytes = target.count * target.dtype.itemsize
+                written[target] = host.allocate(nbytes, device), nbytes
+            self._launch(
+                fusion, kernel, [written[target], *map(written.__getitem__, kernel.stage.reads), *inputs]
+            )
+
+    def _define(self, fusion: Fusion, stage: Stage) -> _Defined:
+        fault_word, _, *own = parameters_of(fusion)
+        # LLVM would move accesses through an exclusive pointer across a barrier.
+        output = Buffer((stage.writes or fusion.root.type).dtype, exclusive=False)
+        passed = [Buffer(scratch.dtype) for scratch in stage.reads]
+        name = kernel_name(fusion, self.module)
+        with kernel_function(self.module, name, [fault_word, output, *passed, *own]) as code:
+            end = 2 + len(passed)
+            emitter = GpuEmitter(fusion, code, code.arguments[:2] + code.arguments[end:])
+            stage.emit(emitter, code.arguments[2:end])
+        return _Defined(name, stage, emitter.faults)
+
+    def _launch(self, fusion: Fusion, kernel: _Defined, buffers: list[tuple[ir.Value, Size]]) -> None:
+        host = self.host
+        blocks = host.index(sizes.minimum(kernel.stage.blocks, MAX_BLOCKS))
+        extents = [host.index(nbytes) for _, nbytes in buffers]
+        integers, floats = host.scalar_arguments(fusion)
+        host.create(
+            "devir_host.gpu_launch",
+            [],
+            [blocks, *(buffer for buffer, _ in buffers), *extents, *integers, *floats],
+            kernel=ir.StringAttr.get(kernel.name),
+            threads=integer_attribute(THREADS),
+            faults=fault_messages(fusion, kernel.faults),
+            operandSegmentSizes=ir.DenseI32ArrayAttr.get(
+                [1, len(buffers), len(extents) + len(integers), len(floats)]
+            ),
+        )
+
+
+def _stages(fusion: Fusion) -> list[Stage]:
+    anchor = next(filter(is_anchor, fusion.nodes), None)
+    if anchor is None:
+        nest = LoopNest(fusion)
+        return (ReductionKernel if len(nest.sweeps) > 1 else PointwiseKernel)(nest).stages()
+    if type(anchor.op) in scan_sort_scatter.STAGES:
+        return scan_sort_scatter.STAGES[type(anchor.op)](fusion, anchor)
+    remedy = "run --decompose and --prepare-layouts before --fuse"
+    raise CompileError.at(anchor.location, f"'devir.{anchor.op.name}' op has no CUDA kernel; {remedy}")

@@ -1,0 +1,1 @@
+"""How passes are declared, configured and run."""

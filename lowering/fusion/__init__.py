@@ -1,0 +1,1 @@
+"""Decides which ops share a kernel, and describes what such a fusion reads."""

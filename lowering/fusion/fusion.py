@@ -1,0 +1,128 @@
+"""A `devir.fused` op, as the code generators see it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+from devir.dialect.definition.op import OPS, fields_of
+from devir.dialect.diagnostics import CompileError
+from devir.dialect.graph import Graph, Node
+from devir.dialect.mlir import ir
+from devir.dialect.ops.creation import Constant, Copy, Weight
+from devir.dialect.ops.indexing import CheckedIndex
+from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.ops.views import Index, Rearrangement, Stored
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Symbol
+from devir.lowering.fusion.access import Access, reads
+from devir.lowering.placement.copies.attributes import BY_VALUE
+from devir.runtime.device import CPU
+
+
+class Fusion:
+    """The kernel's parameters are its result, `buffers`, `symbols` and `scalars`, in that order."""
+
+    def __init__(self, graph: Graph, fused: ir.Operation) -> None:
+        self.graph = graph
+        self.fused = fused
+        *body, _ = block = list(fused.regions[0].blocks[0])
+        for operation in body:
+            if OPS.get(operation.operation.name, Copy) in (Constant, Copy, Weight):
+                raise CompileError.at(
+                    operation.location, f"'{operation.operation.name}' op cannot be in a kernel"
+                )
+        self.nodes = graph.nodes(block)
+        self.root = self.nodes[-1]
+        # Whether the root is a scatter whose result takes the place of its first input.
+        self.overwrites = False
+        self._members = {node.result: node for node in self.nodes}
+        outside = dict.fromkeys(v for node in self.nodes for v in node.inputs if v not in self._members)
+        self.buffers = [
+            value for value in outside if not graph.is_scalar(value) and not by_value(graph, value)
+        ]
+        given = [value for value in outside if value not in self.buffers and graph.constant(value) is None]
+        passed = [value for value in given if not isinstance(value.type, ir.IndexType)]
+        self.scalars = sorted(passed, key=lambda value: graph.type_of(value).dtype.is_float)
+        found = [graph.size_of(value) for value in given if value not in self.scalars]
+        found += [size for value in (*self.buffers, *self._members) for size in graph.type_of(value).shape]
+        found += [getattr(n.op, f.name) for n in self.nodes for f in fields_of(n.op) if f.type == "Size"]
+        leaves = {leaf for size in found for leaf in sizes.leaves(size) if isinstance(leaf, Symbol)}
+        self.symbols = sorted(leaves, key=lambda symbol: symbol.name)
+
+    def overwrite(self, buffer: ir.Value) -> None:
+        """Let the scatter's result take the place of `buffer`, which the kernel then reads as its output."""
+        self.overwrites = True
+        self.buffers.remove(buffer)
+
+    def member(self, value: ir.Value) -> Node | None:
+        return self._members.get(value)
+
+    def key(self) -> Hashable:
+        """Equal for regions that compile to the same kernel."""
+        graph = self.graph
+        numbers = {value: at for at, value in enumerate((*self.buffers, *self.scalars, *self._members))}
+
+        def source(value: ir.Value) -> Any:
+            if value in numbers:
+                return numbers[value]
+            known = (
+                graph.size_of(value) if isinstance(value.type, ir.IndexType) else repr(graph.constant(value))
+            )
+            return str(value.type), known
+
+        parameters = tuple(dataclasses.replace(graph.type_of(value), device=None) for value in numbers)
+        body = tuple((node.op, *map(source, node.inputs)) for node in self.nodes)
+        return self.overwrites, len(self.buffers), parameters, body
+
+    def walk(self, start: Access, stop: Callable[[Access], bool] = lambda _: False) -> Iterator[Access]:
+        """Every access that `start` needs, each after its own needs. It does not look behind a `stop`."""
+        seen = {start}
+        stack = [(start, iter(self.needs(start, stop)))]
+        while stack:
+            access = next((needed for needed in stack[-1][1] if needed not in seen), None)
+            if access is None:
+                yield stack.pop()[0]
+            else:
+                seen.add(access)
+                stack.append((access, iter(self.needs(access, stop))))
+
+    def needs(self, access: Access, stop: Callable[[Access], bool]) -> Iterable[Access]:
+        node = self.member(access.value)
+        return () if node is None or access.is_void or stop(access) else reads(self.graph, node, access)
+
+    def stored(self, access: Access) -> Access:
+        """Where an element of a view lies in one of `buffers`."""
+        while node := self.member(access.value):
+            (access,) = reads(self.graph, node, access)
+        return access
+
+    def root_index(self, anchor: Node, index: Index) -> Index:
+        """The element of the result that element `index` of `anchor` becomes."""
+        indices = {anchor.result: index}
+        for node in self.nodes:
+            for value in node.inputs:
+                if value in indices and carries_over(self.graph, node, value):
+                    index, source = indices[value], self.graph.type_of(value)
+                    if isinstance(node.op, Rearrangement):
+                        indices[node.result] = node.op.target(index, source)
+                    else:
+                        indices[node.result] = (0,) * (node.type.rank - source.rank) + index
+        return indices[self.root.result]
+
+
+def by_value(graph: Graph, value: ir.Value) -> bool:
+    """Whether it is the copy of a rank-0 CPU tensor, which kernels take as one of their `scalars`."""
+    node = graph.node(value)
+    if node is None or not isinstance(node.op, Copy) or BY_VALUE not in node.operation.attributes:
+        return False
+    return node.type.rank == 0 and graph.type_of(node.inputs[0]).device == CPU
+
+
+def carries_over(graph: Graph, node: Node, value: ir.Value) -> bool:
+    """Whether each element of the input `value` goes into exactly one element of the result."""
+    if isinstance(node.op, Pointwise | CheckedIndex):
+        shape = graph.type_of(value).shape
+        return (1,) * (node.type.rank - len(shape)) + shape == node.type.shape
+    return isinstance(node.op, Rearrangement | Stored)

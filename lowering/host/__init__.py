@@ -1,0 +1,1 @@
+"""Writes the host function, and turns it into the runtime's plan."""

@@ -1,1 +1,0 @@
-"""What the back ends share to turn a fused region into a kernel."""

@@ -1,0 +1,169 @@
+from __future__ import annotations
+
+import collections
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from devir.dialect.diagnostics import CompileError
+from devir.dialect.graph import Graph
+from devir.dialect.mlir import func, ir
+from devir.dialect.module import Module
+from devir.dialect.types import TensorType, to_mlir
+from devir.lowering.budget import gemm_split, staging
+from devir.lowering.budget.demand import LEAST_WORKSPACE, Demand
+from devir.lowering.budget.request import parse_budgets, write_budgets
+from devir.lowering.budget.staging import Piece, Staging
+from devir.lowering.framework.passes import Pass
+from devir.lowering.framework.rewrite import drop_unused_weights
+from devir.lowering.host.builder import HostBuilder
+from devir.lowering.host.effects import SCHEDULED, host_operations
+from devir.lowering.host.provenance import note_size
+from devir.lowering.placement.copies.attributes import REASON
+from devir.runtime.device import CPU, Device
+from devir.runtime.dtypes import DType
+from devir.runtime.plan import ALIGNMENT, Budget
+from devir.runtime.units import format_bytes
+
+# Of the memory that a budget leaves a choice about, cuBLAS gets one part in so many.
+_WORKSPACE_SHARE = 64
+
+
+class StreamWeights(Pass, name="stream-weights"):
+    """Keeps each GPU within its budget, by leaving in host memory the weights that do not fit.
+
+    Each entry of `budgets` is `device=amount`. It runs after `--plan-memory`. A weight that is left out is
+    uploaded into a slot of a second arena as soon as the slot's last reader has started. A product with a
+    large weight is cut into several, each of which computes some of its columns.
+    """
+
+    budgets: Mapping[str, str] = field(default_factory=dict)
+
+    def run(self, module: Module) -> None:
+        super().run(module)
+        drop_unused_weights(module)
+
+    def run_on(self, function: func.FuncOp, module: Module) -> None:
+        host = HostBuilder(Graph(function), module)
+        budgets = parse_budgets(self.budgets)
+        demands = {device: Demand(host.graph, module, device) for device in budgets}
+        is_scheduled = SCHEDULED in function.attributes
+        least = {device: each.whole if is_scheduled else each.least for device, each in demands.items()}
+        if short := [device for device in budgets if budgets[device] < least[device]]:
+            message = "\n".join(_refusal(demands[device], budgets[device], least[device]) for device in short)
+            if is_scheduled:
+                message += "; to stream weights, start from IR before --schedule-streams"
+            raise CompileError.at(function.location, message)
+        kept = {}
+        for device, demand in demands.items():
+            budget = budgets[device]
+            spare = budget - demand.whole
+            if spare < 0:
+                spare = (budget - demand.least) // _WORKSPACE_SHARE
+                chosen = staging.choose(list(demand.uses.values()), budget - demand.fixed - spare)
+                _Streamer(host, demand, chosen).rewrite()
+            kept[device] = Budget(budget, LEAST_WORKSPACE + spare // ALIGNMENT * ALIGNMENT)
+        write_budgets(function, kept)
+        host.finish()
+
+
+def _refusal(demand: Demand, budget: int, least: int) -> str:
+    return (
+        f"memory_budget for {demand.device} is too small: the smallest that works is {least} bytes "
+        f"({format_bytes(least)}), and it is {format_bytes(budget)}; {format_bytes(demand.fixed)} of that is "
+        "not for weights, and shrinks with the largest sizes that the program accepts"
+    )
+
+
+@dataclass
+class _Slot:
+    offset: int
+    free_from: ir.Operation  # the op before which it may be filled
+    piece: Piece | None = None
+    view: ir.Value | None = None
+
+
+class _Streamer:
+    def __init__(self, host: HostBuilder, demand: Demand, chosen: Staging) -> None:
+        self._host, self._demand, self._staging, self._device = host, demand, chosen, demand.device
+        self._top = next(op for op in host_operations(host.graph.function) if "_host." in op.name)
+        host.position, host.location = self._top, host.graph.function.location
+        self._buffers: dict[tuple[Piece, Device], ir.Value] = {}
+
+    def rewrite(self) -> None:
+        host, steps = self._host, self._cut_products()
+        operations = host_operations(host.graph.function)
+        following = dict(itertools.pairwise(operations))
+        # The first uploads queue behind those of the inputs, which are needed sooner.
+        first = next(iter(steps))
+        ranks, end = [], 0
+        for nbytes in self._staging.slots():
+            offsets = range(end, end + self._staging.depth * nbytes, nbytes)
+            ranks.append(collections.deque(_Slot(offset, first) for offset in offsets))
+            end = offsets.stop
+        arena = host.buffer("arena", self._device, host.index(end)) if end else None
+        for operation, pieces in steps.items():
+            # An op's hash follows its operands, so it is looked up before they change.
+            host.location, after = operation.location, following[operation]
+            streamed = staging.ranked(piece for piece in pieces if piece not in self._staging.resident)
+            for piece, slots in zip(streamed, ranks, strict=False):
+                slot = next((slot for slot in slots if slot.piece == piece), slots[0])
+                if slot.piece != piece:
+                    slot.piece, slot.view = piece, self._upload(piece, arena, slot)
+                slot.free_from = after
+                slots.remove(slot)
+                slots.append(slot)
+                self._redirect(operation, piece, slot.view)
+            for piece in pieces:
+                if piece not in streamed and piece.lines < piece.weight.lines:
+                    self._redirect(operation, piece, self._buffer(piece, self._device))
+        for buffer in self._demand.keys:
+            if next(iter(buffer.uses), None) is None:
+                buffer.owner.erase()
+
+    def _cut_products(self) -> dict[ir.Operation, list[Piece]]:
+        """What each op reads afterwards, leaving out weights that stay whole and where they are."""
+        steps = {}
+        for operation, weights in self._demand.uses.items():
+            pieces = [piece for weight in weights for piece in staging.cut(weight, self._staging.limit)]
+            if len(pieces) == len(weights):
+                steps[operation] = pieces
+            elif self._staging.resident.issuperset(pieces):
+                steps[operation] = []
+            else:
+                buffer = next(value for value in operation.operands if value in self._demand.keys)
+                for piece in pieces:
+                    part = operation.clone(ir.InsertionPoint(operation)).operation
+                    gemm_split.narrow(self._host, part, buffer, self._demand.lines[piece.weight.key], piece)
+                    steps[part] = [piece]
+                operation.erase()
+        return steps
+
+    def _redirect(self, operation: ir.Operation, piece: Piece, buffer: ir.Value) -> None:
+        for position, value in enumerate(list(operation.operands)):
+            if self._demand.keys.get(value) == piece.weight.key:
+                operation.operands[position] = buffer
+
+    def _buffer(self, piece: Piece, device: Device) -> ir.Value:
+        if (piece, device) not in self._buffers:
+            host, key = self._host, piece.weight.key
+            data = self._demand.data[key]
+            if piece.lines < piece.weight.lines:
+                key, data = f"{key}#{piece.start}", self._demand.lines[key].take(data, piece)
+            stated = ir.TypeAttr.get(to_mlir(TensorType(data.shape, DType.of(data.dtype), device)))
+            host.position, name = self._top, ir.StringAttr.get(host.weights.add(key, data))
+            self._buffers[piece, device] = host.buffer("weight", device, key=name, type=stated)
+        return self._buffers[piece, device]
+
+    def _upload(self, piece: Piece, arena: ir.Value, slot: _Slot) -> ir.Value:
+        host, source = self._host, self._buffer(piece, CPU)
+        host.position = slot.free_from
+        view = host.buffer("view", self._device, arena, host.index(slot.offset))
+        note_size(view, piece.nbytes)
+        name = piece.weight.key.partition("#")[0]
+        what = f"the weight {name}" if name else "a constant"
+        if piece.lines < piece.weight.lines:
+            what = f"part {piece.start}:{piece.start + piece.lines} of {what}"
+        reason = {REASON: ir.StringAttr.get(f"memory_budget leaves no room on {self._device} for {what}")}
+        host.create("devir_host.copy", [], [source, view, host.index(piece.nbytes)], **reason)
+        return view

@@ -1,0 +1,1 @@
+"""The passes that leave flat functions, with their demands on sizes as explicit checks."""

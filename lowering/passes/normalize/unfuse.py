@@ -1,0 +1,17 @@
+from __future__ import annotations
+
+from devir.dialect.mlir import func
+from devir.dialect.module import Module
+from devir.lowering.framework.passes import Pass
+
+
+class Unfuse(Pass, name="unfuse"):
+    """Dissolves every `devir.fused`, so that IR from that stage can pass through the pipeline again."""
+
+    def run_on(self, function: func.FuncOp, module: Module) -> None:
+        for fused in [op for op in function.entry_block if op.operation.name == "devir.fused"]:
+            *body, terminator = fused.regions[0].blocks[0]
+            for operation in body:
+                operation.move_before(fused)
+            fused.result.replace_all_uses_with(terminator.operands[0])
+            fused.erase()

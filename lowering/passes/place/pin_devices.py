@@ -1,0 +1,51 @@
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import field
+
+from devir.dialect.diagnostics import CompileError, module_path_of
+from devir.dialect.mlir import func, ir
+from devir.dialect.module import Module
+from devir.dialect.traversal import nested_operations
+from devir.lowering.framework.passes import Pass
+from devir.lowering.placement import flow
+from devir.lowering.placement.defaults import close_boundaries, sync_open_boundaries
+from devir.lowering.placement.intent import Intent
+from devir.lowering.placement.request import Request
+from devir.runtime.device import Device, get_default_device
+
+
+class PinDevices(Pass, name="pin-devices"):
+    """Applies the `device` and `device_map` of `devir.compile` to open ops.
+
+    Each entry of `device-map` is `path=device`, and the longest path that covers an op's submodule wins.
+    `device` takes the rest. An op that reads only what the program itself put on one device stays there.
+    With `check`, an op that mixes such a tensor with those of another device is an error.
+    """
+
+    device: Device | None = None
+    device_map: Mapping[str, Device] = field(default_factory=dict)
+    check: bool = False
+
+    def run(self, module: Module) -> None:
+        request = Request(
+            self.device and self.device.resolved(),
+            {path: device.resolved() for path, device in self.device_map.items()},
+        )
+        if request.device_map:
+            request.check_paths({path for function in module.functions() for path in _paths(function)})
+        close_boundaries(module, get_default_device())
+        intents = [Intent(flow.sites_of(function), request) for function in module.functions()]
+        if self.check and (errors := [error for intent in intents for error in intent.mismatches]):
+            raise CompileError(*errors)
+        for intent in intents:
+            for site, device in intent.pins.items():
+                site.place(device)
+        sync_open_boundaries(module)
+
+
+def _paths(function: func.FuncOp) -> list[str]:
+    listed = function.attributes.get("devir.modules")
+    if isinstance(listed, ir.ArrayAttr):
+        return [path.value for path in listed if isinstance(path, ir.StringAttr)]
+    return [module_path_of(operation.location) for operation in nested_operations(function.operation)]

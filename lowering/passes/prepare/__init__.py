@@ -1,0 +1,1 @@
+"""The passes that leave only fusions that have kernels."""

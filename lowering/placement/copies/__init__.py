@@ -1,0 +1,1 @@
+"""Makes, removes and narrows the copies between devices."""

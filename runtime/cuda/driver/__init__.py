@@ -1,0 +1,1 @@
+"""What the runtime asks of CUDA, and how a real GPU answers."""

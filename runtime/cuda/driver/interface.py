@@ -1,0 +1,163 @@
+"""All that the runtime asks of CUDA. CuPy and the emulator each implement it."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import enum
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from devir.runtime.memory.layout import View
+from devir.runtime.plan import CudaCode, Gemm
+
+# CUDA's legacy default stream, of whichever device is current.
+DEFAULT_STREAM = 0
+
+Triple = tuple[int, int, int]
+
+
+class Direction(enum.IntEnum):
+    """As `cudaMemcpyKind`."""
+
+    UPLOAD = 1
+    DOWNLOAD = 2
+    WITHIN = 3
+
+
+@dataclass(frozen=True)
+class Properties:
+    name: str
+    memory: int
+    capability: tuple[int, int] | None
+
+    def __str__(self) -> str:
+        capability = ", compute capability {}.{}".format(*self.capability) if self.capability else ""
+        return f"{self.name}, {self.memory / 2**30:.3g} GiB{capability}"
+
+
+class Handle:
+    """The number of something that the driver made, which is destroyed with the last reference to this."""
+
+    __slots__ = ("_destroy", "value")
+
+    def __init__(self, value: int, destroy: Callable[[int], object]) -> None:
+        self.value, self._destroy = value, destroy
+
+    def __del__(self) -> None:
+        self._destroy(self.value)
+
+
+class Driver(abc.ABC):
+    """Methods act on the thread's current device, and raise DeviceError when CUDA fails.
+
+    Those that take a stream only queue work in it. Memory and objects may be dropped while queued work still
+    uses them, by any thread and by the garbage collector.
+    """
+
+    is_emulated: bool
+    count: int
+
+    @abc.abstractmethod
+    def properties(self, ordinal: int) -> Properties:
+        """It does not start the device."""
+
+    @abc.abstractmethod
+    def select(self, ordinal: int) -> None:
+        """Make a device current."""
+
+    @abc.abstractmethod
+    def selection(self) -> Any:
+        """What `restore` needs to bring back the current device, without starting one that is not in use."""
+
+    @abc.abstractmethod
+    def restore(self, selection: Any) -> None: ...
+
+    @contextlib.contextmanager
+    def on(self, ordinal: int) -> Iterator[None]:
+        previous = self.selection()
+        try:
+            self.select(ordinal)
+            yield
+        finally:
+            self.restore(previous)
+
+    @abc.abstractmethod
+    def allocate(self, nbytes: int, pinned: bool) -> Handle:
+        """Device memory, or host memory that every device can copy in the background. Raises MemoryError."""
+
+    @abc.abstractmethod
+    def new_stream(self) -> Handle:
+        """One that is not ordered with the default stream."""
+
+    @abc.abstractmethod
+    def new_event(self, timed: bool = False) -> Any: ...
+
+    @abc.abstractmethod
+    def record(self, event: Any, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def wait(self, event: Any, stream: int) -> None:
+        """For the event's latest `record`, if any, which may be on another device."""
+
+    @abc.abstractmethod
+    def finish_event(self, event: Any) -> None:
+        """Make the host wait."""
+
+    @abc.abstractmethod
+    def finish_stream(self, stream: int) -> None:
+        """Make the host wait."""
+
+    @abc.abstractmethod
+    def seconds_between(self, start: Any, end: Any) -> float:
+        """Of two timed events that have happened."""
+
+    @abc.abstractmethod
+    def copy(self, target: int, source: int, nbytes: int, direction: Direction, stream: int) -> None:
+        """With host memory that is not pinned, it may make the host wait."""
+
+    @abc.abstractmethod
+    def copy_from_peer(self, target: int, source: int, peer: int, nbytes: int, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def clear(self, address: int, nbytes: int, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def gather(self, target: int, source: int, view: View, stream: int) -> None:
+        """Make a dense copy of a view that is not empty."""
+
+    @abc.abstractmethod
+    def load(self, code: CudaCode, names: Sequence[str]) -> dict[str, Any]:
+        """The kernels of these names."""
+
+    @abc.abstractmethod
+    def launch(
+        self,
+        kernel: Any,
+        grid: Triple,
+        block: Triple,
+        pointers: array[int],
+        extents: Sequence[int],
+        stream: int,
+    ) -> None:
+        """`pointers` lead to the parameters, which are read at once.
+
+        `extents` are the bytes of the buffers that follow the fault word, of which the first is written.
+        """
+
+    @abc.abstractmethod
+    def new_blas(self, most: int | None = None) -> Any:
+        """What `gemm` needs, with at most so many bytes of workspace. One call at a time may use it."""
+
+    @abc.abstractmethod
+    def gemm(self, blas: Any, product: Gemm, stream: int) -> None:
+        """`product` holds values in place of slots."""
+
+    @abc.abstractmethod
+    def capture(self, enqueue: Callable[[int], object]) -> Any:
+        """A graph of the work that `enqueue` puts in the stream that it is given. None of it runs yet."""
+
+    @abc.abstractmethod
+    def replay(self, graph: Any, stream: int) -> None: ...

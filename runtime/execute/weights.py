@@ -1,0 +1,155 @@
+"""Puts a plan's weights where its kernels read them. Programs with equal weights share one copy."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from devir.runtime.device import CPU, Device
+from devir.runtime.memory.allocator import Allocator, allocator_for
+from devir.runtime.memory.storage import Storage
+from devir.runtime.plan import ALIGNMENT, Plan, Slot, Weight
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A weight's bytes, dense and aligned on some device, and their SHA-256 in hexadecimal."""
+
+    storage: Storage
+    digest: str
+
+    def on_host(self) -> NDArray[np.uint8]:
+        """It goes through the weight's own allocator, which need not be its device's any longer."""
+        source = self.storage
+        if source.device.is_cpu:
+            return source.bytes()
+        copy = Storage.allocate(source.nbytes, CPU)
+        assert source.allocator is not None
+        source.allocator.download(copy.address, source.address, source.nbytes)
+        return copy.bytes()
+
+
+class Weights:
+    """Arrays are copied to host memory at once, and move to their devices in `upload`.
+
+    A `Resident` in place of an array, such as a part of a mapped file, is used where it lies.
+    """
+
+    def __init__(self, plan: Plan, arrays: Mapping[str, NDArray[Any] | Resident]) -> None:
+        self._bindings = [binding for binding in plan.bindings if isinstance(binding, Weight)]
+        self._placed: dict[Device, dict[str, Resident]] = {}
+        for device in dict.fromkeys(weight.device for weight in self._bindings):
+            named = {weight.name: arrays[weight.name] for weight in self._bindings if weight.device == device}
+            residents = {name: each for name, each in named.items() if isinstance(each, Resident)}
+            rest = {name: each for name, each in named.items() if not isinstance(each, Resident)}
+            self._placed[device] = residents | _from_arrays(rest)
+
+    def upload(self) -> dict[Slot, Storage]:
+        """Each weight on its device, as that is now."""
+        for device in self._placed:
+            if not device.is_cpu:
+                self.move(device, self._placed[device], allocator_for(device))
+        return {each.slot: self._placed[each.device][each.name].storage for each in self._bindings}
+
+    def move(self, device: Device, names: Iterable[str], allocator: Allocator) -> None:
+        """Put these weights of `device` in the memory of `allocator`."""
+        placed = self._placed.get(device, {})
+        if stray := {name: placed[name] for name in names if placed[name].storage.allocator is not allocator}:
+            self._placed[device] = placed | _moved(stray, device, allocator)
+
+    def resident(self, name: str, device: Device) -> Resident:
+        return self._placed[device][name]
+
+    def residents(self) -> dict[str, Resident]:
+        return {name: each for named in self._placed.values() for name, each in named.items()}
+
+    @property
+    def nbytes(self) -> dict[Device, int]:
+        """The memory that they take on each device."""
+        return {
+            device: sum({each.digest: padded(each.storage.nbytes) for each in named.values()}.values())
+            for device, named in self._placed.items()
+        }
+
+
+def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+def _dense(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+
+
+def _from_arrays(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Resident]:
+    digests = {name: hashlib.sha256(_dense(array).data).hexdigest() for name, array in arrays.items()}
+    sources = {digests[name]: array for name, array in arrays.items()}
+    sizes = {digest: array.nbytes for digest, array in sources.items()}
+
+    def fill(digest: str, target: Storage) -> None:
+        np.copyto(target.bytes(), _dense(sources[digest]))
+
+    found = _gather(CPU, allocator_for(CPU), sizes, fill)
+    return {name: found[digest] for name, digest in digests.items()}
+
+
+def _moved(named: Mapping[str, Resident], device: Device, allocator: Allocator) -> dict[str, Resident]:
+    sources = {each.digest: each for each in named.values()}
+
+    def fill(digest: str, target: Storage) -> None:
+        source = sources[digest].on_host()
+        allocator.upload(target.address, source.ctypes.data, target.nbytes)
+
+    found = _gather(
+        device, allocator, {digest: each.storage.nbytes for digest, each in sources.items()}, fill
+    )
+    return {name: found[each.digest] for name, each in named.items()}
+
+
+@dataclass(frozen=True, eq=False)
+class _Block:
+    """Weights side by side in one allocation, which lets small ones lie in huge pages too."""
+
+    allocator: Allocator
+    storage: Storage
+    offsets: dict[str, int]  # by digest
+
+    def resident(self, digest: str, nbytes: int) -> Resident:
+        address = self.storage.address + self.offsets[digest]
+        return Resident(
+            Storage(address, nbytes, self.storage.device, owner=self, allocator=self.allocator), digest
+        )
+
+
+# Not a WeakSet, which cannot be read while another thread adds to it.
+_blocks: set[weakref.ref[_Block]] = set()
+
+
+def _gather(
+    device: Device, allocator: Allocator, sizes: Mapping[str, int], fill: Callable[[str, Storage], object]
+) -> dict[str, Resident]:
+    """The weights with these digests on `device`. `fill` writes each one that is not there yet."""
+    missing = dict(sizes)
+    found: dict[str, Resident] = {}
+    for reference in _blocks.copy():
+        block = reference()
+        if block is not None and block.allocator is allocator and block.storage.device == device:
+            common = missing.keys() & block.offsets.keys()
+            # A block is freed whole, so a few common constants must not keep a dropped model alive.
+            if 2 * sum(padded(missing[digest]) for digest in common) >= block.storage.nbytes:
+                found |= {digest: block.resident(digest, missing.pop(digest)) for digest in common}
+    if missing:
+        offsets, end = {}, 0
+        for digest, nbytes in missing.items():
+            offsets[digest], end = end, end + padded(nbytes)
+        block = _Block(allocator, Storage.allocate(end, device, allocator), offsets)
+        for digest, nbytes in missing.items():
+            found[digest] = block.resident(digest, nbytes)
+            fill(digest, found[digest].storage)
+        _blocks.add(weakref.ref(block, _blocks.discard))
+    return found

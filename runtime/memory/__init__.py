@@ -1,0 +1,1 @@
+"""Memory on a device: allocators, storage, and arithmetic on strides."""

@@ -1,0 +1,234 @@
+"""Which kernels the CPU back end chooses, and that those for special cases are right."""
+
+import numpy as np
+import pytest
+
+import devir
+from devir.dialect import reference
+from devir.lowering.backends.cpu.kernels import nontemporal
+from devir.lowering.backends.cpu.target import TARGETS
+from devir.runtime.dtypes import DType
+
+from support.programs import assert_same, random_array, run
+
+
+def data(*shape, dtype=DType.float32):
+    return random_array(np.random.default_rng(len(shape)), shape, dtype)
+
+
+def launches(build, *arrays, symbolic=(), tolerance=1e-5, threads=None):
+    """The kernel of each launch, once the results are found to be right."""
+    b = devir.Builder()
+    names = {size: b.size(f"n{size}", example=size) for size in set(symbolic)}
+    inputs = [
+        b.input(f"x{at}", [names.get(size, size) for size in x.shape], x.dtype) for at, x in enumerate(arrays)
+    ]
+    module = b.finish(build(b, *inputs))
+    program = devir.compile(module, threads=threads)
+    assert_same(run(program, *arrays)[0], reference.evaluate(module, *arrays)[0], tolerance)
+    return [launch.kernel for launch in program.profile(*arrays).kernels]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda b, x: (x * 0.5 + x[0]).gelu(approximate=True) * 3,
+        lambda b, x: (x + 1).softmax() * x,
+        lambda b, x: (x + x[0]).layer_norm() * x[1] + x[2],
+        lambda b, x: ((x @ b.constant(data(70, 48), name="w").T + 1).gelu() + x[:, :1]).reshape(37, 7, 10).T,
+        lambda b, x: x.reshape(37, 3, 16).transpose(0, 1).attention(x[:, :16], x[:, 16:]).transpose(0, 1) + 1,
+    ],
+    ids=["pointwise", "softmax", "layer_norm", "matmul", "attention"],
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_one_kernel(build, threads):
+    assert len(launches(build, data(37, 48), threads=threads)) == 1
+
+
+def test_equal_layers_share_a_kernel():
+    def build(b, x):
+        for layer in range(4):
+            x = (x @ b.constant(data(32, 32) / (8 + layer), name=f"w{layer}")).tanh()
+        return x
+
+    kernels = launches(build, data(5, 32))
+    assert (len(kernels), len(set(kernels))) == (4, 1)
+
+
+def test_memory_is_reused_along_a_chain():
+    b = devir.Builder()
+    x = b.input("x", ["n", 256])
+    for _ in range(20):
+        x = x.flip(0).scan(1)
+    rows = data(100, 256)
+    assert devir.compile(b.finish(x)).profile(rows).peak_bytes["cpu"] <= 3 * rows.nbytes
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding"), [((2, 40, 9, 7), 1), ((1, 64, 20, 21), 0), ((1, 32, 7, 7), (2, 1))]
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_winograd(shape, padding, symbolic):
+    def build(b, x):
+        return x.convolution(b.constant(data(70, shape[1], 3, 3), name="w"), padding=padding).relu()
+
+    kernels = launches(build, data(*shape), symbolic=shape[2:] if symbolic else ())
+    assert any("winograd" in kernel for kernel in kernels)
+
+
+@pytest.mark.parametrize("symbolic", [(), (9001, 400)])
+def test_a_deep_product(symbolic):
+    assert len(launches(lambda b, x, y: x @ y + 1, data(400, 9001), data(9001, 64), symbolic=symbolic)) == 1
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", "armv8-a"])
+def test_the_tiles_of_every_width_stay_in_registers(target, tmp_path):
+    """Code that spills or falls apart into scalars is many times larger."""
+    sizes = []
+    for vectors in (1, 2, 3, 4):
+        b = devir.Builder()
+        product = b.input("x", [24, 5]) @ b.input("y", [5, vectors * TARGETS[target].lanes()])
+        devir.compile(b.finish(product), target=target).save(tmp_path / "product.devir")
+        sizes.append((tmp_path / "product.devir").stat().st_size)
+    assert max(sizes) - min(sizes) <= 4096
+
+
+@pytest.mark.parametrize("count", [1, 2, 9])
+@pytest.mark.parametrize("descending", [False, True])
+def test_the_start_of_a_sort_is_found_without_the_rest(count, descending):
+    x = data(3, 100)
+    x[1, ::7] = np.nan
+    kernels = launches(lambda b, x: x.argsort(1, descending).narrow(1, 0, count), x, symbolic=[100])
+    assert ["partial_argsort" in kernel for kernel in kernels] == [True]
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_product_of_few_rows_at_every_depth(rows):
+    b = devir.Builder()
+    program = devir.compile(b.finish(b.input("x", [rows, "k"]) @ b.input("y", ["k", 70])))
+    for depth in range(40):
+        x, y = data(rows, depth), data(depth, 70)
+        assert_same(program(x, y), x @ y)
+
+
+def test_a_deep_convolution():
+    x, weight = data(1, 700, 5, 5), data(64, 700, 3, 3)
+    launches(lambda b, x: x.convolution(b.constant(weight, name="w"), padding=1), x)
+
+
+def test_channels_stay_last_between_convolutions():
+    def build(b, x):
+        weight = b.constant(data(16, 16, 1, 1), name="w")
+        skip = x.convolution(weight).relu()
+        pooled = (skip.convolution(weight) + skip).window(3, 2, 2).window(2, 2, 2).amax((3, 5))
+        return pooled.convolution(weight).mean((2, 3))
+
+    # One to turn the input, three products, the pooling and the mean.
+    assert len(launches(build, data(1, 16, 8, 8))) == 6
+
+
+@pytest.mark.parametrize("dtype", [DType.bool, DType.bfloat16, DType.float32, DType.int64], ids=str)
+@pytest.mark.parametrize("symbolic", [(), (37, 50)])
+def test_transposes(dtype, symbolic):
+    x, y = data(3, 37, 50, dtype=dtype), data(3, 50, 37, dtype=dtype)
+    assert len(launches(lambda b, x, y: x.transpose(1, 2) + y, x, y, symbolic=symbolic, tolerance=0)) == 1
+
+
+@pytest.mark.parametrize("name", ["sum", "amin"])
+@pytest.mark.parametrize("dtype", [DType.float32, DType.int32], ids=str)
+@pytest.mark.parametrize("dims", [None, 0])
+def test_a_large_reduction_to_few_results_is_shared(name, dtype, dims):
+    x = data(100_003, 3, dtype=dtype)
+    assert len(launches(lambda b, x: getattr(x + 9, name)(dims), x, symbolic=[100_003])) == 2
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_attention_over_many_keys_and_shared_heads(causal):
+    q, k = data(2, 3, 150, 24) / 4, data(2, 1, 1100, 24)
+    mask = np.arange(1100) < np.array([1100, 700]).reshape(2, 1, 1, 1)
+    assert len(launches(lambda b, q, k, mask: q.attention(k, k, mask, causal=causal), q, k, mask)) == 1
+
+
+@pytest.mark.parametrize(
+    ("shape", "group", "side", "settings"),
+    [
+        ((2, 20, 9, 17), 1, (3, 3), {"padding": 1}),
+        ((1, 300, 8, 7), 1, (5, 4), {"padding": (2, 3), "stride": 2}),
+        ((1, 16, 9, 11), 1, (2, 3), {"dilation": (2, 3), "stride": (1, 3)}),
+        ((2, 24, 6, 9), 4, (3, 3), {"padding": 1}),
+        ((3, 8, 40), 2, (7,), {"padding": 6}),
+    ],
+)
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("dtype", [DType.float32, DType.bfloat16, DType.float64], ids=str)
+def test_depthwise(shape, group, side, settings, symbolic, dtype):
+    def build(b, x):
+        weight = b.constant(data(shape[1], group, *side, dtype=dtype), name="w")
+        return x.pad(-1, 1, 2).convolution(weight, groups=shape[1] // group, **settings).relu()
+
+    tolerance = 1e-2 if dtype is DType.bfloat16 else 1e-5
+    kernels = launches(build, data(*shape, dtype=dtype), symbolic=shape[2:] * symbolic, tolerance=tolerance)
+    assert any("depthwise" in kernel for kernel in kernels)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_an_image_filter_keeps_its_channels_first(groups):
+    weight = data(3, 3 // groups, 3, 5)
+    build = lambda b, x: x.convolution(b.constant(weight), (1, 2), (2, 1), groups=groups)  # noqa: E731
+    assert len(launches(build, data(2, 3, 20, 70), symbolic=[70])) == 2
+
+
+def test_an_activation_that_reads_its_input_twice_is_an_epilogue():
+    def build(b, x):
+        y = x @ b.constant(data(48, 48), name="w")
+        return (y * y.sigmoid()).pad(0, 1, 1).window(0, 3).sum(1)
+
+    assert ["sigmoid" in kernel for kernel in launches(build, data(37, 48))] == [True, False]
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda b, x: x.flip(1),
+        lambda b, x: x[:, 1::2],
+        lambda b, x: x.pad(1, 3, 5)[:, ::3],
+        lambda b, x: x.flip(1)[:, ::4],
+        lambda b, x: x.unsqueeze(2).broadcast(*x.shape, 4).reshape(3, -1) | x[0, 0],
+        lambda b, x: b.concat([x[..., None], x.flip(0)[..., None]], 2).reshape(3, -1) | x[0, 0],
+        lambda b, x: b.concat([x[:, :32], b.concat([x[:, 16:32], x[:, :5]], 1), x], 1),
+        lambda b, x: b.concat([x, x.flip(1), x[:1]], 0).pad(0, 1, 1),
+    ],
+)
+@pytest.mark.parametrize("dtype", [DType.bool, DType.int16, DType.int64], ids=str)
+@pytest.mark.parametrize("symbolic", [(), (131,)])
+def test_patterns_of_lanes(build, dtype, symbolic):
+    launches(build, data(3, 131, dtype=dtype), symbolic=symbolic, tolerance=0)
+
+
+@pytest.mark.parametrize(("rows", "columns", "count"), [(1, 90, 1), (50, 1, 1), (3, 90, 2)])
+def test_a_large_transposed_input_is_not_packed(rows, columns, count):
+    x, weight = data(2, rows, 70)[: 1 + (rows > 1)], data(columns, 70)
+    assert len(launches(lambda b, x, weight: x @ weight.T + 1, x, weight)) == count
+
+
+@pytest.mark.parametrize(
+    "dtype", [DType.bool, DType.int8, DType.int32, DType.bfloat16, DType.float32], ids=str
+)
+@pytest.mark.parametrize("descending", [False, True])
+def test_a_sort_at_every_length(dtype, descending):
+    b = devir.Builder()
+    module = b.finish(b.input("x", [2, "n"], dtype).argsort(1, descending))
+    program = devir.compile(module)
+    for length in (*range(40), 129, 1000):
+        x = data(2, length, dtype=dtype)
+        if dtype.is_float:
+            x[0, ::5], x[0, 1::7], x[0, 2::7], x[1, ::9] = np.nan, 0.0, -0.0, -np.inf
+        np.testing.assert_array_equal(program(x), reference.evaluate(module, x)[0])
+
+
+@pytest.mark.parametrize("dtype", [DType.bool, DType.bfloat16, DType.float32, DType.int64], ids=str)
+@pytest.mark.parametrize("symbolic", [(), (131,)])
+@pytest.mark.parametrize("width", [1, 3, 131])
+def test_stores_around_the_caches(dtype, symbolic, width, monkeypatch):
+    monkeypatch.setattr(nontemporal, "shared_cache_bytes", lambda: 64)
+    launches(lambda b, x: x * x[0] + x.flip(0), data(70, width, dtype=dtype), symbolic=symbolic)

@@ -1,0 +1,131 @@
+"""The benchmark's logic, on made-up figures."""
+
+import math
+import operator
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from harness import ceilings, decoding, report
+from harness.results import Cell, Results, mismatch
+from harness.sections import SECTIONS, interleaved, select
+from harness.timing import time_calls
+from harness.worker import Failure, Worker
+
+ROOT = Path(__file__).parents[2]
+WORK = {"flops": [1e9], "flop_rate": [1e12], "bytes": [1e6], "bandwidth": [1e10]}
+
+
+def row(run="", **milliseconds):
+    return {
+        engine: Cell(failure=ms, run=run)
+        if isinstance(ms, str)
+        else Cell({"seconds": [ms / 1e3], **WORK}, run=run)
+        for engine, ms in milliseconds.items()
+    }
+
+
+def line(text, start):
+    return next(line for line in text.splitlines() if line.startswith(f"| {start}"))
+
+
+def test_the_ratio_is_to_the_fastest_named_peer_and_failures_show():
+    results = Results("a CPU")
+    results.record("latency", "vit-base", row(devir=4, eager=9, inductor="no <op>", onnxruntime=2, iree=1))
+    text = report.blocks(results)["latency"]
+    assert (
+        line(text, "ViT") == "| ViT-base | 4.00 | 9.00 | failed | 2.00 | 1.00 | 0.50x | 25% of 1000 GFLOP/s |"
+    )
+    assert "Inductor failed on ViT-base: no &lt;op&gt;" in text
+
+
+def test_a_failed_model_cannot_meet_a_target():
+    results = Results("a CPU")
+    for (_, name), peer in zip(select(["model"]), [1, 4] * 3 + [2], strict=True):
+        results.record("latency", name, row(devir=1, eager=peer))
+    mean = "speed of whole models, geometric"
+    assert line(report.blocks(results)["targets"], mean).endswith("| 2.00x | at least 1.25x | yes |")
+    results.record("latency", "minilm-16", row(devir="no rule"))
+    assert line(report.blocks(results)["targets"], mean).endswith(
+        "(6 of 7 workloads) | at least 1.25x | unknown |"
+    )
+
+
+def test_parts_of_a_run_are_merged_and_marked(tmp_path):
+    results = Results("a CPU")
+    results.record("latency", "vit-base", row("first", devir=4, eager=2))
+    results.save(tmp_path / "results.json")
+    results = Results.load(tmp_path / "results.json")
+    results.record("latency", "vit-base", row("second", devir=1))
+    assert "| ViT-base † | 1.00 | 2.00 | 2.00x |" in report.blocks(results)["latency"]
+
+
+def test_the_page_has_a_place_for_every_table():
+    page, texts = (ROOT / "docs/performance.md").read_text(), report.blocks(Results("a \\1 CPU"))
+    filled = report.fill(page, texts)
+    assert texts.keys() > SECTIONS.keys() and "a \\1 CPU" in filled and report.fill(filled, texts) == filled
+    with pytest.raises(ValueError, match="no section 'machine'"):
+        report.fill("", texts)
+
+
+def test_selection():
+    assert select(["minilm-16", "mlp"]) == [("latency", name) for name in ("minilm-16", "mlp-1", "mlp-64")]
+    assert select(["compile", "vit"]) == [("compile", "vit-base")]
+    assert {section for section, _ in select([])} == SECTIONS.keys()
+    with pytest.raises(ValueError, match="unknown name 'bert'"):
+        select(["bert"])
+
+
+def test_rounds_rotate_and_skip_the_failed():
+    assert "".join(interleaved(row(a=1, b=1, c="failed", d=1), 2)) == "abdbda"
+
+
+def test_outputs_are_checked_by_element():
+    expected = np.ones(100_000, np.float32)
+    assert mismatch(expected + 1e-6, expected) is None
+    for wrong in (1.001, np.nan):
+        assert "differs" in mismatch(np.append(expected[1:], np.float32(wrong)), expected)
+    assert "[1, 100000]" in mismatch(expected[None], expected)
+
+
+def test_the_warm_up_is_not_counted():
+    calls = []
+    turn = time_calls(lambda: calls.append(1 if calls else 50), 8, clock=lambda: sum(calls))
+    assert turn == (1, 1)
+
+
+def test_decoding_is_greedy_and_stays_in_its_cache():
+    seen = []
+
+    def decode(token, position):
+        seen.append((token, position))
+        return np.arange(2000) == token + 1
+
+    call = decoding.generating(decode)
+    while len(seen) <= decoding.CAPACITY:
+        call()
+    assert seen == [(1000 + position, position) for position in [*range(decoding.CAPACITY), 15]]
+
+
+@pytest.mark.parametrize("streams", ceilings._STREAMS)
+def test_the_bandwidth_loop_reads_every_element_once_a_pass(streams):
+    steps, lanes = 3, ceilings._LANES
+    raw = np.arange((steps * 8 + 1) * lanes + 16, dtype=np.float32)
+    data = raw[-raw.ctypes.data % 64 // 4 :][: steps * 8 * lanes]
+    assert ceilings._read_loop(streams)(data.ctypes.data, steps, 2) == 2 * data.sum() + sum(range(8)) * lanes
+
+
+def test_a_worker_is_suspended_between_requests_and_survives_failures(tmp_path):
+    worker = Worker(tmp_path / "log", {})
+    try:
+        status = Path(f"/proc/{worker.ask(os.getpid)}/status")
+        assert "State:\tT" in status.read_text()
+        with pytest.raises(Failure, match="ValueError"):
+            worker.ask(math.sqrt, -1)
+        with pytest.raises(Failure, match="status 3"):
+            worker.ask(os._exit, 3)
+        assert worker.ask(operator.add, 1, 2, alone=True) == 3
+    finally:
+        worker.close()

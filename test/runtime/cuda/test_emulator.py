@@ -1,0 +1,176 @@
+"""What the emulated driver refuses, and how late it runs."""
+
+import ctypes
+import dataclasses
+from array import array
+
+import numpy as np
+import pytest
+
+from devir.runtime.cuda.driver.interface import Direction
+from devir.runtime.cuda.emulator.driver import EmulatedDriver, _Kernel
+from devir.runtime.device import Device
+from devir.runtime.dtypes import DType
+from devir.runtime.errors import ExecutionError
+from devir.runtime.plan import Gemm, Matrices
+
+
+@pytest.fixture
+def gpu():
+    driver = EmulatedDriver(2, 4096)
+    driver.select(0)
+    return driver
+
+
+def floats(handle, count=4):
+    return np.ctypeslib.as_array((ctypes.c_float * count).from_address(handle.value))
+
+
+def test_memory_is_poisoned_and_limited_for_each_device(gpu):
+    held = gpu.allocate(4096, False)
+    assert np.isnan(floats(held)).all()
+    with pytest.raises(MemoryError):
+        gpu.allocate(1, False)
+    with gpu.on(1):
+        gpu.allocate(4096, False)
+    del held
+    gpu.allocate(4096, False)
+
+
+def test_work_runs_only_when_something_waits_for_it(gpu):
+    first, second, side, event = (
+        gpu.allocate(16, False),
+        gpu.allocate(16, False),
+        gpu.new_stream(),
+        gpu.new_event(),
+    )
+    gpu.clear(first.value, 16, side.value)
+    gpu.record(event, side.value)
+    gpu.clear(second.value, 16, side.value)
+    gpu.finish_stream(0)
+    assert np.isnan(floats(first)).all()
+    gpu.wait(event, 0)
+    gpu.finish_stream(0)
+    assert not floats(first).any() and np.isnan(floats(second)).all()
+
+
+def test_pinned_memory_is_read_late_and_pageable_memory_at_once(gpu):
+    target, pinned, pageable = gpu.allocate(16, False), gpu.allocate(8, True), np.ones(2, np.float32)
+    floats(pinned, 2)[:] = 1
+    gpu.copy(target.value, pinned.value, 8, Direction.UPLOAD, 0)
+    gpu.copy(target.value + 8, pageable.ctypes.data, 8, Direction.UPLOAD, 0)
+    floats(pinned, 2)[:] = pageable[:] = 2
+    gpu.finish_stream(0)
+    assert floats(target).tolist() == [2, 2, 1, 1]
+
+
+def test_a_write_after_an_unordered_read_is_a_race(gpu):
+    memory, side = gpu.allocate(48, False), gpu.new_stream()
+    gpu.copy(memory.value + 16, memory.value, 16, Direction.WITHIN, 0)
+    gpu.copy(memory.value + 32, memory.value, 16, Direction.WITHIN, side.value)
+    with pytest.raises(
+        ExecutionError, match=r"a fill writes .* a copy of 16 bytes reads .* a wait is missing"
+    ):
+        gpu.clear(memory.value, 4, side.value)
+
+
+def test_bad_addresses_and_objects_of_another_device(gpu):
+    memory, freed, stream, event = (
+        gpu.allocate(16, False),
+        gpu.allocate(16, False).value,
+        gpu.new_stream(),
+        gpu.new_event(),
+    )
+    with pytest.raises(ExecutionError, match="out of bounds: it takes 13 bytes where 12"):
+        gpu.clear(memory.value + 4, 13, 0)
+    with pytest.raises(ExecutionError, match="freed"):
+        gpu.clear(freed, 1, 0)
+    with pytest.raises(ExecutionError, match="needs host memory"):
+        gpu.copy(memory.value, memory.value + 8, 4, Direction.UPLOAD, 0)
+    gpu.select(1)
+    for misuse in (lambda: gpu.finish_stream(stream.value), lambda: gpu.record(event, 0)):
+        with pytest.raises(ExecutionError, match="belongs to cuda:0, but was used on cuda:1"):
+            misuse()
+
+
+@pytest.mark.parametrize(
+    ("grid", "block", "offset", "count", "message"),
+    [
+        ((2**31, 1, 1), (1, 1, 1), 0, 2, "has the grid"),
+        ((1, 65536, 1), (1, 1, 1), 0, 2, "has the grid"),
+        ((0, 1, 1), (1, 1, 1), 0, 2, "has the grid"),
+        ((1, 1, 1), (1, 1, 65), 0, 2, "has the block"),
+        ((1, 1, 1), (64, 32, 1), 0, 2, "2048 threads"),
+        ((1, 1, 1), (1, 1, 1), 0, 513, "4104 bytes of parameters"),
+        ((1, 1, 1), (1, 1, 1), 8, 2, "not aligned"),
+    ],
+)
+def test_limits_on_launches(gpu, grid, block, offset, count, message):
+    memory = gpu.allocate(64, False)
+    address = ctypes.c_int64(memory.value + offset)
+    with pytest.raises(ExecutionError, match=message):
+        gpu.launch(
+            _Kernel(0, "k", None), grid, block, array("q", [ctypes.addressof(address)] * count), [16], 0
+        )
+
+
+def test_the_rules_of_capture(gpu):
+    memory, host = gpu.allocate(16, False), np.zeros(4, np.float32)
+    for misuse in (
+        gpu.finish_stream,
+        lambda stream: gpu.allocate(1, False),
+        lambda stream: gpu.new_blas(),
+        lambda stream: gpu.capture(id),
+        lambda stream: gpu.clear(memory.value, 4, 0),
+        lambda stream: gpu.record(gpu.new_event(), stream),
+        lambda stream: gpu.copy(memory.value, host.ctypes.data, 4, Direction.UPLOAD, stream),
+    ):
+        with pytest.raises(ExecutionError, match="captur"):
+            gpu.capture(misuse)
+    graph = gpu.capture(lambda stream: gpu.clear(memory.value, 16, stream))
+    gpu.finish_stream(0)
+    assert np.isnan(floats(memory)).all()
+    gpu.replay(graph, 0)
+    gpu.finish_stream(0)
+    assert not floats(memory).any()
+    memory = None
+    with pytest.raises(ExecutionError, match="freed after its graph was captured"):
+        gpu.replay(graph, 0)
+
+
+def product(buffers, **changes):
+    """Two products of 2 x 3 by 3 x 4, in which `a` is stored transposed and with a padded column."""
+    a, b, c = (
+        Matrices(buffer.value, 256, DType.float32, *layout)
+        for buffer, layout in zip(buffers, [(1, 4, 8), (0, 3, 0), (0, 2, 8)], strict=True)
+    )
+    base = Gemm(Device.of("cuda:0"), 2, 4, 3, 2, a, b, c, True, False, "")
+    return dataclasses.replace(
+        base, **{name: dataclasses.replace(getattr(base, name), **change) for name, change in changes.items()}
+    )
+
+
+def test_a_product_is_column_major(gpu):
+    a, b, c = buffers = [gpu.allocate(256, False) for _ in range(3)]
+    floats(a, 17)[:], floats(b, 12)[:] = np.arange(17), np.arange(12) - 5
+    gpu.gemm(gpu.new_blas(), product(buffers), 0)
+    gpu.finish_stream(0)
+    expected = np.arange(1, 17).reshape(2, 2, 4)[..., :3] @ (np.arange(12) - 5).reshape(4, 3).T
+    np.testing.assert_array_equal(floats(c, 16).reshape(2, 4, 2).mT, expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"a": {"leading": 2}}, "a has the leading dimension 2, but its columns have 3 rows"),
+        ({"c": {"leading": 1}}, "c has the leading dimension 1"),
+        ({"c": {"stride": 7}}, "overlap"),
+        ({"b": {"offset": 53}}, "b is out of bounds"),
+        ({"b": {"extent": 512}}, "out of bounds"),
+        ({"b": {"dtype": DType.float16}}, "cannot multiply float32 by float16"),
+    ],
+)
+def test_the_rules_of_cublas(gpu, changes, message):
+    buffers = [gpu.allocate(256, False) for _ in range(3)]
+    with pytest.raises(ExecutionError, match=message):
+        gpu.gemm(gpu.new_blas(), product(buffers, **changes), 0)

@@ -1,0 +1,1 @@
+"""What the tests share: programs, values, comparisons and fakes."""

@@ -1,0 +1,459 @@
+"""A strict stand-in for the calls that devir makes to CuPy and cuBLAS, which runs them on the emulator.
+
+Its functions have CuPy's parameters; test_cupy.py compares them with the real package's.
+"""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import re
+import threading
+import types
+from array import array
+
+import numpy as np
+
+import devir
+from devir.runtime.cuda import machines
+from devir.runtime.cuda.driver import cublas, gather
+from devir.runtime.cuda.driver.cupy_driver import CupyDriver
+from devir.runtime.cuda.driver.interface import Direction
+from devir.runtime.cuda.emulator.driver import EmulatedDriver, _Graph
+from devir.runtime.cuda.emulator.streams import Task
+from devir.runtime.device import Device
+from devir.runtime.dtypes import DType
+from devir.runtime.memory.allocator import CpuAllocator
+from devir.runtime.memory.layout import View
+from devir.runtime.memory.storage import Storage
+from devir.runtime.plan import Gemm, Matrices
+from devir.runtime.tensor import Tensor
+
+CONTEXTS = 1000  # A device's context is this plus its ordinal.
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"cudaError{status}")
+        self.status = status
+
+
+class Gpus:
+    """The state behind the fakes. Every object has a number, and must be destroyed on its own device."""
+
+    def __init__(self, count, memory):
+        self.emulator = EmulatedDriver(count, memory)
+        self.objects, self.numbers, self.peers = {}, itertools.count(1 << 20), set()
+        # What the emulator needs beyond CuPy's arguments.
+        self.told = threading.local()
+
+    def ordinal(self):
+        """CUDA's runtime starts cuda:0 in a thread that has no context."""
+        if self.emulator.selection() is None:
+            self.emulator.select(0)
+        return self.emulator.selection()
+
+    def add(self, kind, value, number=None):
+        number = number or next(self.numbers)
+        self.objects[kind, number] = self.ordinal(), value
+        return number
+
+    def get(self, kind, number):
+        return self.objects[kind, number][1]
+
+    def remove(self, kind, number):
+        assert self.objects.pop((kind, number))[0] == self.ordinal()
+
+    def allocate(self, kind, size):
+        self.ordinal()
+        try:
+            handle = self.emulator.allocate(size, kind == "pinned")
+        except MemoryError:
+            raise CUDARuntimeError(2) from None
+        return self.add(kind, handle, handle.value)
+
+
+def strict(cls):
+    """Cython takes only true integers where CuPy declares them."""
+
+    def checked(method):
+        @functools.wraps(method)
+        def call(self, *args):
+            assert all(type(arg) in (int, bytes, str) for arg in args), (method.__name__, args)
+            return method(self, *args)
+
+        return call
+
+    for name, member in list(vars(cls).items()):
+        if isinstance(member, types.FunctionType) and not name.startswith("_"):
+            setattr(cls, name, checked(member))
+    return cls
+
+
+@strict
+class Runtime:
+    CUDARuntimeError = CUDARuntimeError
+    hostAllocPortable = streamNonBlocking = 1
+    eventDefault, eventDisableTiming, streamCaptureModeRelaxed = 0, 2, 2
+    memcpyDeviceToDevice = 3
+
+    def __init__(self, gpus):
+        self._gpus, self._emulator = gpus, gpus.emulator
+
+    def getDeviceCount(self):
+        return self._emulator.count
+
+    def getDeviceProperties(self, device):
+        return {"name": b"Fake", "totalGlobalMem": 1 << 30, "major": 8, "minor": 0}
+
+    def getDevice(self):
+        return self._emulator.selection() or 0
+
+    def setDevice(self, device):
+        self._emulator.select(device)
+
+    def memGetInfo(self):
+        self._gpus.ordinal()
+
+    def deviceSynchronize(self):
+        ordinal = self._gpus.ordinal()
+        self._emulator.finish_stream(0)
+        for (kind, number), (owner, _) in list(self._gpus.objects.items()):
+            if (kind, owner) == ("stream", ordinal):
+                self._emulator.finish_stream(number)
+
+    def malloc(self, size):
+        return self._gpus.allocate("memory", size)
+
+    def free(self, ptr):
+        self._gpus.remove("memory", ptr)
+
+    def hostAlloc(self, size, flags):
+        assert flags == self.hostAllocPortable
+        return self._gpus.allocate("pinned", size)
+
+    def freeHost(self, ptr):
+        self._gpus.remove("pinned", ptr)
+
+    def streamCreateWithFlags(self, flags):
+        assert flags == self.streamNonBlocking
+        handle = self._emulator.new_stream()
+        return self._gpus.add("stream", handle, handle.value)
+
+    def streamDestroy(self, stream):
+        self._gpus.remove("stream", stream)
+
+    def streamSynchronize(self, stream):
+        self._emulator.finish_stream(stream)
+
+    def eventCreateWithFlags(self, flags):
+        return self._gpus.add("event", self._emulator.new_event({0: True, 2: False}[flags]))
+
+    def eventDestroy(self, event):
+        self._gpus.remove("event", event)
+
+    def eventRecord(self, event, stream):
+        self._emulator.record(self._gpus.get("event", event), stream)
+
+    def streamWaitEvent(self, stream, event, flags=0):
+        self._emulator.wait(self._gpus.get("event", event), stream)
+
+    def eventSynchronize(self, event):
+        self._emulator.finish_event(self._gpus.get("event", event))
+
+    def eventElapsedTime(self, start, end):
+        return 1000 * self._emulator.seconds_between(
+            *(self._gpus.get("event", each) for each in (start, end))
+        )
+
+    def memcpyAsync(self, dst, src, size, kind, stream):
+        self._emulator.copy(dst, src, size, Direction(kind), stream)
+
+    def memsetAsync(self, ptr, value, size, stream):
+        assert value == 0
+        self._emulator.clear(ptr, size, stream)
+
+    def deviceCanAccessPeer(self, device, peerDevice):
+        return int(device != peerDevice)
+
+    def deviceEnablePeerAccess(self, peerDevice):
+        if (self.getDevice(), peerDevice) in self._gpus.peers:
+            raise CUDARuntimeError(704)
+        self._gpus.peers.add((self.getDevice(), peerDevice))
+
+    def memcpyPeerAsync(self, dst, dstDevice, src, srcDevice, size, stream):
+        assert dstDevice == self.getDevice()
+        self._emulator.copy_from_peer(dst, src, srcDevice, size, stream)
+
+    def streamBeginCapture(self, stream, mode=2):
+        assert stream > 2, "a default stream cannot be captured"
+        self._emulator._stream(stream).captured, self._emulator._thread.is_capturing = [], True
+
+    def streamEndCapture(self, stream):
+        captured = self._emulator._stream(stream)
+        tasks, captured.captured, self._emulator._thread.is_capturing = captured.captured, None, False
+        return self._gpus.add("graph", _Graph(self.getDevice(), tasks))
+
+    def graphInstantiate(self, graph):
+        return self._gpus.add("executable", self._gpus.get("graph", graph))
+
+    def graphDestroy(self, graph):
+        self._gpus.remove("graph", graph)
+
+    def graphExecDestroy(self, graphExec):
+        self._gpus.remove("executable", graphExec)
+
+    def graphLaunch(self, graphExec, stream):
+        self._emulator.replay(self._gpus.get("executable", graphExec), stream)
+
+
+@strict
+class Driver:
+    def __init__(self, gpus):
+        self._gpus, self._emulator, self._functions = gpus, gpus.emulator, {}
+
+    def ctxGetCurrent(self):
+        return 0 if self._emulator.selection() is None else CONTEXTS + self._emulator.selection()
+
+    def ctxSetCurrent(self, ctx):
+        assert ctx == 0 or ctx - CONTEXTS in self._emulator.started
+        self._emulator.restore(ctx - CONTEXTS if ctx else None)
+
+    def moduleLoadData(self, image):
+        assert image.decode() in self._gpus.told.code.ptx
+        return self._gpus.add("module", self._gpus.told.code)
+
+    def moduleUnload(self, module):
+        self._gpus.remove("module", module)
+
+    def moduleGetFunction(self, module, funcname):
+        kernel = self._emulator.load(self._gpus.get("module", module), [funcname])[funcname]
+        number = next(self._gpus.numbers)
+        self._functions[number] = module, kernel
+        return number
+
+    def launchKernel(
+        self, f, grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z,
+        shared_mem_bytes, stream, kernel_params, extra,
+    ):  # fmt: skip
+        module, kernel = self._functions[f]
+        (text,) = self._gpus.get("module", module).ptx
+        names = re.findall(r"\.param \.[ubf]64[^,)]*?(\w+)\s*(?:,|$)", _parameter_list(text, kernel.name))
+        assert (shared_mem_bytes, extra) == (0, 0)
+        pointers = array("q", ctypes.string_at(kernel_params, 8 * len(names)))
+        grid, block = (grid_dim_x, grid_dim_y, grid_dim_z), (block_dim_x, block_dim_y, block_dim_z)
+        if kernel.name != gather.NAME:
+            return self._emulator.launch(kernel, grid, block, pointers, self._gpus.told.extents, stream)
+        values = {
+            name: ctypes.c_int64.from_address(at).value for name, at in zip(names, pointers, strict=True)
+        }
+        run = functools.partial(interpret, text, values, grid_dim_x, block_dim_x)
+        return self._emulator._enqueue(stream, Task(kernel.name, (), run))
+
+
+def _parameter_list(text, name):
+    return text.partition(f".entry {name}(")[2].partition(")")[0]
+
+
+def interpret(text, parameters, blocks, threads):
+    """Runs straight-line PTX that uses only the instructions of the gather kernel."""
+    lines = [line.split() for line in re.sub(r"[\[\],]", "", text.partition("{")[2]).split(";")[:-1]]
+    operations = {
+        "mov": lambda a: a,
+        "cvt": lambda a: a,
+        "mad": lambda a, b, c: a * b + c,
+        "rem": lambda a, b: a % b,
+        "div": lambda a, b: a // b,
+        "setp": lambda a, b: a >= b,
+    }
+    for block, thread in itertools.product(range(blocks), range(threads)):
+        values = {**parameters, "%ctaid.x": block, "%tid.x": thread}
+        for name, *operands in lines:
+            if name == "ret" or (name.startswith("@") and values[name[1:]]):
+                break
+            if name[0] in ".@":
+                continue
+            target, sources = operands[0], [int(x) if x.isdigit() else values[x] for x in operands[1:]]
+            if name == "ld.param.u64":
+                values[target] = sources[0]
+            elif name.startswith(("ld.", "st.")):
+                word, address = (
+                    getattr(ctypes, f"c_uint{name[4:]}"),
+                    sources[0] if name[0] == "l" else values[target],
+                )
+                assert address % ctypes.sizeof(word) == 0, "misaligned"
+                if name[0] == "l":
+                    values[target] = word.from_address(address).value
+                else:
+                    word.from_address(address).value = sources[0]
+            else:
+                values[target] = operations[name.partition(".")[0]](*sources)
+
+
+def fake_cublas(gpus):
+    """Its functions go through ctypes, with the types that devir declares."""
+    dtypes, failures = {0: "float32", 1: "float64", 2: "float16", 14: "bfloat16"}, []
+
+    def create(out):
+        ctypes.c_int64.from_address(out).value = gpus.add("blas", {"ordinal": gpus.ordinal(), "stream": 0})
+
+    def matrices(address, code, leading, stride):
+        block = gpus.emulator.memory.find(address).storage
+        dtype = next(dtype for dtype in cublas.DATA_TYPES if dtype.name == dtypes[code])
+        return Matrices(address, block.address + block.nbytes - address, dtype, 0, leading, stride)
+
+    def gemm(handle, transa, transb, m, n, k, alpha, *rest):
+        a, b, beta, c, (batch, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+        state, scalar = gpus.get("blas", handle), {68: ctypes.c_float, 70: ctypes.c_double}[compute]
+        assert state["workspace"] and algorithm == -1 and scalar.from_address(alpha).value == 1
+        assert (compute == 70) == (a[1] == 1)
+        described = (matrices(*each) for each in (a, b, c))
+        accumulate = {0: False, 1: True}[scalar.from_address(beta).value]
+        product = Gemm(
+            Device.of("cuda"), m, n, k, batch, *described, transa == 1, transb == 1, "", accumulate
+        )
+        gpus.emulator.gemm(state["ordinal"], product, state["stream"])
+
+    functions = {
+        "cublasCreate_v2": create,
+        "cublasDestroy_v2": lambda handle: gpus.remove("blas", handle),
+        "cublasSetMathMode": lambda handle, mode: gpus.get("blas", handle).update(mode=mode),
+        "cublasSetStream_v2": lambda handle, to: gpus.get("blas", handle).update(
+            stream=to or 0, workspace=None
+        ),
+        "cublasSetWorkspace_v2": lambda handle, at, size: gpus.get("blas", handle).update(workspace=at),
+        "cublasGemmStridedBatchedEx": gemm,
+    }
+
+    def status(function, *args):
+        try:
+            function(*args)
+        except Exception as error:
+            failures.append(error)
+            return 7
+        return 0
+
+    return types.SimpleNamespace(
+        cublasGetStatusString=lambda status: repr(failures[-1]).encode(),
+        **{
+            name: ctypes.CFUNCTYPE(ctypes.c_int, *cublas.SIGNATURES[name])(
+                functools.partial(status, function)
+            )
+            for name, function in functions.items()
+        },
+    )
+
+
+def fake_cupy(gpus):
+    """Its arrays' work is queued in the current stream, and is as late as the emulator's."""
+    runtime, emulator, current_streams = Runtime(gpus), gpus.emulator, {}
+
+    class CudaDevice:
+        def __init__(self, device):
+            self.id, self._outer = device, []
+
+        def __enter__(self):
+            self._outer.append(runtime.getDevice())
+            emulator.select(self.id)
+
+        def __exit__(self, *error):
+            runtime.setDevice(self._outer.pop())
+
+    def get_current_stream(device_id=-1):
+        return types.SimpleNamespace(
+            ptr=current_streams.get(gpus.ordinal() if device_id < 0 else device_id, 0)
+        )
+
+    @contextlib.contextmanager
+    def stream(non_blocking):
+        ordinal, made = gpus.ordinal(), runtime.streamCreateWithFlags(1)
+        outer, current_streams[ordinal] = get_current_stream().ptr, made
+        yield made
+        current_streams[ordinal] = outer
+
+    class ndarray:
+        def __init__(self, shape, dtype):
+            self.shape, self.dtype, self.device = shape, np.dtype(dtype), CudaDevice(gpus.ordinal())
+            layout = np.empty(shape, dtype)
+            self.nbytes, self._strides = (
+                layout.nbytes,
+                tuple(each // layout.itemsize for each in layout.strides),
+            )
+            self._memory = emulator.allocate(max(self.nbytes, 1), False)
+            self.data = types.SimpleNamespace(ptr=self._memory.value)
+            self.flags = types.SimpleNamespace(c_contiguous=True)
+
+        def view_of(self, shape, strides, offset):
+            view = object.__new__(ndarray)
+            vars(view).update(vars(self), shape=shape, _strides=strides)
+            view.data = types.SimpleNamespace(ptr=self.data.ptr + offset * self.dtype.itemsize)
+            view.flags = types.SimpleNamespace(c_contiguous=strides == self._strides)
+            return view
+
+        def __dlpack__(self, *, stream=None, max_version=None):
+            event = emulator.new_event()
+            emulator.record(event, get_current_stream().ptr)
+            emulator.wait(event, stream or 0)
+            storage = Storage(self.data.ptr, self.nbytes, Device.of(f"cuda:{self.device.id}"), owner=self)
+            storage.allocator = CpuAllocator()  # so that exporting does not wait
+            view = Tensor(storage, DType.of(self.dtype), self.shape, self._strides)
+            return view.__dlpack__(max_version=max_version)
+
+        def copy(self, order):
+            copy, view = ndarray(self.shape, self.dtype), View(self.shape, self._strides, self.dtype.itemsize)
+            emulator.gather(copy.data.ptr, self.data.ptr, view, get_current_stream().ptr)
+            return copy
+
+    def asarray(host):
+        made, host = ndarray(host.shape, host.dtype), np.ascontiguousarray(host)
+        emulator.copy(
+            made.data.ptr, host.ctypes.data, made.nbytes, Direction.UPLOAD, get_current_stream().ptr
+        )
+        return made
+
+    def from_dlpack(source):
+        tensor, shared = (
+            devir.from_dlpack(types.SimpleNamespace(__dlpack__=source.__dlpack__)),
+            object.__new__(ndarray),
+        )
+        vars(shared).update(
+            shape=tensor.shape, dtype=tensor.dtype.numpy, device=CudaDevice(tensor.device.index)
+        )
+        shared.data = types.SimpleNamespace(ptr=tensor.address, owner=tensor)
+        return shared
+
+    def asnumpy(source):
+        host = np.empty(source.shape, source.dtype)
+        with source.device:
+            emulator.copy(
+                host.ctypes.data, source.data.ptr, host.nbytes, Direction.DOWNLOAD, get_current_stream().ptr
+            )
+        return host
+
+    cuda = types.SimpleNamespace(
+        runtime=runtime,
+        driver=Driver(gpus),
+        Device=CudaDevice,
+        Stream=stream,
+        get_current_stream=get_current_stream,
+    )
+    return types.SimpleNamespace(
+        cuda=cuda, ndarray=ndarray, empty=ndarray, asarray=asarray, asnumpy=asnumpy, from_dlpack=from_dlpack
+    )
+
+
+def install(monkeypatch, modules, count=2, memory=1 << 30):
+    """Make the fakes what devir finds as CuPy and cuBLAS."""
+    gpus = Gpus(count, memory)
+    monkeypatch.delenv(machines.VARIABLE, raising=False)
+    monkeypatch.setattr(machines, "_default", None)
+    monkeypatch.setitem(modules, "cupy", fake_cupy(gpus))
+    monkeypatch.setattr(cublas, "library", functools.cache(lambda: fake_cublas(gpus)))
+    for method, name, position in (("load", "code", 0), ("launch", "extents", 4)):
+
+        def telling(self, *args, real=getattr(CupyDriver, method), name=name, position=position):  # noqa: B008
+            setattr(gpus.told, name, args[position])
+            return real(self, *args)
+
+        monkeypatch.setattr(CupyDriver, method, telling)
+    return gpus
