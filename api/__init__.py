@@ -12,9 +12,8 @@ from devir.runtime.device import (
     set_default_device_type,
 )
 from devir.runtime.errors import Error
-from devir.runtime.interop.dlpack import from_dlpack
 from devir.runtime.interop.shim import get_include
-from devir.runtime.tensor import tensor
+from devir.runtime.tensor import from_dlpack, tensor
 
 if TYPE_CHECKING:
     from devir.compiler import compile

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.call.pytree import LEAF
-from devir.runtime.call.results import KINDS
 from devir.runtime.cpu.threads import thread_count
 from devir.runtime.errors import Error
 from devir.runtime.execute.executor import Executor
 from devir.runtime.files import path_text, replacing
+from devir.runtime.interop.libraries import KINDS
 from devir.runtime.plan import Executable, Plan
 from devir.runtime.report.profile import Profile, profile
 from devir.runtime.saved import format
@@ -36,7 +36,7 @@ class Program:
         self._stated_threads = None if threads is None else self.threads
         self._code = replace(executable, weights={})
         _check_convention(self.convention, self.plan)
-        self._executor = Executor(executable, self.threads, self.convention.kind)
+        self._executor = Executor(executable, self.threads, KINDS[self.convention.kind])
         self._idle = self._executor.idle
         self._flat_count = self.convention.flat_count
         self._is_bare = self.convention.result == LEAF

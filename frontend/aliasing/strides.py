@@ -21,7 +21,7 @@ from devir.frontend.origins import position_of
 from devir.frontend.rules.registry import paired
 from devir.frontend.translate.symbols import hint_of
 from devir.runtime.call.convention import LayoutRule
-from devir.runtime.call.overlap import Place
+from devir.runtime.memory.overlap import Place
 
 _RESHAPES = ("reshape", "reshape_as", "flatten")
 _MAY_COPY = (*_RESHAPES, "contiguous", "ravel")

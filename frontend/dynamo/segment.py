@@ -19,7 +19,7 @@ from devir.frontend.dynamo.packing import PackedPrograms
 from devir.frontend.translate.importer import Refusals, Source, Weight, import_graph
 from devir.frontend.translate.symbols import SYMBOLIC, hint_of
 from devir.runtime.device import Device
-from devir.runtime.interop.foreign import to_torch
+from devir.runtime.interop.torch_adapter import to_torch
 
 aten = torch.ops.aten
 

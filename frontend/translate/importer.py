@@ -35,7 +35,7 @@ from devir.frontend.translate.translator import Lacking, Translator
 from devir.runtime.call.pytree import LEAF, Tree
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
-from devir.runtime.interop.foreign import host_array
+from devir.runtime.interop.libraries import host_array
 
 aten = torch.ops.aten
 

@@ -23,7 +23,7 @@ from devir.frontend.translate import decompositions
 from devir.frontend.translate.numbers import Numbers
 from devir.frontend.translate.symbols import SYMBOLIC, Symbols, settled
 from devir.runtime.dtypes import DType
-from devir.runtime.interop.foreign import host_array
+from devir.runtime.interop.libraries import host_array
 
 aten = torch.ops.aten
 

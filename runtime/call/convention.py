@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from devir.runtime.call.overlap import place_of, reading
+from devir.runtime.call.arguments import place_of
 from devir.runtime.call.pytree import LEAF, Tree
 from devir.runtime.errors import ArgumentError
 from devir.runtime.plan import Argument, Plan
@@ -35,8 +35,7 @@ class LayoutRule:
     reason: str
 
     def check(self, argument: Argument, value: Any) -> None:
-        with reading(argument):
-            place = place_of(argument, value)
+        place = place_of(argument, value)
         if place.layout() != self.layout or any(
             size == 1 and dim in self.long_dims for dim, size in enumerate(place.shape)
         ):

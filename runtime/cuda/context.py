@@ -8,17 +8,18 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from devir.runtime.call import results
-from devir.runtime.call.arguments import Signature
-from devir.runtime.cuda import callers, machines, work
+from devir.runtime.cuda import machines, work
 from devir.runtime.cuda.faults import Faults
 from devir.runtime.cuda.installation import Installer
 from devir.runtime.cuda.streams import Callers, Queues
 from devir.runtime.device import Device
-from devir.runtime.dtypes import DType
 from devir.runtime.errors import DeviceError, Error, ExecutionError
 from devir.runtime.execute import steps
 from devir.runtime.execute.executor import Lane
+from devir.runtime.interop.adapter import Adapter, Allocation, Maker, Signature
+from devir.runtime.interop.devir_adapter import DEVIR
+from devir.runtime.interop.libraries import result_adapter
+from devir.runtime.memory import layout
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import Record, Step, Wait
 
@@ -27,10 +28,14 @@ class CudaLane(Lane):
     """It adds streams, events and graphs, and sets itself up anew when other GPUs come into use."""
 
     def __init__(
-        self, installer: Installer, schedule: Callable[..., steps.Schedule], kind: str, one_by_one: bool
+        self,
+        installer: Installer,
+        schedule: Callable[..., steps.Schedule],
+        adapter: Adapter,
+        one_by_one: bool,
     ) -> None:
         plan = installer.plan
-        self._installer, self._kind = installer, kind
+        self._installer, self._adapter = installer, adapter
         self._groups = steps.one_by_one(plan.steps) if one_by_one else work.batched(plan)
         self._checkpoints = work.checkpoints(plan, self._groups)
         self._schedule = schedule([group for group in self._groups if work.is_for_host(group[0])])
@@ -41,7 +46,7 @@ class CudaLane(Lane):
         queues = Queues(installed.machine.driver, plan, self._installer.gpus)
         faults = Faults(installed.machine, plan.steps, queues)
         self._work = work.Work(installed, plan, queues, faults)
-        super().__init__(plan, installed.bindings, self._schedule, installed.recycler, self._kind)
+        super().__init__(plan, installed.bindings, self._schedule, installed.recycler, self._adapter)
         self._queues, self._faults, self._host_memory = queues, faults, installed.host_memory
         self._machine, self._driver = installed.machine, installed.machine.driver
         self.is_emulated = self._driver.is_emulated
@@ -68,15 +73,14 @@ class CudaLane(Lane):
             return self._faults.first()
         return None
 
-    def _has_own_tensors(self, kind: str) -> bool:
-        return not self.is_emulated and callers.has_gpu_tensors(kind)
+    def _has_own_tensors(self, adapter: Adapter) -> bool:
+        return not self.is_emulated and adapter.has_gpu_tensors()
 
-    def _maker(
-        self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int
-    ) -> results.Maker:
-        if not device.is_cpu and self._has_own_tensors(kind):
-            return callers.maker(self._driver, kind, dtype, shape, device, nbytes)
-        return super()._maker(kind, dtype, shape, device, nbytes)
+    def _maker(self, adapter: Adapter, result: Allocation) -> Maker:
+        if not result.device.is_cpu and self._has_own_tensors(adapter):
+            layout.check_shape(result.shape, result.dtype.itemsize)
+            return adapter.gpu_maker(result, self._driver.on)
+        return super()._maker(adapter, result)
 
     def _allocate_arena(self, nbytes: int, device: Device) -> Storage:
         self._recycler.clear()  # Spare results are worth less than an arena that fits.
@@ -92,32 +96,32 @@ class CudaLane(Lane):
         ]
         for position in self._checkpoints[::-1] if self._faults else ():
             body.insert(position, (functools.partial(_raise_first, self._faults), ()))
-        kinds = {gpu: self._kinds_on(gpu, key) for gpu in self._installer.gpus}
+        adapters = {gpu: self._adapters_on(gpu, key) for gpu in self._installer.gpus}
         streams = [
-            [callers.stream_finder(kind, gpu.index or 0) for kind in used or ["devir"]]
-            for gpu, used in kinds.items()
+            [adapter.stream_finder(gpu.index or 0) for adapter in used or [DEVIR]]
+            for gpu, used in adapters.items()
         ]
         # A devir tensor has no stream, so its work must have ended before it is seen or dropped. And the
         # emulator reports an error only once it runs the work.
-        finish = self.is_emulated or any("devir" in used for used in kinds.values())
+        finish = self.is_emulated or any(DEVIR in used for used in adapters.values())
         finish |= bool(self._installer.states.bindings)  # The next call may come in any stream.
         end = functools.partial(_end, self._queues, self._faults, streams, finish)
         return [(functools.partial(self._queues.begin, streams), ()), *body, (end, ())]
 
-    def _kinds_on(self, gpu: Device, key: tuple[Signature, ...]) -> list[str]:
-        """The kinds of the call's tensors on a GPU."""
+    def _adapters_on(self, gpu: Device, key: tuple[Signature, ...]) -> list[Adapter]:
+        """The adapters of the call's tensors on a GPU."""
         given = [
             each[0]
             for argument, each in zip(self._plan.arguments, key, strict=True)
             if argument.device == gpu
         ]
-        if self.is_emulated and any(kind != "devir" for kind in given):
+        if self.is_emulated and any(adapter is not DEVIR for adapter in given):
             raise DeviceError(
                 f"{gpu} is emulated, but an argument is on the real one; make it with devir.tensor"
             )
         if any(result.device == gpu for result in self._plan.results):
-            kind = self._result_kind(key)
-            given.insert(0, kind if self._has_own_tensors(kind) else "devir")
+            adapter = result_adapter(key, self._adapter)
+            given.insert(0, adapter if self._has_own_tensors(adapter) else DEVIR)
         return list(dict.fromkeys(given))
 
     def timed(self, action: steps.Action, step: Step) -> tuple[int | None, float]:

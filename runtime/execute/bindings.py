@@ -7,10 +7,10 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from devir.runtime.call.arguments import Signature
 from devir.runtime.errors import ArgumentError
 from devir.runtime.execute.scalars import OPERATIONS
 from devir.runtime.execute.words import from_word, to_word
+from devir.runtime.interop.adapter import Signature
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import (
     Allocate,

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from devir.runtime.call import arguments, results
+from devir.runtime.call import arguments
 from devir.runtime.call.mutation import MutatingLane, mutates
 from devir.runtime.cpu import loader
 from devir.runtime.device import Device
@@ -24,6 +24,8 @@ from devir.runtime.execute.state import States
 from devir.runtime.execute.turns import SharedLane
 from devir.runtime.execute.weights import Weights
 from devir.runtime.execute.words import from_word
+from devir.runtime.interop.adapter import Adapter, Allocation, Maker, Signature
+from devir.runtime.interop.libraries import result_adapter, result_maker
 from devir.runtime.memory.storage import Recycler, Storage
 from devir.runtime.plan import FAULT_SLOT, Allocate, CpuLaunch, Executable, Plan, Slot, Step
 
@@ -35,7 +37,7 @@ class Frame:
     """All that follows from one set of argument signatures."""
 
     words: array[int]
-    tensors: list[tuple[Slot, results.Maker]]
+    tensors: list[tuple[Slot, Maker]]
     scalars: list[tuple[int, Slot, DType]]  # with their positions among the results
     actions: list[tuple[steps.Action, Sequence[Any]]]
 
@@ -43,10 +45,10 @@ class Frame:
 class Executor:
     """What the calls of one program share: its code and weights, and the lanes that are not in use."""
 
-    def __init__(self, executable: Executable, threads: int, kind: str) -> None:
+    def __init__(self, executable: Executable, threads: int, adapter: Adapter) -> None:
         self.plan, self.code = executable.plan, executable.cpu
         self.threads = threads
-        self.kind = kind
+        self.adapter = adapter  # of the results when no argument is a tensor
         _check_results(self.plan)
         self._kernels = {step.kernel for step in self.plan.steps if isinstance(step, CpuLaunch)}
         self.library = None
@@ -92,12 +94,12 @@ class Executor:
         if self._installer is not None:
             from devir.runtime.cuda.context import CudaLane
 
-            return CudaLane(self._installer, schedule, self.kind, one_by_one)
+            return CudaLane(self._installer, schedule, self.adapter, one_by_one)
         with self._lock:
             if self._bindings is None:
                 self._bindings = Bindings(self.plan, self.weights.upload() | self.states.place())
         group = steps.one_by_one if one_by_one else steps.batched
-        return Lane(self.plan, self._bindings, schedule(group(self.plan.steps)), self.recycler, self.kind)
+        return Lane(self.plan, self._bindings, schedule(group(self.plan.steps)), self.recycler, self.adapter)
 
     def _after_fork(self) -> None:
         self.idle.clear()  # Value point to a pool whose threads stayed in the parent.
@@ -112,14 +114,14 @@ class Lane:
     is_emulated = False
 
     def __init__(
-        self, plan: Plan, bindings: Bindings, schedule: steps.Schedule, recycler: Recycler, kind: str
+        self, plan: Plan, bindings: Bindings, schedule: steps.Schedule, recycler: Recycler, adapter: Adapter
     ) -> None:
-        self.frames: dict[tuple[arguments.Signature, ...], Frame] = {}
+        self.frames: dict[tuple[Signature, ...], Frame] = {}
         self._plan = plan
         self._bindings = bindings
         self._schedule = schedule
         self._recycler = recycler
-        self._kind = kind
+        self._adapter = adapter
         self._readers = [arguments.Readers(argument) for argument in plan.arguments]
         self._argument_slots = [argument.slot for argument in plan.arguments]
         self._nbytes = {step.slot: step.nbytes for step in plan.steps if isinstance(step, Allocate)}
@@ -127,7 +129,7 @@ class Lane:
 
     def run(self, values: Sequence[Any]) -> list[Any]:
         """The plan's results. Every line here counts in a small call, where zip and enumerate are costly."""
-        key: tuple[arguments.Signature, ...] = ()
+        key: tuple[Signature, ...] = ()
         readings = []
         position = 0
         try:
@@ -162,18 +164,18 @@ class Lane:
             outputs.insert(position, from_word(words[slot], dtype))
         return outputs
 
-    def _new_frame(self, key: tuple[arguments.Signature, ...]) -> Frame:
+    def _new_frame(self, key: tuple[Signature, ...]) -> Frame:
         for argument, signature in zip(self._plan.arguments, key, strict=True):
             arguments.check(argument, signature)
         words = self._bindings.evaluate(key)
         frame = Frame(words, [], [], [])
-        kind = self._result_kind(key)
+        adapter = result_adapter(key, self._adapter)
         for position, result in enumerate(self._plan.results):
             if result.device is None:
                 frame.scalars.append((position, result.slot, result.dtype))
             else:
                 shape, nbytes = tuple(words[slot] for slot in result.shape), words[self._nbytes[result.slot]]
-                make = self._maker(kind, result.dtype, shape, result.device, nbytes)
+                make = self._maker(adapter, Allocation(result.dtype, shape, result.device, nbytes))
                 frame.tensors.append((result.slot, make))
         for arena in self._bindings.arenas:
             words[arena.slot] = self._reserve(arena.slot, words[arena.nbytes], arena.device)
@@ -184,13 +186,11 @@ class Lane:
         self.frames[key] = frame
         return frame
 
-    def _maker(
-        self, kind: str, dtype: DType, shape: tuple[int, ...], device: Device, nbytes: int
-    ) -> results.Maker:
-        return results.maker(kind, dtype, shape, device, nbytes, self._recycler)
+    def _maker(self, adapter: Adapter, result: Allocation) -> Maker:
+        return result_maker(adapter, result, self._recycler)
 
     def _actions(
-        self, words: array[int], key: tuple[arguments.Signature, ...]
+        self, words: array[int], key: tuple[Signature, ...]
     ) -> list[tuple[steps.Action, Sequence[Any]]]:
         return self._schedule.actions(words)
 
@@ -201,11 +201,6 @@ class Lane:
         """What the action of one step returns, and its seconds."""
         start = time.perf_counter()
         return action(), time.perf_counter() - start
-
-    def _result_kind(self, key: tuple[arguments.Signature, ...]) -> str:
-        """That of the first tensor argument that is not NumPy's, since NumPy values mix with any kind."""
-        kinds = [signature[0] for signature in key if isinstance(signature, tuple)] or [self._kind]
-        return next((kind for kind in kinds if kind != "numpy"), "numpy")
 
     def _reserve(self, slot: Slot, nbytes: int, device: Device) -> int:
         if nbytes < 0:

@@ -8,26 +8,30 @@ integers on the CPU, and the true dtype and device are swapped in and out of the
 from __future__ import annotations
 
 import ctypes
-import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from devir.runtime.device import CPU, Device, DeviceType
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, Error
-from devir.runtime.interop.foreign import is_cupy_type, is_torch_type, plain_array
 from devir.runtime.memory import layout
 from devir.runtime.memory.allocator import allocator_for
 from devir.runtime.memory.storage import Storage
-from devir.runtime.tensor import Tensor, tensor
+
+if TYPE_CHECKING:
+    from devir.runtime.interop.devir_tensor import Tensor
 
 _VERSION = (1, 0)
 _INT, _UINT, _FLOAT, _BFLOAT, _BOOL = 0, 1, 2, 4, 6
 _DEVICE_CODES = {DeviceType.CPU: 1, DeviceType.CUDA: 2}
-_PINNED_HOST = 3
+# Pinned host memory and managed memory are read like any other on their side.
+_DEVICE_TYPES = {1: DeviceType.CPU, 2: DeviceType.CUDA, 3: DeviceType.CPU, 13: DeviceType.CUDA}
+_LEGACY_DEFAULT_STREAM = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 # DLManagedTensorVersioned has a version, a context, a deleter and flags before its DLTensor.
-_HEADER_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_VERSIONED, _FLAGS_OFFSET = b"dltensor_versioned", 24
+_HEADER_OFFSETS = {b"dltensor": 0, _VERSIONED: 32}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -88,27 +92,30 @@ def device_code(device: Device) -> tuple[int, int]:
 
 
 def _device(code: int, index: int) -> Device:
-    if code in (_DEVICE_CODES[DeviceType.CPU], _PINNED_HOST):
-        return CPU
-    for device_type, known in _DEVICE_CODES.items():
-        if code == known:
-            return Device(device_type, index)
-    raise ArgumentError(f"DLPack device type {code} is not supported; move the tensor to the CPU or to CUDA")
+    if code not in _DEVICE_TYPES:
+        raise ArgumentError(
+            f"DLPack device type {code} is not supported; move the tensor to the CPU or to CUDA"
+        )
+    return CPU if _DEVICE_TYPES[code] is DeviceType.CPU else Device(_DEVICE_TYPES[code], index)
 
 
-def export(
-    source: Tensor,
-    *,
-    stream: Any = None,  # Operations on tensors are synchronous, so there is no work to wait for.
-    max_version: tuple[int, int] | None = None,
-    dl_device: tuple[int, int] | None = None,
-    copy: bool | None = None,
-) -> object:
-    """`source.__dlpack__`."""
-    device = source.device if dl_device is None else _device(*dl_device)
-    if copy is False and device != source.device:
-        raise ExportError(f"cannot share a tensor on {source.device} with {device}; allow a copy")
-    source = tensor(source, device) if copy else source.to(device)
+def requested_device(code: int, index: int) -> Device:
+    """The device that a consumer names as `dl_device`."""
+    if code not in _DEVICE_CODES.values():
+        raise ExportError(f"cannot export to DLPack device type {code}; ask for the CPU or for CUDA")
+    return _device(code, index)
+
+
+def _flags(capsule: object) -> ctypes.c_uint64:
+    """The capsule's own flags. One from before version 1.0 has none set."""
+    if _capsule_name(capsule) != _VERSIONED:
+        return ctypes.c_uint64(0)
+    return ctypes.c_uint64.from_address(_capsule_pointer(capsule, _VERSIONED) + _FLAGS_OFFSET)
+
+
+def share(source: Tensor, max_version: tuple[int, int] | None, is_copy: bool) -> object:
+    """A capsule of the tensor's memory."""
+    device = source.device
     if source.storage.allocator is None:
         allocator_for(device).finish()
     elif not source.storage.allocator.is_real:
@@ -126,54 +133,31 @@ def export(
     words: Any = np.ndarray(source.shape, f"u{itemsize}", span.bytes(), 0, strides)
     capsule = words.__dlpack__(max_version=max_version)
     _Header.of(capsule).relabel(_type_code(source.dtype), device_code(device))
+    if is_copy:
+        _flags(capsule).value |= _IS_COPIED
     return capsule
 
 
-def from_dlpack(source: Any) -> Tensor:
-    """A tensor that shares the memory of `source`, which has a `__dlpack__` method."""
-    if isinstance(source, Tensor):
-        return source[...]
-    try:
-        return _consume(_capsule(source))
-    except Error:
-        raise
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(
-            f"cannot share the memory of this {type(source).__name__}: {error}; copy it with devir.tensor"
-        ) from None
-
-
-def _capsule(source: Any) -> object:
+def capsule_of(source: Any) -> object:
+    """On a GPU, the producer puts CUDA's default stream, where devir's tensors are used, after its own."""
     if not hasattr(source, "__dlpack__"):
         raise BufferError("it has no __dlpack__ method")
-    if is_torch_type(type(source)):
-        if source.is_neg():  # PyTorch would export the memory, without the sign.
-            raise BufferError("its negation is still pending")
-        source = source.detach()
-        if source.is_cuda:  # PyTorch exports only from its current device.
-            with sys.modules["torch"].cuda.device(source.device):
-                return _capsule_of(source)
-    if is_cupy_type(type(source)):  # CuPy orders us after the stream of its current device.
-        with source.device:
-            return _capsule_of(source)
-    if isinstance(source, np.ndarray):
-        array = plain_array(source)
-        if array.dtype == DType.bfloat16.numpy:
-            capsule = _capsule_of(array.view(np.uint16))
-            _Header.of(capsule).code = _BFLOAT
-            return capsule
-    return _capsule_of(source)
-
-
-def _capsule_of(source: Any) -> object:
-    """Naming no stream puts CUDA's default one, where devir's tensors are used, after the producer's."""
+    code = source.__dlpack_device__()[0] if hasattr(source, "__dlpack_device__") else 0
+    options = {"stream": _LEGACY_DEFAULT_STREAM} if _DEVICE_TYPES.get(code) is DeviceType.CUDA else {}
     try:
-        return source.__dlpack__(max_version=_VERSION)
+        return source.__dlpack__(**options, max_version=_VERSION)
     except TypeError:  # The protocol's way of saying that the producer predates versions.
-        return source.__dlpack__()
+        return source.__dlpack__(**options)
 
 
-def _consume(capsule: object) -> Tensor:
+def as_bfloat16(capsule: object) -> object:
+    """Relabel a capsule of 16-bit integers."""
+    _Header.of(capsule).code = _BFLOAT
+    return capsule
+
+
+def consume(capsule: object) -> tuple[Storage, DType, layout.Sizes, layout.Sizes, int]:
+    """The fields of a tensor that takes over the capsule's memory."""
     header = _Header.of(capsule)
     code, place = header.code, (header.device_type, header.device_id)
     device, dtype = _device(*place), _DTYPES.get((code, header.bits))
@@ -182,6 +166,7 @@ def _consume(capsule: object) -> Tensor:
             f"the dtype with DLPack code {code} and {header.bits} bits is not supported; "
             f"use one of {', '.join(DType.__members__)}"
         )
+    readonly = bool(_flags(capsule).value & _READ_ONLY)
     header.relabel(_UINT, device_code(CPU))
     try:
         words = np.from_dlpack(_Producer(capsule))
@@ -194,6 +179,6 @@ def _consume(capsule: object) -> Tensor:
         (last - first + 1) * dtype.itemsize,
         device,
         owner=words,
-        readonly=not words.flags.writeable,
+        readonly=readonly,
     )
-    return Tensor(storage, dtype, words.shape, strides, -first)
+    return storage, dtype, words.shape, strides, -first

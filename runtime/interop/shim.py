@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from devir.runtime.tensor import Tensor
+    from devir.runtime.interop.devir_tensor import Tensor
 
 
 class TensorStruct(ctypes.Structure):

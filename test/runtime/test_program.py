@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import devir
-from devir.runtime.call.results import RECYCLED_BYTES
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
+from devir.runtime.interop.numpy_adapter import RECYCLED_BYTES
 
 GRID = np.arange(24, dtype=np.float32).reshape(4, 6)
 

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from devir.runtime.dtypes import DType
-from devir.runtime.interop.foreign import host_array, to_torch
+from devir.runtime.interop.libraries import host_array
+from devir.runtime.interop.torch_adapter import to_torch
 
 __all__ = ["assert_same_bits", "awkward_values", "host_array", "torch_dtype", "torch_tensor"]
 

@@ -5,7 +5,8 @@ from torch.utils import _pytree as pytree
 
 from devir.dialect.reference import evaluate
 from devir.frontend.model import import_model
-from devir.runtime.interop.foreign import host_array, to_torch
+from devir.runtime.interop.libraries import host_array
+from devir.runtime.interop.torch_adapter import to_torch
 
 
 def imported(model, *example, **options):

@@ -390,10 +390,14 @@ def fake_cupy(gpus):
             view.flags = types.SimpleNamespace(c_contiguous=strides == self._strides)
             return view
 
+        def __dlpack_device__(self):
+            return 2, self.device.id
+
         def __dlpack__(self, *, stream=None, max_version=None):
             event = emulator.new_event()
             emulator.record(event, get_current_stream().ptr)
-            emulator.wait(event, stream or 0)
+            if stream is not None:  # As in PyTorch, whose default is not to wait.
+                emulator.wait(event, 0 if stream == 1 else stream)
             storage = Storage(self.data.ptr, self.nbytes, Device.of(f"cuda:{self.device.id}"), owner=self)
             storage.allocator = CpuAllocator()  # so that exporting does not wait
             view = Tensor(storage, DType.of(self.dtype), self.shape, self._strides)

@@ -1,3 +1,4 @@
+import ctypes
 import weakref
 
 import numpy as np
@@ -79,6 +80,52 @@ def test_read_only_memory_stays_read_only():
     assert not np.from_dlpack(tensor).flags.writeable
     with pytest.raises(devir.Error, match="read-only"):
         tensor.__dlpack__()
+
+
+def field(capsule, kind, offset):
+    """Of a DLManagedTensorVersioned."""
+    get = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return kind.from_address(
+        get(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned") + offset
+    )
+
+
+def test_a_copy_is_flagged_as_one(cuda):
+    for device, options, flags in [
+        ("cpu", {}, 0),
+        ("cpu", {"copy": True}, 2),
+        ("cuda:0", {"dl_device": (1, 0)}, 2),
+    ]:
+        capsule = devir.tensor([1, 2], device).__dlpack__(max_version=(1, 0), **options)
+        assert field(capsule, ctypes.c_uint64, 24).value == flags
+
+
+def test_an_unsupported_device_is_a_buffer_error():
+    with pytest.raises(BufferError, match="device type 8"):
+        devir.tensor([1]).__dlpack__(dl_device=(8, 0))
+
+
+def test_a_capsule_without_a_version_is_writable():
+    source = torch.zeros(2)
+    devir.from_dlpack(Wrapper(source)).numpy()[0] = 1
+    assert source.tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("code", "device", "wanted"), [(1, "cpu", None), (3, "cpu", None), (2, "cuda:0", 1), (13, "cuda:0", 1)]
+)
+def test_pinned_and_managed_memory_come_in_and_gpus_are_told_the_stream(code, device, wanted):
+    class Producer:
+        def __dlpack_device__(self):
+            return code, 0
+
+        def __dlpack__(self, *, stream=None, max_version=None):
+            assert stream == wanted
+            capsule = np.ones(2).__dlpack__(max_version=max_version)
+            field(capsule, ctypes.c_int32, 40).value = code
+            return capsule
+
+    assert str(devir.from_dlpack(Producer()).device) == device
 
 
 def test_a_tensor_that_requires_grad_comes_in():

@@ -2,21 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from devir.runtime.call import arguments
 from devir.runtime.device import CPU
-from devir.runtime.errors import ArgumentError
-from devir.runtime.interop.dlpack import from_dlpack
-from devir.runtime.interop.foreign import is_cupy_type, is_torch_type, torch_address
 from devir.runtime.memory.layout import extent, is_dense
 from devir.runtime.memory.storage import Storage
-from devir.runtime.plan import Argument
-from devir.runtime.tensor import Tensor
 
 # Whether two views share an element is NP-complete. Those that take longer than this count as overlapping.
 _MOST_WORK = 1 << 16
@@ -71,32 +64,3 @@ class Place(NamedTuple):
         start, end = self.bounds()
         memory = Storage(start, end - start, CPU).bytes()
         return np.ndarray(tuple(self.shape), f"V{self.itemsize}", memory, self.address - start, self.strides)
-
-
-@contextlib.contextmanager
-def reading(argument: Argument) -> Iterator[None]:
-    try:
-        yield
-    except ArgumentError as error:
-        raise arguments.mismatch(argument, str(error)) from None
-
-
-def place_of(argument: Argument, value: Any) -> Place:
-    if isinstance(value, np.ndarray | np.generic):
-        array = np.asarray(value)
-        is_writable = isinstance(value, np.ndarray) and array.flags.writeable
-        return Place(array.ctypes.data, array.shape, array.strides, array.itemsize, is_writable)
-    if is_torch_type(type(value)):
-        address, size = torch_address(value), value.element_size()
-        return Place(address, value.shape, [stride * size for stride in value.stride()], size)
-    if is_cupy_type(type(value)):
-        return Place(value.data.ptr, value.shape, value.strides, value.dtype.itemsize)
-    arguments.Readers(argument)[type(value)]  # It refuses what is no tensor.
-    view = viewed(value)
-    size = view.dtype.itemsize
-    strides = [stride * size for stride in view.strides]
-    return Place(view.address, view.shape, strides, size, not view.storage.readonly)
-
-
-def viewed(value: Any) -> Tensor:
-    return value if isinstance(value, Tensor) else from_dlpack(value)
