@@ -15,7 +15,6 @@ from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.parse import reader
 from devir.files.kinds import kind_of
-from devir.interrupts import SafeInterrupts
 from devir.lowering.backends.cpu.target import named_target, set_target
 from devir.lowering.budget.request import parse_budgets
 from devir.lowering.budget.search import Search
@@ -27,6 +26,7 @@ from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.request import AUTO
 from devir.lowering.placement.solver.cost_model import stored_calibration
 from devir.progress import announce
+from devir.runtime import interrupts
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.cpu.threads import thread_count
 from devir.runtime.cuda import machines
@@ -64,7 +64,7 @@ def compile(
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
     """
     # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
-    with SafeInterrupts(), COMPILER_LOCK, _minding_memory():
+    with interrupts.deferred(), COMPILER_LOCK, _minding_memory():
         thread_count(threads)  # A bad value is refused before the long work.
         budgets, is_auto = parse_budgets(memory_budget), isinstance(device, str) and device == AUTO
         request = {"device": device, "device_map": device_map, "copies": copies}

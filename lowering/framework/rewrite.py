@@ -10,6 +10,7 @@ from devir.dialect.function.state import states_of
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
+from devir.runtime import interrupts
 
 Rule = Callable[[OpBuilder, Node], Array | None]
 
@@ -20,6 +21,7 @@ def rewrite_nodes(function: func.FuncOp, module: Module, rule: Rule) -> None:
     builder = OpBuilder(graph, module.weights)
     pending = graph.nodes()[::-1]
     while pending:
+        interrupts.poll()
         node = pending.pop()
         builder.move_to(node)
         builder.made.clear()
