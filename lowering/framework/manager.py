@@ -10,10 +10,13 @@ from dataclasses import dataclass, field
 from devir.dialect.diagnostics import CompileError, Diagnostic
 from devir.dialect.mlir import PassManager
 from devir.dialect.module import Module
-from devir.lowering.framework.passes import Pass
+from devir.lowering.framework.passes import Pass, Pipeline
+from devir.runtime import interrupts
 
 # Gives a context manager that surrounds one pass. The first of several hooks is the outermost.
 Hook = Callable[[Pass, Module], contextlib.AbstractContextManager[None]]
+# Where devir's passes may stand in a pipeline. They run on the whole module in any case.
+OUR_ANCHORS = ((), ("func.func",), ("any",))
 
 
 class Upstream(Pass):
@@ -25,10 +28,13 @@ class Upstream(Pass):
     def __post_init__(self) -> None:
         object.__setattr__(self, "name", self.text.partition("{")[0])
 
+    @property
+    def nested_text(self) -> str:
+        return "(".join((*self.anchors, self.text)) + ")" * len(self.anchors)
+
     def manager(self) -> PassManager:
         """Raises ValueError if MLIR does not know the pass or its options."""
-        path = ("builtin.module", *self.anchors)
-        return PassManager.parse("(".join((*path, self.text)) + ")" * len(path))
+        return PassManager.parse(f"builtin.module({self.nested_text})")
 
     def run(self, module: Module) -> None:
         manager = self.manager()
@@ -36,10 +42,17 @@ class Upstream(Pass):
         manager.run(module.mlir.operation)
 
 
+def expanded(passes: Iterable[Pass], module: Module) -> Iterator[Pass]:
+    """The passes, with each pipeline replaced by those that it has for `module` once its turn comes."""
+    for step in passes:
+        yield from expanded(step.passes(module), module) if isinstance(step, Pipeline) else [step]
+
+
 def run_passes(module: Module, passes: Iterable[Pass], hooks: Sequence[Hook] = ()) -> None:
     """Change `module` in place. Nothing is verified unless `verify_each` is among the hooks."""
     with module.editing():
-        for step in passes:
+        for step in expanded(passes, module):
+            interrupts.poll()
             with contextlib.ExitStack() as stack:
                 for hook in hooks:
                     stack.enter_context(hook(step, module))
@@ -57,6 +70,18 @@ def verify_each(step: Pass, module: Module) -> Iterator[None]:
         raise CompileError(*error.diagnostics, blame) from None
 
 
+class Verified(Pass):
+    """A user's pass, whose result is verified even in `devir.compile`, since later passes rely on that."""
+
+    step: Pass
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.step.name)
+
+    def run(self, module: Module) -> None:
+        run_passes(module, [self.step], [verify_each])
+
+
 @dataclass(frozen=True)
 class PrintIR:
     """A hook that hands `show` a title and the module, before and after the passes chosen by name."""
@@ -64,14 +89,24 @@ class PrintIR:
     show: Callable[[str, Module], None]
     before: Callable[[str], bool] = lambda name: False
     after: Callable[[str], bool] = lambda name: True
+    # These two narrow `after`, as in mlir-opt.
+    only_changed: bool = False
+    only_failed: bool = False
 
     @contextlib.contextmanager
     def __call__(self, step: Pass, module: Module) -> Iterator[None]:
         title = f"{step.name if isinstance(step, Upstream) else type(step).__name__} ({step.name})"
         if self.before(step.name):
             self.show(f"// -----// IR Dump Before {title} //----- //", module)
-        yield
-        if self.after(step.name):
+        is_chosen = self.after(step.name)
+        old = module.text() if is_chosen and self.only_changed else None
+        try:
+            yield
+        except CompileError:
+            if is_chosen:
+                self.show(f"// -----// IR Dump After {title.replace(' ', ' Failed ')} //----- //", module)
+            raise
+        if is_chosen and not self.only_failed and (old is None or old != module.text()):
             self.show(f"// -----// IR Dump After {title} //----- //", module)
 
 

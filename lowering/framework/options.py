@@ -8,11 +8,11 @@ import enum
 import re
 import types
 import typing
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from devir.dialect.definition.registration import new_context
-from devir.lowering.framework.manager import Upstream
+from devir.lowering.framework.manager import OUR_ANCHORS, Upstream, Verified
 from devir.lowering.framework.passes import Pass, all_passes
 from devir.runtime.errors import ArgumentError
 
@@ -45,6 +45,39 @@ def parse_pipeline(text: str) -> list[Pass]:
     return list(_elements(text, ()))
 
 
+def user_passes(value: Any) -> list[Pass]:
+    """The passes for `passes=`: pipeline text, a pass, a class of passes, or a list of those."""
+    if value is None:
+        return []
+    if isinstance(value, list | tuple):
+        return [step for item in value for step in user_passes(item)]
+    if isinstance(value, str):
+        return [Verified(step) for step in parse_pipeline(value)]
+    if isinstance(value, type) and issubclass(value, Pass):
+        return [Verified(_configured(value, ""))]
+    if isinstance(value, Pass):
+        return [Verified(value)]
+    raise ArgumentError(
+        f"passes= cannot take {value!r}; give a list of devir.ext.Pass objects or classes, or of pass names"
+    )
+
+
+def pipeline_text(passes: Iterable[Pass]) -> str:
+    """The inverse of `parse_pipeline`. Options that have their defaults are left out."""
+
+    def element(step: Pass) -> str:
+        if isinstance(step, Upstream):
+            return step.nested_text
+        settings = " ".join(
+            f"{key}={_option_text(value)}"
+            for key, field in options_of(type(step)).items()
+            if (value := getattr(step, field.name)) != field.default
+        )
+        return f"{step.name}{{{settings}}}" if settings else step.name
+
+    return f"builtin.module({','.join(map(element, passes))})"
+
+
 def options_of(declaration: type[Pass]) -> dict[str, dataclasses.Field[Any]]:
     """The pass's fields, by their names on the command line."""
     fields = dataclasses.fields(declaration)  # type: ignore[arg-type]
@@ -55,7 +88,16 @@ def shown_default(field: dataclasses.Field[Any]) -> str:
     """Empty if the field is unset by default."""
     if field.default in (None, (), dataclasses.MISSING):
         return ""
-    return str(field.default).lower() if isinstance(field.default, bool) else str(field.default)
+    return _option_text(field.default)
+
+
+def _option_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = tuple(f"{key}={item}" for key, item in value.items())
+    if isinstance(value, tuple):
+        return ",".join(map(_option_text, value))
+    text = str(value).lower() if isinstance(value, bool) else str(value)
+    return f'"{text}"' if re.search(r"[\s,(){}\[\]]", text) else text
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
@@ -102,13 +144,18 @@ def _split(text: str, separators: str) -> list[str]:
 
 
 def _make(name: str, options: str, anchors: tuple[str, ...]) -> Pass:
-    declaration = all_passes().get(name)
-    if declaration is None:
-        return _upstream(name, options, anchors)
-    if anchors not in ((), ("func.func",), ("any",)):
+    declaration = all_passes().get(name, Upstream)
+    if issubclass(declaration, Upstream):
+        return _checked(declaration(f"{name}{{{options}}}" if options else name, anchors))
+    if anchors not in OUR_ANCHORS:
         raise ArgumentError(
             f"pass '{name}' cannot be nested under '{anchors[-1]}'; put it in builtin.module or func.func"
         )
+    return _configured(declaration, options)
+
+
+def _configured(declaration: type[Pass], options: str) -> Pass:
+    name = declaration.name
     fields, hints, values = options_of(declaration), typing.get_type_hints(declaration), {}
     for setting in _split(options, " \t\n"):
         key, equals, text = setting.partition("=")
@@ -129,9 +176,9 @@ def _make(name: str, options: str, anchors: tuple[str, ...]) -> Pass:
     return declaration(**values)
 
 
-def _upstream(name: str, options: str, anchors: tuple[str, ...]) -> Pass:
-    step = Upstream(f"{name}{{{options}}}" if options else name, anchors)
-    if re.search("[\ud800-\udfff]", "".join((*anchors, step.text))):
+def _checked(step: Upstream) -> Pass:
+    name = step.name
+    if re.search("[\ud800-\udfff]", step.nested_text):
         raise ArgumentError(f"cannot add pass {step.text!a}: it is not valid Unicode; type it again")
     try:
         with new_context():

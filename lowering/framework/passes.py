@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 import pkgutil
+from collections.abc import Sequence
 from typing import ClassVar, dataclass_transform
 
 from devir.dialect.mlir import func
@@ -35,6 +36,13 @@ class Pass:
             self.run_on(function, module)
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
+        raise NotImplementedError
+
+
+class Pipeline(Pass):
+    """A name for a sequence of passes. Printing, timing and verifying see each of them in its place."""
+
+    def passes(self, module: Module) -> Sequence[Pass]:
         raise NotImplementedError
 
 
