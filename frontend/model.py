@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 
+from devir.dialect.mlir import ir
 from devir.dialect.module import Module
+from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.strides import deciding_inputs, layout_rule
 from devir.frontend.capture.convention import parameters_of, tree_of
+from devir.frontend.capture.entries import Entry, entries_of
 from devir.frontend.capture.exporting import Capture, capture
 from devir.frontend.capture.functional import flattened, functional_graph
-from devir.frontend.origins import refusal
-from devir.frontend.translate.importer import Source, Weight, import_graph, leaf_of
+from devir.frontend.capture.tracer import Tracer
+from devir.frontend.origins import position_of, refusal
+from devir.frontend.translate.importer import AtenGraph, ModelTensor, import_graph, leaf_of
 from devir.runtime.call.convention import CallingConvention
+from devir.runtime.interop.libraries import host_array
 
 
 def import_model(
@@ -32,36 +38,105 @@ def import_model(
     Each op states the device that it has in eager PyTorch. With `open_devices`, only the arguments, the
     results and what the user put on a named device do.
     """
-    captured = capture(model, args, kwargs, dynamic_shapes)
-    graph = flattened(captured.program.graph_module)
-    deciding = deciding_inputs(graph)
-    program, graph = functional_graph(captured.program, graph)
-    captured = replace(captured, program=program)
-    inputs, weights = _sort_inputs(captured, graph)
-    parameters, names = parameters_of(captured, [leaf_of(node) for node in inputs])
-    source = Source(
-        graph,
-        {name: (inputs[at], captured.input_devices.get(at)) for at, name in names.items()},
-        weights,
-        program.range_constraints,
-        [entry.fqn for entry in program.module_call_graph],
-        captured.path,
-        has_notes=captured.tracer is not None,
-    )
-    module = import_graph(source, open_devices)
-    outputs: Any = graph.output_node().args[0]
-    result = tree_of(program.call_spec.out_spec, map(leaf_of, outputs))
-    placeholders = graph.find_nodes(op="placeholder")
-    decided = {placeholders[at]: calls for at, calls in deciding.items()}
-    layouts = tuple(
-        layout_rule(position, node.meta["val"], decided[node])
-        for position, (node, _) in enumerate(source.arguments.values())
-        if node in decided and torch.is_tensor(node.meta["val"])
-    )
-    return module, CallingConvention(tuple(parameters), result, "torch", layouts)
+    module, conventions = _import({"main": Entry(model, args, kwargs, dynamic_shapes)}, open_devices)
+    return module, conventions["main"]
 
 
-def _sort_inputs(captured: Capture, graph: fx.Graph) -> tuple[list[fx.Node], dict[fx.Node, Weight]]:
+def import_entries(
+    model: Any, entries: Mapping[str, Mapping[str, Any]], open_devices: bool = False
+) -> tuple[Module, dict[str, CallingConvention]]:
+    """A function for each of the model's methods in `entries`, and how to call each.
+
+    A tensor that any of them writes to is state, under one name, in all that use it.
+    """
+    return _import(entries_of(model, entries), open_devices)
+
+
+def _import(entries: Mapping[str, Entry], open_devices: bool) -> tuple[Module, dict[str, CallingConvention]]:
+    tracer, held = Tracer(), dict[Any, ModelTensor]()
+    traces = {
+        name: _Trace(capture(each.function, each.args, each.kwargs, each.dynamic_shapes, tracer), held)
+        for name, each in entries.items()
+    }
+    state = _state_of(traces.values())
+    module, conventions = None, {}
+    for name, trace in traces.items():
+        aten, conventions[name] = trace.described(name, state)
+        part = import_graph(aten, open_devices, module.weights if module else None)
+        if module is None:
+            module = part
+        else:
+            with module.editing():
+                parsed = ir.Module.parse(part.bytecode())
+                parsed.body.operations[0].clone(ir.InsertionPoint(module.mlir.body))
+    assert module is not None
+    return module, conventions
+
+
+class _Trace:
+    """One entry's pure graph. `held` has the model's tensors by their memory, for all entries."""
+
+    def __init__(self, captured: Capture, held: dict[Any, ModelTensor]) -> None:
+        graph = flattened(captured.program.graph_module)
+        self.deciding = deciding_inputs(graph)
+        program, self.graph = functional_graph(captured.program, graph)
+        self.captured = replace(captured, program=program)
+        self.inputs, self.weights = _sort_inputs(self.captured, self.graph, held)
+
+    def described(self, name: str, state: Collection[int]) -> tuple[AtenGraph, CallingConvention]:
+        captured, graph, program = self.captured, self.graph, self.captured.program
+        parameters, names = parameters_of(captured, [leaf_of(node) for node in self.inputs])
+        aten = AtenGraph(
+            graph,
+            {name: (self.inputs[at], captured.input_devices.get(at)) for at, name in names.items()},
+            self.weights,
+            program.range_constraints,
+            [entry.fqn for entry in program.module_call_graph],
+            captured.path,
+            has_origins=captured.tracer is not None,
+            state={node for node, held in self.weights.items() if node.users and id(held) in state},
+            name=name,
+        )
+        outputs: Any = graph.output_node().args[0]
+        result = tree_of(program.call_spec.out_spec, map(leaf_of, outputs))
+        placeholders = graph.find_nodes(op="placeholder")
+        decided = {placeholders[at]: calls for at, calls in self.deciding.items()}
+        layouts = tuple(
+            layout_rule(position, node.meta["val"], decided[node])
+            for position, (node, _) in enumerate(aten.arguments.values())
+            if node in decided and torch.is_tensor(node.meta["val"])
+        )
+        return aten, CallingConvention(tuple(parameters), result, "torch", layouts)
+
+
+def _state_of(traces: Collection[_Trace]) -> set[int]:
+    """The ids of the model's tensors that some entry writes to."""
+    used = [held for trace in traces for node, held in trace.weights.items() if node.users]
+    state = set()
+    for trace in traces:
+        for node, write in Aliases(trace.graph).written.items():
+            if held := trace.weights.get(node):
+                state.add(id(held))
+                for other in used:
+                    if other is not held and _overlap(held.tensor, other.tensor):
+                        raise refusal(
+                            f"'{held.name}' and '{other.name}' overlap in memory, and the model writes to "
+                            f"'{held.name}'; clone one of them",
+                            position_of(write),
+                        )
+    return state
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.layout is not torch.strided or b.layout is not torch.strided:
+        return False
+    is_near = a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+    return is_near and np.shares_memory(host_array(a), host_array(b))
+
+
+def _sort_inputs(
+    captured: Capture, graph: fx.Graph, held: dict[Any, ModelTensor]
+) -> tuple[list[fx.Node], dict[fx.Node, ModelTensor]]:
     """The user's inputs, and the weights. Those that are tied become one."""
     program, inputs, weights = captured.program, [], {}
     stored: dict[Any, Any] = {**program.state_dict, **program.constants}
@@ -75,7 +150,8 @@ def _sort_inputs(captured: Capture, graph: fx.Graph) -> tuple[list[fx.Node], dic
         elif not isinstance(tensor := stored.get(spec.target), torch.Tensor):
             raise refusal(f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled")
         elif firsts.setdefault(_identity(tensor), node) is node:
-            weights[node] = Weight(captured.path(spec.target or ""), tensor, captured.device_of(tensor))
+            found = ModelTensor(captured.path(spec.target or ""), tensor, captured.device_of(tensor))
+            weights[node] = held.setdefault(_identity(tensor), found)
         else:
             node.replace_all_uses_with(firsts[_identity(tensor)])
     return inputs, weights

@@ -26,7 +26,7 @@ _FRAME = re.compile(r'^\s*File "(.*)", line (\d+)', re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Note:
+class Origin:
     """Left by the tracer on each node that one PyTorch call made."""
 
     position: Position | None
@@ -35,14 +35,14 @@ class Note:
     is_move: bool = False
 
 
-def note_of(node: fx.Node) -> Note | None:
+def origin_of(node: fx.Node) -> Origin | None:
     return node.meta.get("custom", {}).get("devir")
 
 
 def position_of(node: fx.Node) -> Position | None:
     """The user's innermost frame."""
-    if note := note_of(node):
-        return note.position
+    if origin := origin_of(node):
+        return origin.position
     frames = [Position(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
     own = [frame for frame in frames if not frame.file.startswith(_LIBRARY_FILES)]
     return next(reversed(own or frames), None)

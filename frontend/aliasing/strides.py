@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from devir.frontend.aliasing.memory import parent_of
+from devir.frontend.aliasing.aliases import parent_of
 from devir.frontend.origins import position_of
 from devir.frontend.rules.registry import paired
+from devir.frontend.torch_internals import OpOverload, name_of, statically_known_true
 from devir.frontend.translate.symbols import hint_of
 from devir.runtime.call.convention import LayoutRule
 from devir.runtime.memory.overlap import Place
@@ -79,7 +78,7 @@ def layout_rule(position: int, example: torch.Tensor, calls: Sequence[fx.Node]) 
 
 
 def _name(node: fx.Node) -> str:
-    return node.target._opname if isinstance(node.target, OpOverload) else ""
+    return name_of(node.target)
 
 
 def _written(node: fx.Node) -> list[fx.Node]:

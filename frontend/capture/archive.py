@@ -15,11 +15,11 @@ def read_archive(path: str) -> ExportedProgram:
     # PyTorch logs a traceback for a bad file, and then raises an error that only points to the log.
     log, causes = logging.getLogger("torch.export"), []
 
-    def note(record: logging.LogRecord) -> bool:
+    def keep(record: logging.LogRecord) -> bool:
         causes.append(record.exc_info[1] if record.exc_info else record.getMessage())
         return False
 
-    log.addFilter(note)
+    log.addFilter(keep)
     try:
         with open(path, "rb") as stream:
             # PyTorch's own reader does not notice damaged weights.
@@ -33,4 +33,4 @@ def read_archive(path: str) -> ExportedProgram:
             "write it with torch.export.save"
         ) from None
     finally:
-        log.removeFilter(note)
+        log.removeFilter(keep)

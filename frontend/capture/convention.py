@@ -7,10 +7,9 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from devir.frontend.capture.exporting import Capture
 from devir.frontend.origins import refusal
+from devir.frontend.torch_internals import pytree
 from devir.runtime.call.convention import Parameter
 from devir.runtime.call.pytree import Tree
 

@@ -11,22 +11,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
-from torch.fx.experimental.symbolic_shapes import (
-    GuardOnDataDependentSymNode,
-    PendingUnbackedSymbolNotFound,
-    statically_known_true,
-    sym_eq,
-)
-from torch.fx.traceback import preserve_node_meta
-from torch.nn.utils.stateless import _reparametrize_module
-from torch.utils import _pytree as pytree
 
 from devir.frontend.capture.tracer import Tracer
 from devir.frontend.origins import raised_at, refusal
+from devir.frontend.torch_internals import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+    detect_fake_mode,
+    preserve_node_meta,
+    pytree,
+    reparametrize_module,
+    saved_guards,
+    statically_known_true,
+    sym_eq,
+)
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, Error
@@ -54,7 +56,9 @@ class Capture:
         return self.tracer.device_of(weight) if self.tracer else Device.of(weight.device)
 
 
-def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any) -> Capture:
+def capture(
+    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, tracer: Tracer
+) -> Capture:
     if isinstance(model, ExportedProgram):
         if dynamic_shapes is not None:
             raise ArgumentError("an ExportedProgram's sizes are settled; give dynamic_shapes to torch.export")
@@ -66,7 +70,7 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         )
     if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
         raise ArgumentError("example inputs are a tuple of arguments and a dict of keywords, as in args=(x,)")
-    tracer, inputs = Tracer(), (tuple(args), dict(kwargs or {}))
+    inputs = tuple(args), dict(kwargs or {})
     leaves, nesting = pytree.tree_flatten(inputs)
     devices = {at: _device_of(leaf) for at, leaf in enumerate(leaves) if _is_tensor(leaf)}
     examples = [_example(leaf) if at in devices else leaf for at, leaf in enumerate(leaves)]
@@ -75,10 +79,11 @@ def capture(model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_sha
         signature = inspect.signature(holder.forward)
         signature.bind(*inputs[0], **inputs[1])
     except TypeError as error:
-        raise ArgumentError(f"the example inputs do not fit the model: {error}") from None
+        name = model.__qualname__ if inspect.ismethod(model) else "the model"
+        raise ArgumentError(f"the example inputs do not fit {name}: {error}") from None
     with (
         exporting(),
-        _reparametrize_module(holder, holder.stand_ins),
+        reparametrize_module(holder, holder.stand_ins),
         preserve_node_meta(),
     ):
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection that knows the user's own tensors
@@ -95,9 +100,9 @@ def _restore_guards(program: ExportedProgram) -> None:
     nodes = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
     inputs = [node.meta.get("val") for node, spec in nodes if spec.kind is InputKind.USER_INPUT]
     fake_mode = detect_fake_mode(inputs)
-    if program._guards_code and fake_mode and fake_mode.shape_env and not fake_mode.shape_env.guards:
+    if fake_mode and fake_mode.shape_env and not fake_mode.shape_env.guards:
         with exporting():
-            if guards := getattr(program.module(), "_guards_fn", None):
+            if guards := saved_guards(program):
                 guards(*inputs)
 
 
@@ -181,7 +186,7 @@ class _Holder(torch.nn.Module):
                 raise refusal(
                     f"the model assigns a tensor of another shape or dtype to '{name[len(_ROOT) + 1 :]}'; "
                     "state keeps its shape, so make the buffer as large as it will get and write into it",
-                    tracer.origin_of(new),
+                    tracer.position_of(new),
                 )
         if assigned:
             result, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (result, assigned))

@@ -13,14 +13,12 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils import _pytree as pytree
 
 from devir.frontend.capture.exporting import exporting
 from devir.frontend.origins import position_of, refusal
+from devir.frontend.torch_internals import OpOverload, StorageWeakRef, is_mutable, name_of, pytree, schema_of
 
 aten, higher_order = torch.ops.aten, torch.ops.higher_order
 
@@ -128,8 +126,8 @@ def mark_writes(graph: fx.Graph) -> bool:
         op: Any = node.target
         if op in _AUTOGRAD_ONLY:
             node.target, node.args, node.kwargs = aten.alias.default, node.args[:1], {}
-        elif isinstance(op, OpOverload) and op._schema.is_mutable:
-            written = storages(node.args[0]) if torch.Tag.inplace in op.tags else []
+        elif is_mutable(op):
+            written = storages(node.args[0]) if schema_of(op).arguments[0].is_write else []
             # A program that was loaded from a file no longer shows which tensors share memory.
             twin = _twin(node) if len(written) == 1 and written == storages(node) else None
             if torch.Tag.inplace_view in op.tags and node.all_input_nodes[0].op == "placeholder":
@@ -148,13 +146,13 @@ def mark_writes(graph: fx.Graph) -> bool:
 
 def _updates_statistics(node: Any) -> bool:
     """The schemas of batch norm and its kin hide that they write to their running statistics."""
-    names = (argument.name for argument in node.target._schema.arguments)
+    names = (argument.name for argument in schema_of(node.target).arguments)
     given = dict(zip(names, node.args, strict=False)) | node.kwargs
     is_training = given.get("training") or given.get("use_input_stats")
     return (
         bool(is_training)
         and given.get("running_mean") is not None
-        and "functional" not in node.target._opname
+        and "functional" not in name_of(node.target)
     )
 
 
@@ -169,9 +167,9 @@ def storages(node: Any) -> list[StorageWeakRef]:
 
 def _twin(node: Any) -> OpOverload | None:
     """The pure op that gives the same result as an in-place one."""
-    name = node.target._opname
+    name = name_of(node.target)
     name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
-    twin = getattr(getattr(aten, name, None), node.target._overloadname, None)
+    twin = getattr(getattr(aten, name, None), schema_of(node.target).overload_name or "default", None)
     if twin is None or node.target.namespace != "aten" or _parameters(twin) != _parameters(node.target):
         return None
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda each: each.meta["val"])
@@ -181,4 +179,4 @@ def _twin(node: Any) -> OpOverload | None:
 
 
 def _parameters(op: OpOverload) -> list[tuple[str, str]]:
-    return [(argument.name, str(argument.type)) for argument in op._schema.arguments]
+    return [(argument.name, str(argument.type)) for argument in schema_of(op).arguments]

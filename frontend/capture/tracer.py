@@ -1,4 +1,4 @@
-"""Lets code that was written for GPUs be traced on the CPU, and notes each call's line and device.
+"""Lets code that was written for GPUs be traced on the CPU, and records each call's line and device.
 
 Every tensor stays on the CPU. The tracer remembers where eager PyTorch would have it, and answers
 `x.device` and its kin from that.
@@ -13,22 +13,26 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.utils._device
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.fx.traceback import annotate
-from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from devir.dialect.diagnostics import Position
-from devir.frontend.origins import Note, caller, refusal
+from devir.frontend.origins import Origin, caller, refusal
+from devir.frontend.torch_internals import (
+    FakeTensor,
+    ambient_device,
+    annotate,
+    function_modes,
+    pytree,
+    untraced,
+)
+from devir.runtime import interrupts
 from devir.runtime.device import CPU, Device
 from devir.runtime.errors import ArgumentError
 
 Tensor: Any = torch.Tensor
 
-_ON_HOST = Note(None, CPU)
+_ON_HOST = Origin(None, CPU)
 _QUESTIONS: dict[Any, Callable[[Device], Any]] = {
     Tensor.is_cuda.__get__: lambda device: not device.is_cpu,
     Tensor.is_cpu.__get__: lambda device: device.is_cpu,
@@ -50,7 +54,7 @@ def leading_device(devices: Sequence[Device]) -> Device:
 class Tracer(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self._notes = WeakIdKeyDictionary()
+        self._origins = WeakIdKeyDictionary()
         # By id, each with the object that keeps the id taken.
         self._answers: dict[int, tuple[torch.device, Device]] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -62,27 +66,27 @@ class Tracer(TorchFunctionMode):
 
         def device(tensor: FakeTensor) -> torch.device:
             # The mode is off the stack while PyTorch itself is at work, and in other threads.
-            is_users = self in _get_current_function_mode_stack()
+            is_users = self in function_modes()
             return self._answer(self.device_of(tensor)) if is_users else original.fget(tensor)
 
         with mock.patch.object(FakeTensor, "device", property(device, original.fset)), self:
             yield
 
     def place(self, tensor: torch.Tensor, device: Device) -> None:
-        self._notes[tensor] = Note(None, device)
+        self._origins[tensor] = Origin(None, device)
 
     def device_of(self, tensor: torch.Tensor) -> Device:
-        return self._notes.get(tensor, _ON_HOST).device
+        return self._origins.get(tensor, _ON_HOST).device
 
-    def origin_of(self, tensor: torch.Tensor) -> Position | None:
-        return self._notes.get(tensor, _ON_HOST).position
+    def position_of(self, tensor: torch.Tensor) -> Position | None:
+        return self._origins.get(tensor, _ON_HOST).position
 
     def stand_in(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host copy of a tensor that really is on a GPU; any other tensor itself."""
         if isinstance(tensor, FakeTensor) or not tensor.is_cuda:
             return tensor
         if id(tensor) not in self._stand_ins:
-            with torch._C.DisableTorchFunction(), _disable_current_modes():
+            with untraced():
                 copy = tensor.detach().cpu()
                 if isinstance(tensor, torch.nn.Parameter):
                     copy = torch.nn.Parameter(copy, requires_grad=False)
@@ -93,6 +97,7 @@ class Tracer(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        interrupts.poll()
         kwargs = dict(kwargs or {})
         tensors = _tensors((args, kwargs))
         if any(self.stand_in(tensor) is not tensor for tensor in tensors):
@@ -125,8 +130,8 @@ class Tracer(TorchFunctionMode):
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[torch.Tensor]
     ) -> Any:
         spec = kwargs.get("device")
-        if spec is None and func in torch.utils._device._device_constructors():
-            spec = torch.utils._device.CURRENT_DEVICE  # from `with torch.device(...)`
+        if spec is None:
+            spec = ambient_device(func)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
         operands = tensors[:1] if func in _SHAPED_LIKE or func is Tensor.new_tensor else tensors
@@ -137,16 +142,16 @@ class Tracer(TorchFunctionMode):
         if func in _FROM_DATA:
             data = tensors[1:] if func is Tensor.new_tensor else tensors
             start = leading_device([self.device_of(tensor) for tensor in data])
-            return self._move(self._run(Note(caller(), start), func, *args, **kwargs), device, is_named)
-        return self._run(Note(caller(), device, is_named), func, *args, **kwargs)
+            return self._move(self._run(Origin(caller(), start), func, *args, **kwargs), device, is_named)
+        return self._run(Origin(caller(), device, is_named), func, *args, **kwargs)
 
-    def _run(self, note: Note, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, origin: Origin, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         for tensor in _tensors((args, kwargs)):
-            self._notes.setdefault(tensor, _ON_HOST)  # An operand that is returned stays where it is.
-        with annotate({"devir": note}):
+            self._origins.setdefault(tensor, _ON_HOST)  # An operand that is returned stays where it is.
+        with annotate({"devir": origin}):
             result = func(*args, **kwargs)
         for tensor in _tensors(result):
-            self._notes.setdefault(tensor, note)
+            self._origins.setdefault(tensor, origin)
         return result
 
     def _convert(self, func: Any, x: torch.Tensor, args: list[Any], kwargs: dict[str, Any]) -> torch.Tensor:
@@ -168,7 +173,7 @@ class Tracer(TorchFunctionMode):
             device, is_named = (source, False) if spec is None else self._read(spec)
         kwargs.pop("device", None)
         if args or kwargs:
-            x = self._run(Note(caller(), source), Tensor.to, x, "cpu", *args, **kwargs)
+            x = self._run(Origin(caller(), source), Tensor.to, x, "cpu", *args, **kwargs)
         return self._move(x, device, is_named)
 
     def _move(self, x: torch.Tensor, device: Device, is_named: bool) -> torch.Tensor:
@@ -177,7 +182,7 @@ class Tracer(TorchFunctionMode):
             return x
         # As in eager, a tensor that is already there shares its memory with the result.
         marker = torch.ops.aten.alias.default if stays else torch.ops.aten._to_copy.default
-        return self._run(Note(caller(), device, is_named, is_move=True), marker, x)
+        return self._run(Origin(caller(), device, is_named, is_move=True), marker, x)
 
     def _answer(self, device: Device) -> torch.device:
         answer = torch.device(str(device.resolved()))

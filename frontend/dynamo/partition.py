@@ -17,7 +17,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from devir.frontend.aliasing.memory import Memory, parent_of
+from devir.frontend.aliasing.aliases import Aliases, parent_of
 from devir.frontend.capture.functional import eager_target, is_write
 from devir.frontend.dynamo.segment import Compiler, Segment
 from devir.frontend.origins import position_of
@@ -49,7 +49,7 @@ class Partition:
                 and not constant.is_inference()
             ):
                 self._weights[node] = constant
-        for node in Memory(graph).written:
+        for node in Aliases(graph).written:
             self._weights.pop(node, None)
         self._calls = calls = [node for node in graph.nodes if node.op == "call_function"]
         self._light = {node for node in calls if _is_number(node) or (parent_of(node) and not is_write(node))}

@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.module import Module
 from devir.frontend.dynamo.packing import PackedPrograms
-from devir.frontend.translate.importer import Refusals, Source, Weight, import_graph
+from devir.frontend.translate.importer import AtenGraph, ModelTensor, Refusals, import_graph
 from devir.frontend.translate.symbols import SYMBOLIC, hint_of
 from devir.runtime.device import Device
 from devir.runtime.interop.torch_adapter import to_torch
@@ -85,10 +85,10 @@ class Segment:
         weights, arguments = {}, [*(self._copies[node] for node in self._plain), *self._carriers]
         for position, node in enumerate(map(self._copies.__getitem__, self._packed)):
             if (tensor := packed.get(position)) is not None:
-                weights[node] = Weight(node.name, tensor, Device.of(tensor.device))
+                weights[node] = ModelTensor(node.name, tensor, Device.of(tensor.device))
             else:
                 arguments.append(node)
-        source = Source(
+        source = AtenGraph(
             self._graph, {node.name: (node, None) for node in arguments}, weights, is_guarded=True
         )
         with COMPILER_LOCK:

@@ -24,7 +24,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.traceback import preserve_node_meta
 
 from devir.dialect.diagnostics import CompileError
-from devir.frontend.aliasing.memory import Memory
+from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.capture.functional import flattened, is_write, mark_write, mark_writes
 from devir.frontend.dynamo.partition import Partition, depends_on_data
 from devir.frontend.dynamo.segment import Compiler
@@ -118,7 +118,7 @@ def _traced_once(
             return None
     except CompileError:
         return None
-    if any(node.op == "placeholder" for node in Memory(graph).written) and _share_memory(inputs):
+    if any(node.op == "placeholder" for node in Aliases(graph).written) and _share_memory(inputs):
         return None
     with unset_fake_temporarily():
         partition = Partition(traced, graph, weights, compiler)

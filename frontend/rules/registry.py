@@ -1,8 +1,9 @@
 """How an import rule is declared.
 
 A rule takes a `Call` and then the op's arguments in the order of its schema, with defaults filled in,
-tensors as arrays and symbolic integers as sizes. Arguments that only describe the result, such as `dtype`
-and `device`, are left out. A rule may return NotImplemented to leave a call to PyTorch's decompositions.
+tensors as arrays and symbolic integers as sizes. ATen's arguments that only describe the result, such as
+`dtype` and `device`, are left out. A rule may return NotImplemented to leave a call to PyTorch's
+decompositions.
 """
 
 from __future__ import annotations
@@ -11,12 +12,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from torch._ops import OpOverload
-
 from devir.dialect.builders.array import Array, Operand
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import Shape
+from devir.frontend.torch_internals import OpOverload, name_of, schema_of
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import Error
 
@@ -77,21 +77,22 @@ def rule(*names: str) -> Callable[[Rule], Rule]:
 
 def find(op: OpOverload) -> Callable[..., Any] | None:
     if op.namespace != "aten":
-        return RULES.get(f"{op.namespace}::{op._opname}")
-    return RULES.get(f"{op._opname}.{op._overloadname}") or RULES.get(op._opname)
+        return RULES.get(f"{op.namespace}::{name_of(op)}")
+    return RULES.get(f"{name_of(op)}.{schema_of(op).overload_name or 'default'}") or RULES.get(name_of(op))
 
 
 def paired(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     """Each argument of the op's schema, with what the call gives it or else its default."""
     return [
         (argument, args[at] if at < len(args) else kwargs.get(argument.name, argument.default_value))
-        for at, argument in enumerate(op._schema.arguments)
+        for at, argument in enumerate(schema_of(op).arguments)
     ]
 
 
 def bound(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The arguments as a rule takes them."""
-    return [given for argument, given in paired(op, args, kwargs) if argument.name not in _OPTIONS]
+    options = _OPTIONS if op.namespace in ("aten", "prims") else ()
+    return [given for argument, given in paired(op, args, kwargs) if argument.name not in options]
 
 
 def is_number(value: Any, number: float) -> bool:

@@ -7,15 +7,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._decomp import decomposition_table
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.export._trace import _ignore_backend_decomps
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils import _pytree as pytree
 
 from devir.frontend.rules.registry import Unsupported
+from devir.frontend.torch_internals import (
+    FakeTensorMode,
+    OpOverload,
+    decomposition_table,
+    enable_python_dispatcher,
+    ignore_backend_decomps,
+    is_composite,
+    is_mutable,
+    make_fx,
+    pytree,
+)
 from devir.frontend.translate.symbols import SYMBOLIC
 
 TRACED = (torch.Tensor, *SYMBOLIC)
@@ -25,7 +29,7 @@ def definitions(op: OpOverload) -> list[Callable[..., Any]]:
     """Best first: what eager itself runs, then the tables, and for a prim the ATen ops that it stands for."""
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     found = [
-        op.decompose if op._can_decompose() else None,
+        op.decompose if is_composite(op) else None,
         None if is_random else decomposition_table.get(op),
         getattr(op, "impl_aten", None),
     ]
@@ -56,15 +60,12 @@ def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMo
         with (
             fake_mode,
             enable_python_dispatcher(),
-            _ignore_backend_decomps(),
+            ignore_backend_decomps(),
             torch.no_grad(),
             torch.autocast("cpu", enabled=False),
         ):
             module = make_fx(call)(*_fresh(leaves))
-            if any(
-                isinstance(node.target, OpOverload) and node.target._schema.is_mutable
-                for node in module.graph.nodes
-            ):
+            if any(is_mutable(node.target) for node in module.graph.nodes):
                 module = make_fx(torch.func.functionalize(_without_prims(module)))(*_fresh(leaves))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]

@@ -3,32 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import fx
-from torch._guards import detect_fake_mode
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils import _pytree as pytree
 
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.builder import ModuleBuilder
+from devir.dialect.constants import Weights
 from devir.dialect.diagnostics import CompileError, Diagnostic, Position, make_location
 from devir.dialect.function import state
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.types import ScalarType
-from devir.frontend.aliasing.memory import Memory
+from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.capture.tracer import leading_device
-from devir.frontend.origins import caller, module_path_of, note_of, position_of, refusal
+from devir.frontend.origins import caller, module_path_of, origin_of, position_of, refusal
 from devir.frontend.rules import registry
 from devir.frontend.rules.registry import Unsupported
+from devir.frontend.torch_internals import (
+    FakeTensorMode,
+    OpOverload,
+    ShapeEnv,
+    detect_fake_mode,
+    pytree,
+    schema_of,
+)
 from devir.frontend.translate import decompositions
 from devir.frontend.translate.symbols import SYMBOLIC, Symbols, settled
 from devir.frontend.translate.translator import Lacking, Translator
@@ -46,24 +49,28 @@ _COPYING = (aten.copy, aten.index, aten.index_put)
 _CONVERSIONS = (aten.to, aten._to_copy)
 
 
-class Weight(NamedTuple):
+class ModelTensor(NamedTuple):
+    """A parameter, buffer or other tensor that the model holds. It becomes a weight or state."""
+
     name: str
     tensor: torch.Tensor
     device: Device
 
 
 @dataclass
-class Source:
+class AtenGraph:
     """A flat graph of ATen ops. A placeholder that is neither an argument nor a weight is its example."""
 
     graph: fx.Graph
     arguments: Mapping[str, tuple[fx.Node, Device | None]]  # None is the example's device
-    weights: Mapping[fx.Node, Weight]
+    weights: Mapping[fx.Node, ModelTensor]
     ranges: Mapping[Any, Any] = field(default_factory=dict)  # of the symbolic sizes
     modules: Sequence[str] = ()
     path: Callable[[str], str] = str  # the user's name for a submodule
-    has_notes: bool = False  # Devices are in the tracer's notes, and not in the examples.
+    has_origins: bool = False  # Devices are in the tracer's origins, and not in the examples.
     is_guarded: bool = False  # The caller checks what tracing has assumed of the sizes.
+    state: Collection[fx.Node] = ()  # the weights that are state even if this graph does not write to them
+    name: str = "main"
 
 
 class Refusals(CompileError):
@@ -72,37 +79,40 @@ class Refusals(CompileError):
     reasons: dict[fx.Node, str]
 
 
-def import_graph(source: Source, open_devices: bool) -> Module:
-    return _Importer(source, open_devices).run()
+def import_graph(given: AtenGraph, open_devices: bool, weights: Weights | None = None) -> Module:
+    importer = _Importer(given, open_devices)
+    if weights is not None:
+        importer.builder.weights = importer.builder.module.weights = weights
+    return importer.run()
 
 
 class _Importer:
-    def __init__(self, source: Source, open_devices: bool) -> None:
-        graph = source.graph
-        self.source, self.graph, self.open_devices = source, graph, open_devices
+    def __init__(self, given: AtenGraph, open_devices: bool) -> None:
+        graph = given.graph
+        self.given, self.graph, self.open_devices = given, graph, open_devices
         self.start = caller()
-        self.builder = ModuleBuilder(position=self.start)
+        self.builder = ModuleBuilder(given.name, self.start)
         examples = [node.meta.get("val") for node in graph.nodes if node.op == "call_function"]
         examples = examples or [node.meta.get("val") for node in graph.nodes]
         first = next((leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)), None)
         fake_mode = detect_fake_mode([first]) or FakeTensorMode(shape_env=ShapeEnv())
         self.shape_env: Any = fake_mode.shape_env
-        self.symbols = Symbols(self.builder, source.ranges, self.shape_env)
+        self.symbols = Symbols(self.builder, given.ranges, self.shape_env)
         self.translator = Translator(self.builder, self.symbols, fake_mode)
         self.values: dict[fx.Node, Any] = {}
-        self.weights = source.weights
+        self.weights = given.weights
         self.devices = {node: weight.device for node, weight in self.weights.items()}  # as in eager
         self.arguments: dict[fx.Node, int] = {}  # with their positions
         self.problems: dict[Diagnostic, None] = {}
         self.failed: set[fx.Node] = set()
         self.reasons: dict[fx.Node, str] = {}
-        self.memory = Memory(graph)
+        self.aliases = Aliases(graph)
 
     def run(self) -> Module:
         with self.builder.module.editing():
-            self._declare(self.source.arguments)
+            self._declare(self.given.arguments)
             states = self._declare_states()
-            if not self.source.is_guarded:
+            if not self.given.is_guarded:
                 self._check_guards(0, None)
             for node in self.graph.nodes:
                 if node.op == "call_function":
@@ -110,7 +120,7 @@ class _Importer:
             outputs: Any = self.graph.output_node().args[0]
             if not self.problems:
                 results = [self._result(node) for node in outputs if leaf_of(node) is LEAF]
-                written = [node for node in self.memory.written if node.op == "placeholder"]
+                written = [node for node in self.aliases.written if node.op == "placeholder"]
                 writes = {len(results) + at: self.arguments[node] for at, node in enumerate(written)}
                 results += [self._new_value(node) for node in written]
                 results = [self._checked(result) for result in results]
@@ -154,24 +164,18 @@ class _Importer:
                 self.values[node] = examples[name]
 
     def _declare_states(self) -> dict[int, str | None]:
-        """Make an argument of each weight that is written to."""
-        states, used = {}, defaultdict(list)
+        """Make an argument of each weight that is state."""
+        states = {}
         for node, (name, tensor, _) in self.weights.items():
-            if node.users and tensor.layout is torch.strided:
-                used[tensor.untyped_storage().data_ptr()].append((name, tensor))
-        for node in filter(self.weights.__contains__, self.memory.written):
-            (name, tensor, _), position = self.weights[node], position_of(self.memory.written[node])
+            write = self.aliases.written.get(node)
+            if write is None and node not in self.given.state:
+                continue
+            position = position_of(write or next(iter(node.users)))
             try:
                 stated = self.translator.type_of(tensor)
             except Unsupported as error:
                 raise refusal(f"'{name}' {error}", position) from None
             data = host_array(tensor)
-            for other_name, other in used[tensor.untyped_storage().data_ptr()]:
-                if other is not tensor and np.shares_memory(data, host_array(other)):
-                    message = (
-                        f"'{name}' and '{other_name}' overlap in memory, and the model writes to '{name}'"
-                    )
-                    raise refusal(f"{message}; clone one of them", position)
             self._go_to(position, name.rpartition(".")[0], self.devices[node])
             self.values[node] = self.builder.argument(
                 f"self.{name}", replace(stated, device=self.builder.device)
@@ -208,7 +212,7 @@ class _Importer:
         guards = len(self.shape_env.guards)
         with self._reporting(node):
             values = {each: self._value(each, node) for each in node.all_input_nodes}
-            self._go_to(position_of(node), self.source.path(module_path_of(node)), device, is_named)
+            self._go_to(position_of(node), self.given.path(module_path_of(node)), device, is_named)
             if self.builder.device and packet in _COPYING:
                 values.update(
                     {each: values[each].to(device) for each in operands[1:] if self.devices[each] != device}
@@ -221,25 +225,25 @@ class _Importer:
             else:
                 self.values[node] = self.translator.translate(node, values.__getitem__)
             if not self.problems:
-                self.memory.note(node, self.values[node], values.__getitem__)
+                self.aliases.record(node, self.values[node], values.__getitem__)
         self._check_guards(guards, node)
 
     def _placement(self, node: fx.Node, operands: list[fx.Node]) -> tuple[Device, bool, bool]:
         """The node's device in eager, whether the user named it, and whether the node moves its operand."""
-        op, note = node.target, note_of(node)
+        op, origin = node.target, origin_of(node)
         packet = getattr(op, "overloadpacket", None)
         source = leading_device(
             [self.devices[each] for each in (operands[:1] if packet in _LED_BY_FIRST else operands)]
         )
         takes_device = isinstance(op, OpOverload) and any(
-            each.name == "device" for each in op._schema.arguments
+            each.name == "device" for each in schema_of(op).arguments
         )
-        if note is not None:
-            if note.is_move and packet in (aten.alias, aten._to_copy):
-                return note.device, note.is_named, True
+        if origin is not None:
+            if origin.is_move and packet in (aten.alias, aten._to_copy):
+                return origin.device, origin.is_named, True
             if takes_device and packet not in _CONVERSIONS:
-                return note.device, note.is_named, False
-        elif not self.source.has_notes and torch.is_tensor(example := node.meta.get("val")):
+                return origin.device, origin.is_named, False
+        elif not self.given.has_origins and torch.is_tensor(example := node.meta.get("val")):
             device = Device.of(example.device)
             is_move = packet in (*_CONVERSIONS, aten.type_as) and device != self.devices[operands[0]]
             return device, is_move, is_move
@@ -254,11 +258,11 @@ class _Importer:
                 position_of(user) if user else self.start, name.rpartition(".")[0], self.devices[node]
             )
             self.values[node] = self.builder.constant(host_array(tensor), name)
-        return self.memory.read(node, self.values.get(node, node.meta.get("val")))
+        return self.aliases.read(node, self.values.get(node, node.meta.get("val")))
 
     def _new_value(self, written: fx.Node) -> Array:
         """What an input or a weight holds in the end."""
-        self._go_to(position_of(self.memory.written[written]) or self.start, "", self.devices[written])
+        self._go_to(position_of(self.aliases.written[written]) or self.start, "", self.devices[written])
         value = self._value(written, None)
         return value.to(self.devices[written]) if self.open_devices and written not in self.weights else value
 
@@ -319,7 +323,7 @@ class _Importer:
         self.failed.add(node)
 
     def _list_modules(self) -> None:
-        paths = dict.fromkeys(map(self.source.path, self.source.modules))
+        paths = dict.fromkeys(map(self.given.path, self.given.modules))
         names = [ir.StringAttr.get(path) for path in paths if path]
         self.builder.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
 

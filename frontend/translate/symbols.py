@@ -19,6 +19,7 @@ from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import Shape
 from devir.frontend.rules.registry import Unsupported
+from devir.frontend.torch_internals import SymExprPrinter
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -227,5 +228,5 @@ class Symbols:
             symbol = next((each for each in expr.free_symbols if each.name == match[0]), None)
             return match[0] if symbol not in self._sizes else self._names.get(symbol, match[0])
 
-        printer = torch.fx.experimental.symbolic_shapes.SymExprPrinter()
+        printer = SymExprPrinter()
         return re.sub(r"\w+", name, printer.doprint(expr))

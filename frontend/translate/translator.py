@@ -8,9 +8,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
 
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
@@ -19,9 +16,11 @@ from devir.dialect.types import TensorType
 from devir.frontend.rules import registry
 from devir.frontend.rules.data.indexing import DATA_DEPENDENT
 from devir.frontend.rules.registry import RANDOM, Call, Unsupported
+from devir.frontend.torch_internals import FakeTensorMode, OpOverload, is_mutable, pytree
 from devir.frontend.translate import decompositions
 from devir.frontend.translate.numbers import Numbers
 from devir.frontend.translate.symbols import SYMBOLIC, Symbols, settled
+from devir.runtime import interrupts
 from devir.runtime.dtypes import DType
 from devir.runtime.interop.libraries import host_array
 
@@ -65,6 +64,7 @@ class Translator:
 
     def translate(self, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
         """The node's value. A number stays PyTorch's until an op uses it."""
+        interrupts.poll()
         op, example = node.target, node.meta.get("val")
         if isinstance(example, (*SYMBOLIC, int, float)):
             if _is_tensor_index(node):
@@ -86,7 +86,7 @@ class Translator:
             elif isinstance(args[0], SYMBOLIC):
                 self._symbols.assume(args[0].node.expr)
             return None
-        if not isinstance(op, OpOverload) or op._schema.is_mutable:
+        if not isinstance(op, OpOverload) or is_mutable(op):
             raise Lacking(op)
         if not self._open and _reads_input_storage(node):
             raise Unsupported("depends on where an input lies in its storage; slice it, or clone it first")

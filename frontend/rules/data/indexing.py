@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
 from devir.dialect.builders.array import Array, Operand
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.ops.indexing import CheckedIndex
@@ -14,6 +12,7 @@ from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import promote
 from devir.frontend.rules.registry import Call, Unsupported, rule
+from devir.frontend.torch_internals import statically_known_true
 from devir.runtime.dtypes import DType
 
 DATA_DEPENDENT = "has a shape that depends on data, which cannot be compiled; mask with torch.where"
@@ -136,10 +135,7 @@ def as_strided(
     call: Call, x: Array, shape: Sequence[Size], strides: Sequence[Size], offset: Size | None
 ) -> Array:
     example = call.examples[0]
-    if not (
-        example.is_contiguous()
-        and torch.fx.experimental.symbolic_shapes.statically_known_true(example.storage_offset() == 0)
-    ):
+    if not (example.is_contiguous() and statically_known_true(example.storage_offset() == 0)):
         raise Unsupported("reads the memory around a view, which cannot be compiled; call contiguous() first")
     position = call.builder.full(shape, 0 if offset is None else offset, DType.int64)
     for dim, stride in enumerate(strides):

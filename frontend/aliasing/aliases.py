@@ -29,7 +29,7 @@ class _View:
     base: Array
 
 
-class Memory:
+class Aliases:
     """`written` are the bases that the graph writes to, each with its last write. Only they are followed."""
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -57,7 +57,7 @@ class Memory:
             self._views[node] = view = _View(view.chain, write_back.replayed(base, _chain(view))[-1], base)
         return view.value
 
-    def note(self, node: fx.Node, value: Any, value_of: Callable[[fx.Node], Any]) -> None:
+    def record(self, node: fx.Node, value: Any, value_of: Callable[[fx.Node], Any]) -> None:
         """Record a node that has just been translated."""
         base = self._bases.get(node)
         if base is None or base not in self.written:

@@ -1,0 +1,119 @@
+"""All that the front end uses of PyTorch's private and experimental APIs, which change between releases."""
+
+# ruff: noqa: E402 (The version is checked before anything that another version may lack is imported.)
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from devir.runtime.errors import ArgumentError
+
+OLDEST, NEWEST = (2, 11), (2, 16)
+
+
+def check_version(version: str) -> None:
+    if not OLDEST <= tuple(map(int, version.split(".")[:2])) <= NEWEST:
+        oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+        raise ArgumentError(
+            f"devir supports PyTorch {oldest} to {newest}, but this is {version}; "
+            f"run pip install 'torch>={oldest},<{NEWEST[0]}.{NEWEST[1] + 1}'"
+        )
+
+
+check_version(torch.__version__)
+
+import torch.utils._device
+from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import TracingContext, detect_fake_mode
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    unset_fake_temporarily,
+)
+from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    PendingUnbackedSymbolNotFound,
+    ShapeEnv,
+    SymExprPrinter,
+    statically_known_true,
+    sym_eq,
+)
+from torch.fx.traceback import annotate, preserve_node_meta
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
+from torch.overrides import _get_current_function_mode_stack as function_modes
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "GuardOnDataDependentSymNode",
+    "OpOverload",
+    "PendingUnbackedSymbolNotFound",
+    "ShapeEnv",
+    "StorageWeakRef",
+    "SymExprPrinter",
+    "TracingContext",
+    "annotate",
+    "decomposition_table",
+    "detect_fake_mode",
+    "enable_python_dispatcher",
+    "function_modes",
+    "ignore_backend_decomps",
+    "make_fx",
+    "preserve_node_meta",
+    "pytree",
+    "reparametrize_module",
+    "statically_known_true",
+    "sym_eq",
+    "unset_fake_temporarily",
+]
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def name_of(op: Any) -> str:
+    """`add` for `aten.add.Tensor`, and nothing for what is not an op."""
+    return op._opname if isinstance(op, OpOverload) else ""
+
+
+def is_mutable(op: Any) -> bool:
+    return isinstance(op, OpOverload) and op._schema.is_mutable
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether eager runs it as other ops, which `op.decompose` calls."""
+    return op._can_decompose()
+
+
+def ambient_device(function: Any) -> torch.device | None:
+    """The device that `with torch.device(...)` gives to a call of `function`."""
+    is_affected = function in torch.utils._device._device_constructors()
+    return torch.utils._device.CURRENT_DEVICE if is_affected else None
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """PyTorch's calls really run, in the middle of a trace."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def saved_guards(program: torch.export.ExportedProgram) -> Any:
+    """The function of its inputs in which a program from a file states its assumptions about sizes."""
+    return getattr(program.module(), "_guards_fn", None) if program._guards_code else None
