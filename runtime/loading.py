@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from devir.runtime.cpu.loader import check_target
+from devir.runtime.cpu.features import check_target
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import path_text

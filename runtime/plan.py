@@ -282,11 +282,12 @@ class CpuCode:
         void kernel(int64_t *frame, const int64_t *argument_slots, int64_t begin, int64_t end);
     `pool` is the same for all programs, and defines
         void *devir_pool_create(int64_t threads);
+        void devir_pool_destroy(void *pool);
         int64_t devir_run(void *pool, int64_t *frame, const int64_t *commands);
     A command is the words: kernel address, `items` slot, `grain` slot, argument count, argument slots.
     A zero word ends the list. `devir_run` returns 0, or stops at the first command that sets FAULT_SLOT
     and returns its position, counting from 1. Any number of threads may call it on one pool, each with a
-    frame of its own. A pool lives as long as its process.
+    frame of its own. The pools of version-1 files have no `devir_pool_destroy`.
     """
 
     kernels: tuple[bytes, ...]

@@ -1,4 +1,4 @@
-"""From MLIR to llvmlite, which has the code generators and loads objects without MLIR."""
+"""From MLIR to llvmlite, which has the code generators."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ import re
 import struct
 from typing import Any
 
-import llvmlite.binding as binding
-
 from devir.dialect.mlir import PassManager, ir, llvm, llvm_text
+from devir.runtime.cpu.llvm import binding
 
 TO_LLVM = (
     "convert-scf-to-cf,convert-vector-to-llvm,convert-math-to-llvm,convert-arith-to-llvm,"

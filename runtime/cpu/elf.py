@@ -13,7 +13,7 @@ RELOCATION = struct.Struct("<QIIq")
 
 _NULL, _SYMTAB, _STRTAB, RELOCATIONS, _NOBITS = 0, 2, 3, 4, 8
 UNDEFINED, _FIRST_RESERVED = 0, 0xFF00
-_LOCAL = 0
+_LOCAL, _FUNCTION = 0, 2
 
 
 class _Section(NamedTuple):
@@ -37,11 +37,16 @@ class _Symbol(NamedTuple):
     value: int
     size: int
 
+    @property
+    def is_function(self) -> bool:
+        return self.info & 0xF == _FUNCTION
+
 
 class Object:
     def __init__(self, image: bytes) -> None:
         self.image = image
         *_, table, _, _, _, _, _, count, names = self.header = _HEADER.unpack_from(image)
+        self.machine = self.header[2]
         self.sections = [
             _Section(*_SECTION.unpack_from(image, table + i * _SECTION.size)) for i in range(count)
         ]

@@ -16,9 +16,9 @@ MAX_THREADS = 1024
 
 
 def thread_count(threads: Any) -> int:
-    """`threads` checked or, for None, as many as this process's affinity and cgroups let it keep busy."""
+    """`threads` checked or, for None, as many as the affinity, the cgroups and OMP_NUM_THREADS allow."""
     if threads is None:
-        return min(len(os.sched_getaffinity(0)), MAX_THREADS, *cgroup_limits())
+        return min(len(os.sched_getaffinity(0)), MAX_THREADS, *cgroup_limits(), *_openmp_limit())
     if (
         isinstance(threads, bool)
         or not isinstance(threads, numbers.Integral)
@@ -28,6 +28,14 @@ def thread_count(threads: Any) -> int:
             f"threads={threads!r} is not valid; use None or an integer from 1 to {MAX_THREADS}"
         )
     return int(threads)
+
+
+def _openmp_limit() -> Iterator[int]:
+    """Launchers such as torchrun share out the cores with it. As in OpenMP, a bad value is ignored."""
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    with contextlib.suppress(ValueError):
+        if int(outermost) > 0:
+            yield int(outermost)
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from devir.runtime.call import arguments
 from devir.runtime.call.mutation import MutatingLane, mutates
-from devir.runtime.cpu import loader
+from devir.runtime.cpu import features, linker
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError, Error
@@ -51,7 +51,7 @@ class Executor:
         self.adapter = adapter  # of the results when no argument is a tensor
         _check_results(self.plan)
         self._kernels = {step.kernel for step in self.plan.steps if isinstance(step, CpuLaunch)}
-        self.library = None
+        self.library: linker.Library | None = None
         self.weights = Weights(self.plan, executable.weights)
         self.states = States(self.plan, self.weights, executable.weights)
         self._installer = None
@@ -86,8 +86,8 @@ class Executor:
         """Devices are first needed here, so that a program can be compiled on a machine that lacks them."""
         with self._lock:
             if self.library is None and self._kernels:
-                loader.check_target(self.code)
-                self.library = loader.link(self.code.kernels, self._kernels)
+                features.check_target(self.code)
+                self.library = linker.link(self.code.kernels, self._kernels)
         schedule = functools.partial(
             steps.Schedule, code=self.code, library=self.library, threads=self.threads
         )

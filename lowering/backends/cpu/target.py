@@ -6,10 +6,8 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-import llvmlite.binding as llvm
-
 from devir.dialect.mlir import func, ir
-from devir.runtime.cpu.jit import host_features
+from devir.runtime.cpu.features import ARCHITECTURE, host_features
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
 
@@ -53,9 +51,8 @@ TARGETS = {
 
 @functools.cache
 def host_target() -> Target:
-    architecture, available = llvm.get_process_triple().partition("-")[0], host_features()
     for target in TARGETS.values():
-        if target.architecture == architecture and available.issuperset(target.features):
+        if target.architecture == ARCHITECTURE and host_features().issuperset(target.features):
             return target
     raise DeviceError(f"this CPU is not supported; devir needs one of {', '.join(TARGETS)}")
 

@@ -18,8 +18,9 @@ from devir.runtime.plan import FAULT_SLOT
 # The pool is an array of words. What different threads write lies 128 bytes apart.
 _LINE = 16
 _THREADS, _OWNED, _DONE, _SLEEPERS, _SEMAPHORE, _SEATS = (line * _LINE for line in range(6))
+_IS_ENDING = _THREADS + 1
 # A thread's seat. Its range holds the first task in the low half, and the end in the high half.
-_RANGE, _KERNEL, _FRAME, _SLOTS, _ITEMS, _GRAIN, _POOL, _NUMBER = range(8)
+_RANGE, _KERNEL, _FRAME, _SLOTS, _ITEMS, _GRAIN, _POOL, _NUMBER, _HANDLE = range(9)
 
 _MAX_TASKS = 1 << 20
 _SPINS_PER_LOOK = 256
@@ -31,8 +32,13 @@ _ORDER = llvm.AtomicOrdering.seq_cst
 
 
 def define_pool(module: KernelModule) -> None:
-    for define in (_define_invoke, _define_work, _define_worker, _define_create, _define_share, _define_run):
-        define(module)
+    _define_invoke(module)
+    _define_work(module)
+    _define_worker(module)
+    _define_destroy(module)
+    _define_create(module)
+    _define_share(module)
+    _define_run(module)
 
 
 def _read(word: Pointer) -> Value:
@@ -119,7 +125,7 @@ def _define_worker(module: KernelModule) -> None:
                 code.call("work", pool, seat[_NUMBER])
                 spins.set(0)
 
-        with code.repeat_while(lambda: code.constant(True, DType.bool)):
+        with code.repeat_while(lambda: _read(pool + _IS_ENDING).eq(0)):
             work_if_any()
             _pause(code)
             spins.set(spins.get() + 1)
@@ -139,6 +145,17 @@ def _define_worker(module: KernelModule) -> None:
         code.returned = code.integer(0)
 
 
+def _define_destroy(module: KernelModule) -> None:
+    with module.function("devir_pool_destroy", [_WORDS], exported=True) as code:
+        (pool,) = code.arguments
+        _write(pool + _IS_ENDING, 1)
+        with code.loop(1, pool[_THREADS]):
+            code.call("sem_post", pool + _SEMAPHORE, result=DType.int32)
+        with code.loop(1, pool[_THREADS]) as number:
+            code.call("pthread_join", _seat(pool, number)[_HANDLE], 0, result=DType.int32)
+        code.call("free", pool)
+
+
 def _define_create(module: KernelModule) -> None:
     with module.function("devir_pool_create", [_WORD], result=_WORD, exported=True) as code:
         (threads,) = code.arguments
@@ -148,18 +165,23 @@ def _define_create(module: KernelModule) -> None:
         with code.when(address.get().ne(0)):
             with code.loop(0, words) as word:
                 pool[word] = 0
-            pool[_THREADS] = threads
+            pool[_THREADS] = 1
             code.call("sem_init", pool + _SEMAPHORE, zero, zero, result=DType.int32)
             signature = ir.FunctionType.get([vector_type(POINTER)], [vector_type("i64")])
             worker = emit(
                 "builtin.unrealized_conversion_cast", vector_type(POINTER), func.constant(signature, "worker")
             )
-            with code.loop(1, threads) as number:
+            has_failed = code.variable(code.constant(False, DType.bool))
+            with code.repeat_while(lambda: (pool[_THREADS] < threads) & ~has_failed.get()):
+                number, start = pool[_THREADS], Pointer(code, worker, _WORD)
                 seat = _seat(pool, number)
                 seat[_POOL], seat[_NUMBER] = pool.address(), number
-                handle, start = code.stack(_WORD, 1), Pointer(code, worker, _WORD)
-                failure = code.call("pthread_create", handle, 0, start, seat, result=DType.int32)
-                address.set(failure.eq(0).where(address.get(), 0))
+                error = code.call("pthread_create", seat + _HANDLE, 0, start, seat, result=DType.int32)
+                has_failed.set(error.ne(0))
+                pool[_THREADS] = error.eq(0).where(number + 1, number)
+            with code.when(has_failed.get()):
+                code.call("devir_pool_destroy", pool)
+                address.set(0)
         code.returned = address.get()
 
 

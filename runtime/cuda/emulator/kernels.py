@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from importlib import resources
 from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 
-from devir.runtime.cpu.jit import link
+from devir.runtime.cpu.linker import link
+from devir.runtime.cpu.llvm import binding as llvm
 from devir.runtime.cuda.driver.interface import Triple
 from devir.runtime.cuda.emulator.instrument import BIAS, TAG_SHIFT, HostKernel, instrument, tagged
 from devir.runtime.errors import ExecutionError

@@ -26,9 +26,18 @@ def test_cgroup_limits(tmp_path, membership, files, limits):
 
 @pytest.mark.parametrize(("limits", "count"), [([], 6), ([8, 4], 4), ([8], 6)])
 def test_the_default_is_the_tightest_limit(monkeypatch, limits, count):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)))
     monkeypatch.setattr(threads, "cgroup_limits", lambda: limits)
     assert threads.thread_count(None) == count
+
+
+@pytest.mark.parametrize(("value", "count"), [("1", 1), (" 4,2", 4), ("64", 6), ("", 6), ("0", 6), ("x", 6)])
+def test_the_default_respects_omp_num_threads(monkeypatch, value, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(6)))
+    monkeypatch.setattr(threads, "cgroup_limits", list)
+    monkeypatch.setenv("OMP_NUM_THREADS", value)
+    assert (threads.thread_count(None), threads.thread_count(5)) == (count, 5)
 
 
 @pytest.mark.parametrize("count", [0, -1, 1.0, "2", True, 10**6])

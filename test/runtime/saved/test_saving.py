@@ -36,7 +36,7 @@ def test_loading_maps_the_weights_and_imports_no_compiler(saved):
 import devir, numpy
 program = devir.load(sys.argv[1])
 program(numpy.array([1]), 1.0)
-print("llvmlite" in sys.modules and __import__("platform").machine() == "x86_64")
+print("llvmlite" in sys.modules)
 print([name for name in ("torch", "torch_mlir", "ml_dtypes", "scipy", "cupy") if name in sys.modules])
 print(sys.argv[1] in open("/proc/self/maps").read())"""
     assert python(code, saved).split() == ["False", "[]", "True"]
