@@ -31,18 +31,14 @@ def declare_dialect_module(name: str) -> None:
 
 
 def llvm_text(module: ir.Operation) -> str:
-    """As `llvm.translate_module_to_llvmir`, which never frees the text that it gets from MLIR's C API."""
+    """As `llvm.translate_module_to_llvmir`, which leaks the whole text on each call."""
     api = ctypes.PyDLL(str(Path(_mlir_libs.__file__).with_name("libTorchMLIRAggregateCAPI.so")))
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    api.mlirTranslateModuleToLLVMIRToString.restype = ctypes.c_void_p
-    capsule = module._CAPIPtr
-    text = api.mlirTranslateModuleToLLVMIRToString(ctypes.c_void_p(pointer_of(capsule, name_of(capsule))))
+    pointer_of, translate = ctypes.pythonapi["PyCapsule_GetPointer"], api.mlirTranslateModuleToLLVMIRToString
+    pointer_of.restype = translate.restype = ctypes.POINTER(ctypes.c_char)
+    text = translate(pointer_of(ctypes.py_object(module._CAPIPtr), b"torch_mlir.ir.Operation._CAPIPtr"))
     if not text:
         raise RuntimeError("MLIR could not translate the kernels to LLVM IR")
     try:
         return ctypes.string_at(text).decode()
     finally:
-        api.LLVMDisposeMessage(ctypes.c_void_p(text))
+        api.LLVMDisposeMessage(text)

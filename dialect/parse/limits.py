@@ -3,112 +3,86 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
 
-from devir.dialect.diagnostics import CompileError
-from devir.dialect.parse.text import error_at
+from devir.dialect.parse.text import blanked, error_at, strings_in
 from devir.runtime.memory.layout import MAX_RANK
 
 MAX_NESTING = 256
-MAX_OPERATORS = 1000
-MAX_DIGITS = 1000
 # An alias may stand for this many characters more than the whole text has.
 MAX_EXPANSION = 2**24
 
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
-_TOKEN = re.compile(
-    rf"""(?P<generic>"[\w.]++"(?=\s*+\()) | (?P<string>{_STRING}) | //.* | ->
-    | (?P<open>[(\[{{<]) | (?P<close>[)\]}}>]) | (?P<separator>[,=:])
-    | (?P<alias>[#!][\w$.-]++)(?P<defined>(?:\s|//.*)*+=)?
-    | (?P<operation>[%@]|\bmodule\b)
-    | (?P<operator>[-+*]|(?:floordiv|ceildiv|mod)\b)
-    | (?P<rank>(?<![\dx])(?:(?:\d++|\?)\s*+x\s*+){{{MAX_RANK + 1}}})
-    | (?P<digits>(?<![0-9a-fA-F])\d[0-9a-fA-FxX]{{{MAX_DIGITS}}})""",
-    re.VERBOSE | re.ASCII,
-)
-_PROBLEMS = {
-    "nesting": f"brackets, regions and aliases nest more than {MAX_NESTING} deep; flatten them",
-    "operator": f"an expression has more than {MAX_OPERATORS} operators; split it",
-    "rank": f"a type has more than {MAX_RANK} dimensions; merge some",
-    "digits": f"a number has more than {MAX_DIGITS} digits",
-    "expansion": f"an alias expands to over {MAX_EXPANSION} characters; use fewer aliases inside aliases",
-    "string": "the escapes in this string are not UTF-8; keep binary data in dense<...>",
+_OPERATOR = r"(?:[-+*]|floordiv|ceildiv|mod\b)"
+_TERM = rf"(?:\s++|(?!{_OPERATOR})[^,=:])*+{_OPERATOR}"
+_SIZE = r"(?:\d++|\?)\s*+x\s*+"
+_TOO_LONG = {
+    rf"[,=:](?:{_TERM}){{1001}}": "an expression has more than 1000 operators; split it",
+    rf"<\s*+(?:{_SIZE}){{{MAX_RANK + 1}}}": f"a type has more than {MAX_RANK} dimensions; merge some",
+    r"\d(?<![0-9a-fA-F]\d)[0-9a-fA-FxX]{1000}": "a number has more than 1000 digits",
 }
+_STRUCTURE = re.compile(
+    r"""-> | (?P<open>[(\[{] | <(?!\s*+=)) | (?P<close>[)\]}>])
+    | (?P<alias>[#!][\w$.-]++)(?P<defined>\s*+=)?
+    | (?P<operation>[%@] | \bmodule\b | "\s*+(?=\())""",
+    re.VERBOSE,
+)
 
 
-@dataclass
-class _Alias:
-    depth: int = 0
-    length: int = 0
+def check_limits(text: str, name: str) -> None:
+    """Syntax is left to the parser."""
+    for offset, message in _excesses(text):
+        raise error_at(text, offset, name, message)
 
 
-def screen(text: str, name: str) -> None:
-    """Raises at the first place where `text` passes a limit. Syntax is left to the parser."""
+def _excesses(text: str) -> Iterator[tuple[int, str]]:
+    code = blanked(text)
+    yield from _too_deep(code)
+    for pattern, message in _TOO_LONG.items():
+        yield from ((match.start(), message) for match in re.finditer(pattern, code))
+    for string in strings_in(text):
+        if "\\" in string[0] and not _is_utf8(string[0]):
+            remedy = "save the file as UTF-8, and keep binary data in dense<...>"
+            yield string.start(), f"this string is not UTF-8; {remedy}"
+
+
+def _too_deep(code: str) -> Iterator[tuple[int, str]]:
+    """An alias nests and is as long as what it stands for. Its definition ends at the next, or at an op."""
+    depths: dict[str | None, int] = {}
+    lengths: dict[str | None, int] = {}
     brackets: list[str] = []
-    aliases: dict[str, _Alias] = {}
-    defining: _Alias | None = None
-    operators = position = 0
-    for token in _TOKEN.finditer(text):
-        kind, problem, depth = token.lastgroup, None, len(brackets)
-        if kind == "separator":
-            operators = 0
-        elif kind == "open":
+    defining, position = None, 0
+    for token in _STRUCTURE.finditer(code):
+        kind, used = token.lastgroup, token["alias"]
+        if kind == "open":
             brackets.append(token[0])
-            depth += 1
-        elif kind == "close":
-            _close(brackets, token[0])
+        elif (
+            kind == "close" and brackets and (token[0] != ">" or brackets[-1] == "<")
+        ):  # or it is a comparison
+            brackets.pop()
         elif kind == "defined" and not brackets:
-            defining = aliases[token["alias"]] = _Alias()
-            position = token.end()
-        elif kind in ("alias", "defined") and (used := aliases.get(token["alias"])):
-            # An alias cannot hold itself, so its use shows that its definition has ended.
-            defining = None if used is defining else defining
-            depth += used.depth
-            if defining:
-                defining.length += used.length
-        elif kind in ("operation", "generic") and not brackets:
+            defining, used, position = used, None, token.end()
+        elif (kind == "operation" and not brackets) or (used and used == defining):
             defining = None
-        elif kind == "operator":
-            operators += 1
-            problem = kind if operators > MAX_OPERATORS else None
-        elif kind in ("rank", "digits") or (kind == "string" and not _is_utf8(token[0])):
-            problem = kind
+        reached = len(brackets) + depths.get(used, 0)
+        if reached > MAX_NESTING:
+            yield (
+                token.start(),
+                f"brackets, regions and aliases nest more than {MAX_NESTING} deep; flatten them",
+            )
         if defining:
-            defining.depth = max(defining.depth, depth)
-            defining.length += token.end() - position
+            depths[defining] = max(depths.get(defining, 0), reached)
+            lengths[defining] = lengths.get(defining, 0) + lengths.get(used, 0) + token.end() - position
             position = token.end()
-            problem = "expansion" if defining.length > len(text) + MAX_EXPANSION else problem
-        if problem := "nesting" if depth > MAX_NESTING else problem:
-            raise error_at(text, token.start(), name, _PROBLEMS[problem])
-
-
-def _close(brackets: list[str], closer: str) -> None:
-    """`<` and `>` are also comparisons, so they pair only with each other."""
-    while closer != ">" and brackets[-1:] == ["<"]:
-        brackets.pop()
-    if brackets and (closer != ">" or brackets[-1] == "<"):
-        brackets.pop()
+            if lengths[defining] > len(code) + MAX_EXPANSION:
+                yield (
+                    token.start(),
+                    f"an alias expands to over {MAX_EXPANSION} characters; nest fewer aliases",
+                )
 
 
 def _is_utf8(literal: str) -> bool:
-    """The bindings abort the process when they hand Python a name that is not."""
-    if "\\" in literal:
-        escapes = re.compile(rb"\\(?:([0-9a-fA-F]{2})|.)")
-        try:
-            escapes.sub(lambda escape: bytes([int(escape[1] or b"20", 16)]), literal.encode()).decode()
-        except UnicodeDecodeError:
-            return False
-    return True
-
-
-def custom_form_error(text: str, name: str) -> CompileError | None:
-    """MLIR fails without a word on `devir.add %a, %b`, since ops defined in Python have no parser."""
-    for token in re.finditer(
-        rf"{_STRING}|//.*|(?<![\w$.#!@%^])(devir(?:_host)?\.\w++)(?![\w.]*\s*[=,}}])", text
-    ):
-        if token[1]:
-            message = (
-                f"'{token[1]}' op has only the generic form; write \"{token[1]}\"(operands) : (types) -> type"
-            )
-            return error_at(text, token.start(), name, message)
-    return None
+    """The bindings abort the process when they hand Python a name that is not. `clean` wrote any `\\x`."""
+    spelt = re.sub(
+        rb"\\(?:x?([0-9a-fA-F]{2})|.)", lambda m: bytes([int(m[1] or b"20", 16)]), literal.encode()
+    )
+    return spelt.decode(errors="ignore").encode() == spelt

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 from dataclasses import replace
 
+from devir.dialect.definition.op import OPS
 from devir.dialect.definition.registration import new_context
 from devir.dialect.diagnostics import CompileError, Diagnostic
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.parse.bytecode import disassemble
-from devir.dialect.parse.limits import custom_form_error, screen
-from devir.dialect.parse.text import clean, with_canonical_devices
+from devir.dialect.parse.limits import check_limits
+from devir.dialect.parse.text import blanked, clean, error_at, with_canonical_devices, without_properties
 from devir.dialect.traversal import blocks_of, nested_operations
 from devir.runtime.errors import ArgumentError
 
@@ -48,7 +50,7 @@ def parse(source: str | bytes, name: str = "<string>", allow_unregistered: bool 
     else:
         text, sources = source, {name: source}
     try:
-        screen(text, name)
+        check_limits(text, name)
         module = Module(_parse_text(text, name, context), sources=sources)
     except CompileError as error:
         error.sources.update(sources or {name: ""})
@@ -63,11 +65,20 @@ def parse(source: str | bytes, name: str = "<string>", allow_unregistered: bool 
 def _parse_text(text: str, name: str, context: ir.Context) -> ir.Module:
     """MLIR's parser also runs the ops' verifiers."""
     try:
-        return ir.Module.parse(with_canonical_devices(text), context)
+        return ir.Module.parse(without_properties(with_canonical_devices(text)), context)
     except ir.MLIRError as error:
         found = CompileError.from_mlir(error).diagnostics
-        explained = None if error.error_diagnostics else custom_form_error(text, name)
+        explained = None if error.error_diagnostics else _custom_form_error(text, name)
         raise explained or CompileError(*(_named(diagnostic, name) for diagnostic in found)) from None
+
+
+def _custom_form_error(text: str, name: str) -> CompileError | None:
+    """MLIR fails without a word on `devir.add %a, %b`, since ops defined in Python have no parser."""
+    for word in re.finditer(r"(?<![\w$.#!@%^])\w++\.\w++(?![\w.]*\s*[=,}])", blanked(text)):
+        if word[0] in OPS or word[0].startswith("devir"):
+            remedy = f'write "{word[0]}"(operands) : (types) -> type'
+            return error_at(text, word.start(), name, f"'{word[0]}' op has only the generic form; {remedy}")
+    return None
 
 
 def _named(diagnostic: Diagnostic, name: str) -> Diagnostic:

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import re
+from collections.abc import Iterator
 
+from devir.dialect.definition.op import OPS
 from devir.dialect.diagnostics import CompileError, Diagnostic, Position
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 
 BYTECODE_MAGIC = b"ML\xefR"
+_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
-# IR starts with ASCII, so without a mark its zero bytes tell the encoding.
-_ZEROS = {(False, True, False, True): "utf-16-le", (True, False, True, False): "utf-16-be"}
 _DEVICE = re.compile(r'(#devir[.<]device<\s*)"([^"\\\n]*)"')
+_LITERAL = re.compile(rf"({_STRING})|//.*")
+_PROPERTIES = re.compile(
+    rf"""("([\w.]++)" \s*+ \([^()]*+\) \s*+)  # an op and its operands
+    <\{{ ((?:{_STRING} | (?!<\{{|\}}>)[^"])*+) \}}>  # its properties
+    (?:(\s*+\{{) (?=\s*+(\}})?))?  # the start of its attributes, and their end if there are none""",
+    re.VERBOSE,
+)
 
 
 def clean(source: str | bytes) -> str | bytes:
@@ -28,20 +29,10 @@ def clean(source: str | bytes) -> str | bytes:
     if isinstance(source, bytes):
         if source.startswith(BYTECODE_MAGIC):
             return source
-        source = _decode(source)
+        # A stray byte becomes an escape, which is harmless in a comment and is refused in a string.
+        source = source.decode(json.detect_encoding(source), errors="backslashreplace")
     text = source.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
     return text if text.isascii() else text.encode(errors="replace").decode()  # no lone surrogates
-
-
-def _decode(data: bytes) -> str:
-    marked = (encoding for mark, encoding in _MARKS.items() if data.startswith(mark))
-    if encoding := next(marked, _ZEROS.get(tuple(byte == 0 for byte in data[:4]))):  # type: ignore[arg-type]
-        return data.decode(encoding, errors="replace")
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        # Outside comments and strings IR is ASCII, so the usual cause is an accent saved by Windows.
-        return data.decode("cp1252", errors="replace")
 
 
 def with_canonical_devices(text: str) -> str:
@@ -54,6 +45,28 @@ def with_canonical_devices(text: str) -> str:
             return match[0]
 
     return _DEVICE.sub(respell, text)
+
+
+def without_properties(text: str) -> str:
+    """Turns `<{a}> {b}` into `{a, b}` on ops defined in Python, which have no properties. No column moves."""
+
+    def respell(match: re.Match[str]) -> str:
+        head, name, properties, more, is_empty = match.groups()
+        if name not in OPS and not name.startswith("devir"):
+            return match[0]
+        comma = "," if properties.strip() and not is_empty else " "
+        return f"{head} {{{properties}" + (f"{comma} {more.replace('{', ' ')}" if more else "} ")
+
+    return _PROPERTIES.sub(respell, text) if "<{" in text else text
+
+
+def strings_in(text: str) -> Iterator[re.Match[str]]:
+    return (literal for literal in _LITERAL.finditer(text) if literal[1])
+
+
+def blanked(text: str) -> str:
+    """The text with spaces in place of its comments and of what its strings hold."""
+    return _LITERAL.sub(lambda literal: ('"' * bool(literal[1])).rjust(len(literal[0])), text)
 
 
 def error_at(text: str, offset: int, name: str, message: str) -> CompileError:

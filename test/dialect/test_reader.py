@@ -1,13 +1,15 @@
 import codecs
 import os
 import pickle
+import re
 
 import pytest
 
 import devir
 from devir.dialect.diagnostics import CompileError, Position, position_of
 from devir.dialect.parse import reader
-from devir.dialect.parse.limits import screen
+from devir.dialect.parse.limits import check_limits
+from devir.dialect.parse.names import name_arguments
 
 TEXT = """// café
 !t = tensor<4xf32, #devir.device<"cuda:0">>
@@ -40,6 +42,46 @@ def test_a_saved_file_reads_like_the_clean_one(form):
         "a.mlir:4:20: error: use of undeclared SSA value name",
         '  %0 = "devir.neg"(%y) : (!t) -> !t',
         "                   ^",
+    ]
+
+
+def test_a_string_that_is_not_utf8_is_refused():
+    with pytest.raises(CompileError, match=r"a.mlir:1:26: error: this string is not UTF-8; save the file as"):
+        reader.parse('module attributes {a.b = "café"} {}'.encode("cp1252"), "a.mlir")
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        '<{dims = [0], keepdim = true, a.b = "}> {"}>',
+        '<{dims = [0]}>\n {keepdim = true, a.b = "}> {"}',
+        '<{}> {dims = [0], keepdim = true, a.b = "}> {"}',
+        '<{dims = [0], keepdim = true, a.b = "}> {"}> { }',
+    ],
+)
+def test_properties_are_attributes(written):
+    def text(attributes):
+        return (
+            '"func.func"() <{function_type = (tensor<4xf32>) -> (), sym_name = "f"}> ({\n'
+            "^bb0(%x: tensor<4xf32>):\n"
+            f'%0 = "devir.sum"(%x) {attributes} : (tensor<4xf32>) -> tensor<1xf32> func.return }}) : () -> ()'
+        )
+
+    assert str(reader.parse(text(written))) == str(
+        reader.parse(text('{dims = [0], keepdim = true, a.b = "}> {"}'))
+    )
+
+
+def test_arguments_of_public_functions_get_their_written_names():
+    module = reader.parse("""
+        func.func @one(%x: f64, %arg1: f64, %y: f64 {devir.name = "z"}, %z: f64, %0: f64) { return }
+        func.func @two(%arg0_b: f64) { return }
+        func.func private @three(%hidden: f64) { return }""")
+    name_arguments(module)
+    assert re.findall(r'%arg(\d): f64 {devir.name = "(\w+)"', str(module)) == [
+        ("0", "x"),
+        ("2", "z"),
+        ("0", "arg0_b"),
     ]
 
 
@@ -97,4 +139,4 @@ def test_an_error_can_cross_to_another_process():
 
 @pytest.mark.parametrize("opening", ['"builtin.module"() ({', "other.op {", '"other-op"() ({'])
 def test_an_alias_ends_where_an_op_starts(opening):
-    screen("#a = [1]\n" + opening + "[#a] " * 1000, "a.mlir")
+    check_limits("#a = [1]\n" + opening + "[#a] " * 1000, "a.mlir")

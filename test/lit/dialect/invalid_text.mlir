@@ -7,7 +7,7 @@
 
 // CHECK: .mlirbc:0:0: error: cannot read this bytecode, which may be damaged
 
-// expected-error@+1 {{the escapes in this string are not UTF-8}}
+// expected-error@+1 {{this string is not UTF-8}}
 module {} loc("\ff":1:1)
 
 // -----
