@@ -37,10 +37,12 @@ def _caller() -> Position:
 
 
 class ModuleBuilder(OpBuilder):
-    """A builder that makes a new module of one function, argument by argument."""
+    """A builder that makes a function, argument by argument, in `module` or a new one."""
 
-    def __init__(self, name: str = "main", position: Position | None = None) -> None:
-        self.module = Module.empty()
+    def __init__(
+        self, name: str = "main", position: Position | None = None, module: Module | None = None
+    ) -> None:
+        self.module = module or Module.empty()
         with self.module.editing(), make_location(position), ir.InsertionPoint(self.module.mlir.body):
             function = func.FuncOp(name, ([], []))
             with ir.InsertionPoint(function.add_entry_block()):

@@ -81,10 +81,10 @@ class OpBuilder:
         try:
             inferred = codec.infer(op, [array.type for array in inputs], need)
         except Invalid as error:
-            raise self.error(f"'devir.{op.name}' op {error}") from None
+            raise self.error(f"'{op.full_name}' op {error}") from None
         if any(isinstance(size, Expr) and size.length > _MAX_SIZE_LENGTH for size in inferred.shape):
             remedy = "give the symbolic sizes a min, so that slices need no clamping"
-            raise self.error(f"'devir.{op.name}' op has a size whose expression is too long; {remedy}")
+            raise self.error(f"'{op.full_name}' op has a size whose expression is too long; {remedy}")
         tensor = TensorType(inferred.shape, dtype or inferred.dtype, self.device)
         with self.inserting():
             result = codec.encode(op, [array.value for array in inputs], tensor, self.index)
@@ -148,7 +148,7 @@ class OpBuilder:
         try:
             dtype = op.result_dtype(types)
         except Invalid as error:
-            raise self.error(f"'devir.{op.name}' op {error}") from None
+            raise self.error(f"'{op.full_name}' op {error}") from None
         inputs = [
             self.full((), operand, steps[0] if steps else tensor.dtype)
             if isinstance(tensor, ScalarType)

@@ -103,7 +103,7 @@ def encode(
             operands.append(index(value))
         elif field.name != "dtype":
             attributes[field.name] = CODECS[str(field.type)].write(value)
-    return ir.Operation.create(f"devir.{op.name}", [to_mlir(result)], operands, attributes).result
+    return ir.Operation.create(op.full_name, [to_mlir(result)], operands, attributes).result
 
 
 def decode(operation: ir.Operation, size_of: Callable[[ir.Value], Size]) -> tuple[Op, list[ir.Value]]:

@@ -85,6 +85,8 @@ class Op:
     """A pure operation with one tensor result."""
 
     name: ClassVar[str]
+    # With its dialect, which is devir unless the declared name has another.
+    full_name: ClassVar[str]
     # The number of inputs. MLIR's Python-defined ops cannot have a variable number of differing types.
     arity: ClassVar[int] = 1
     optional_input: ClassVar[bool] = False
@@ -95,8 +97,8 @@ class Op:
     def __init_subclass__(cls, name: str | None = None) -> None:
         dataclasses.dataclass(frozen=True)(cls)
         if name:
-            cls.name = name
-            OPS[f"devir.{name}"] = cls
+            cls.name, cls.full_name = name.rpartition(".")[2], name if "." in name else f"devir.{name}"
+            OPS[cls.full_name] = cls
 
     # The result's shape and dtype, from a `Constraints` and the inputs' types. The device is ignored.
     infer: ClassVar[Callable[..., TensorType]]

@@ -61,7 +61,7 @@ def backend_of(node: Node) -> Backend:
     device = node.type.device
     if device is None or device.index is None:
         remedy = "run --resolve-default-device and --assign-devices first"
-        raise CompileError.at(node.location, f"'devir.{node.op.name}' op has no definite device; {remedy}")
+        raise CompileError.at(node.location, f"'{node.op.full_name}' op has no definite device; {remedy}")
     try:
         return backend_for(device.type)
     except ModuleNotFoundError:

@@ -163,7 +163,7 @@ class _Grouping:
         backend = backend_of(node)
         if isinstance(node.op, Composite) and not backend.keeps(self.graph, node):
             raise CompileError.at(
-                node.location, f"'devir.{node.op.name}' op has no kernel; run --decompose first"
+                node.location, f"'{node.op.full_name}' op has no kernel; run --decompose first"
             )
         for value in node.inputs:
             if self.graph.is_scalar(value) and not isinstance(node.op, Full):
@@ -173,7 +173,7 @@ class _Grouping:
             else:
                 continue
             raise CompileError.at(
-                node.location, f"'devir.{node.op.name}' op cannot read one of its inputs; {remedy}"
+                node.location, f"'{node.op.full_name}' op cannot read one of its inputs; {remedy}"
             )
 
     def _groups_to_join(self, node: Node, readers: dict[_Group, _Reads]) -> list[_Group]:

@@ -19,7 +19,7 @@ def verify_fusion(fusion: Fusion) -> None:
     if anchors:
         anchor, *others = anchors + reductions
         if others:
-            raise _refusal(others[0], f"'devir.{anchor.op.name}'")
+            raise _refusal(others[0], f"'{anchor.op.full_name}'")
         _check_inputs(fusion, anchor)
         _check_epilogue(fusion, anchor, root)
     elif reductions:
@@ -29,7 +29,7 @@ def verify_fusion(fusion: Fusion) -> None:
 def _refusal(node: Node, what: str) -> CompileError:
     remedy = "give it a fusion of its own, or run --unfuse and --fuse"
     return CompileError.at(
-        node.location, f"'devir.{node.op.name}' op cannot share a kernel with {what}; {remedy}"
+        node.location, f"'{node.op.full_name}' op cannot share a kernel with {what}; {remedy}"
     )
 
 
@@ -39,7 +39,7 @@ def _check_inputs(fusion: Fusion, anchor: Node) -> None:
         in_place = fusion.member(value) is None or backend.reads_in_place(fusion.graph, anchor, position)
         while node := fusion.member(value):
             if not (in_place and isinstance(node.op, View | Pad if backend.reads_padding else View)):
-                raise _refusal(anchor, f"the 'devir.{node.op.name}' before it")
+                raise _refusal(anchor, f"the '{node.op.full_name}' before it")
             value = node.inputs[0]
 
 

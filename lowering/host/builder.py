@@ -126,5 +126,5 @@ class HostBuilder(OpBuilder):
 
 def fault_messages(fusion: Fusion, faults: Sequence[tuple[int, str]]) -> ir.Attribute:
     failing = [(fusion.nodes[position], message) for position, message in faults]
-    messages = [f"{describe(node.location)}: 'devir.{node.op.name}' op: {text}" for node, text in failing]
+    messages = [f"{describe(node.location)}: '{node.op.full_name}' op: {text}" for node, text in failing]
     return ir.ArrayAttr.get([ir.StringAttr.get(message) for message in messages])

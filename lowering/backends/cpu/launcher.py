@@ -81,7 +81,7 @@ class CpuLauncher:
             return TransposeKernel.choose(nest, self.module) or LoopNestKernel(nest, self.module.target)
         if type(anchor.op) not in _ANCHORED:
             remedy = "run --decompose and --prepare-layouts before --fuse"
-            raise CompileError.at(anchor.location, f"'devir.{anchor.op.name}' op has no CPU kernel; {remedy}")
+            raise CompileError.at(anchor.location, f"'{anchor.op.full_name}' op has no CPU kernel; {remedy}")
         return _ANCHORED[type(anchor.op)](fusion, anchor, self.module)
 
     def _define(self, fusion: Fusion) -> _Defined:

@@ -98,4 +98,4 @@ def _stages(fusion: Fusion) -> list[Stage]:
     if type(anchor.op) in scan_sort_scatter.STAGES:
         return scan_sort_scatter.STAGES[type(anchor.op)](fusion, anchor)
     remedy = "run --decompose and --prepare-layouts before --fuse"
-    raise CompileError.at(anchor.location, f"'devir.{anchor.op.name}' op has no CUDA kernel; {remedy}")
+    raise CompileError.at(anchor.location, f"'{anchor.op.full_name}' op has no CUDA kernel; {remedy}")

@@ -78,7 +78,7 @@ def add_checks(builder: OpBuilder) -> None:
             for need in node.requirements:
                 if (need.left - need.right, need.predicate) not in checked:
                     checked.add((need.left - need.right, need.predicate))
-                    message = f"'devir.{node.op.name}' op {need.message}"
+                    message = f"'{node.op.full_name}' op {need.message}"
                     builder.require(Requirement(need.left, need.predicate, need.right, message))
 
 
