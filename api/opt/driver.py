@@ -16,7 +16,8 @@ from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.parse import reader
 from devir.files.weights import read_weights, write_weights
-from devir.lowering.framework.manager import Hook, PrintIR, Timing, run_passes, verify_each
+from devir.lowering.framework.manager import Hook, PrintIR, Timing, expanded, run_passes, verify_each
+from devir.lowering.framework.options import pipeline_text
 from devir.lowering.framework.passes import Pass
 from devir.opt.expectations import mismatches
 from devir.runtime.errors import ArgumentError
@@ -58,10 +59,12 @@ class Driver:
         module: Module | None
         try:
             with self.timing.measure("Parser"):
-                module = reader.parse(
-                    source, name, allow_unregistered=bool(options.allow_unregistered_dialect)
-                )
-            module.weights = Weights(self.weights)
+                module = self._read(source, name)
+            if options.verify_roundtrip:
+                self._check_roundtrip(module)
+            if options.dump_pass_pipeline:
+                with module.editing():
+                    print(pipeline_text(expanded(options.passes, module)), file=sys.stderr)
             with _collecting(module, diagnostics.append):
                 run_passes(module, options.passes, self._hooks())
         except CompileError as error:
@@ -74,12 +77,33 @@ class Driver:
             self.failed |= diagnostic.severity == "error"
         return module
 
+    def _read(self, source: str | bytes, name: str) -> Module:
+        module = reader.parse(source, name, bool(self.options.allow_unregistered_dialect))
+        module.weights = Weights(self.weights)
+        return module
+
+    def _check_roundtrip(self, module: Module) -> None:
+        def generic(read: Module) -> str:
+            return read.mlir.operation.get_asm(enable_debug_info=True, print_generic_op_form=True)
+
+        for form, written in (("text", module.text(locations=True)), ("bytecode", module.bytecode())):
+            if generic(self._read(written, f"<{form}>")) != generic(module):
+                raise CompileError.at(
+                    module.mlir.operation.location, f"the IR reads back differently from {form}"
+                )
+
     def _hooks(self) -> list[Hook]:
         options = self.options
+        changed, failed = bool(options.mlir_print_ir_after_change), bool(options.mlir_print_ir_after_failure)
+        after_all = options.mlir_print_ir_after_all or (
+            (changed or failed) and not options.mlir_print_ir_after
+        )
         printer = PrintIR(
             lambda title, module: print(title, self._text(module), sep="\n", file=sys.stderr),
             _chosen(options.mlir_print_ir_before_all, options.mlir_print_ir_before),
-            _chosen(options.mlir_print_ir_after_all, options.mlir_print_ir_after),
+            _chosen(after_all, options.mlir_print_ir_after),
+            changed,
+            failed,
         )
         return [printer, *([self._verify] if options.verify_each else []), self.timing]
 
@@ -90,16 +114,18 @@ class Driver:
             clock.enter_context(self.timing.measure("Verifier"))
 
     def _serialize(self, module: Module) -> bytes:
-        return module.bytecode() if self.options.emit_bytecode else (self._text(module) + "\n").encode()
+        if self.options.emit_bytecode:
+            return module.bytecode()
+        return (self._text(module, self.options.verify_each) + "\n").encode()
 
-    def _text(self, module: Module) -> str:
+    def _text(self, module: Module, is_verified: bool = False) -> str:
         options = self.options
         return module.mlir.operation.get_asm(
             large_elements_limit=options.mlir_elide_elementsattrs_if_larger,
             enable_debug_info=bool(options.mlir_print_debuginfo),
             print_generic_op_form=bool(options.mlir_print_op_generic),
             use_local_scope=bool(options.mlir_print_local_scope),
-            assume_verified=options.verify_each,
+            assume_verified=is_verified,
         )
 
 

@@ -62,6 +62,15 @@ def parse(source: str | bytes, name: str = "<string>", allow_unregistered: bool 
     return module
 
 
+def available_dialects() -> list[str]:
+    """The bindings cannot list them, but MLIR's parser does when it meets an unknown one."""
+    try:
+        parse("no_such_dialect.op")
+    except CompileError as error:
+        listed = error.diagnostics[0].notes[0].message
+    return re.findall(r"[:,] (\w+)", listed)
+
+
 def _parse_text(text: str, name: str, context: ir.Context) -> ir.Module:
     """MLIR's parser also runs the ops' verifiers."""
     try:

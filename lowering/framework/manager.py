@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from devir.dialect.diagnostics import CompileError, Diagnostic
-from devir.dialect.mlir import PassManager
+from devir.dialect.mlir import PassManager, ir
 from devir.dialect.module import Module
 from devir.lowering.framework.passes import Pass, Pipeline
 from devir.runtime import interrupts
@@ -89,7 +89,7 @@ class PrintIR:
     show: Callable[[str, Module], None]
     before: Callable[[str], bool] = lambda name: False
     after: Callable[[str], bool] = lambda name: True
-    # These two narrow `after`, as in mlir-opt.
+    # With either or both of these, it shows the IR only after the passes that changed it or that failed.
     only_changed: bool = False
     only_failed: bool = False
 
@@ -102,11 +102,11 @@ class PrintIR:
         old = module.text() if is_chosen and self.only_changed else None
         try:
             yield
-        except CompileError:
+        except (CompileError, ir.MLIRError):
             if is_chosen:
                 self.show(f"// -----// IR Dump After {title.replace(' ', ' Failed ')} //----- //", module)
             raise
-        if is_chosen and not self.only_failed and (old is None or old != module.text()):
+        if is_chosen and (old != module.text() if self.only_changed else not self.only_failed):
             self.show(f"// -----// IR Dump After {title} //----- //", module)
 
 
