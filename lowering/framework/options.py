@@ -80,6 +80,8 @@ def pipeline_text(passes: Iterable[Pass]) -> str:
 
 def options_of(declaration: type[Pass]) -> dict[str, dataclasses.Field[Any]]:
     """The pass's fields, by their names on the command line."""
+    if issubclass(declaration, Upstream):  # MLIR knows its options.
+        return {}
     fields = dataclasses.fields(declaration)  # type: ignore[arg-type]
     return {field.name.replace("_", "-"): field for field in fields if field.init}
 

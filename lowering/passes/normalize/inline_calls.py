@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import graphlib
+from collections.abc import Callable
 
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.mlir import func, ir
@@ -45,9 +46,41 @@ class InlineCalls(Pass, name="inline-calls"):
         for name, function in functions.items():
             if name not in spent:
                 for call in _calls(function):
-                    _inline(call, functions)
+                    _inline(call, functions, _calls)
         for name in spent:
             functions[name].erase()
+
+
+def inline_where_possible(module: Module) -> None:
+    """Leaves the calls that `InlineCalls` would refuse, and what is marked `no_inline`."""
+    functions = {function.name.value: function for function in module.functions()}
+    callees = {name: set(map(_callee, _calls(function))) for name, function in functions.items()}
+    chosen = {
+        name
+        for name, function in functions.items()
+        if len(function.body.blocks) == 1
+        and "no_inline" not in function.attributes
+        and not _is_recursive(name, callees)
+    }
+
+    def inlinable(caller: func.FuncOp) -> list[ir.Operation]:
+        return [
+            call for call in _calls(caller) if _callee(call) in chosen and "no_inline" not in call.attributes
+        ]
+
+    _check_growth(functions, {name: inlinable(function) for name, function in functions.items()})
+    for function in functions.values():
+        for call in inlinable(function):
+            _inline(call, functions, inlinable)
+
+
+def _is_recursive(name: str, callees: dict[str, set[str]]) -> bool:
+    reached, pending = set(), list(callees[name])
+    while pending:
+        if (callee := pending.pop()) not in reached:
+            reached.add(callee)
+            pending += callees.get(callee, ())
+    return name in reached
 
 
 def _calls(function: func.FuncOp) -> list[ir.Operation]:
@@ -65,7 +98,6 @@ def _is_private(function: func.FuncOp) -> bool:
 def _checked_callees(functions: dict[str, func.FuncOp]) -> set[str]:
     """The names of the functions that are called, once it is certain that inlining will succeed."""
     calls = {name: _calls(function) for name, function in functions.items()}
-    callees = {name: [_callee(call) for call in made] for name, made in calls.items()}
     for call in (call for made in calls.values() for call in made):
         if (name := _callee(call)) not in functions:
             raise CompileError.at(call.location, f"cannot inline @{name}, which has no body; define it here")
@@ -73,6 +105,12 @@ def _checked_callees(functions: dict[str, func.FuncOp]) -> set[str]:
             raise CompileError.at(
                 call.location, f"cannot inline @{name}, which has branches; use devir.where"
             )
+    _check_growth(functions, calls)
+    return {_callee(call) for made in calls.values() for call in made}
+
+
+def _check_growth(functions: dict[str, func.FuncOp], calls: dict[str, list[ir.Operation]]) -> None:
+    callees = {name: [_callee(call) for call in made] for name, made in calls.items()}
     try:
         order = list(graphlib.TopologicalSorter(callees).static_order())
     except graphlib.CycleError as error:
@@ -87,17 +125,20 @@ def _checked_callees(functions: dict[str, func.FuncOp]) -> set[str]:
             message = f"inlining would add over {MAX_OPERATIONS:,} ops to @{name}; make fewer calls"
             raise CompileError.at(functions[name].location, message)
         sizes[name] = inlined + len(nested_operations(functions[name].operation))
-    return {name for names in callees.values() for name in names}
 
 
-def _inline(outermost: ir.Operation, functions: dict[str, func.FuncOp]) -> None:
+def _inline(
+    outermost: ir.Operation,
+    functions: dict[str, func.FuncOp],
+    calls_in: Callable[[func.FuncOp], list[ir.Operation]],
+) -> None:
     site, pending = outermost.location, [outermost]
     while pending:
         call = pending.pop()
         copy = functions[_callee(call)].operation.clone(ip=False).opview
         for operation in nested_operations(copy.operation):
             operation.location = ir.Location.callsite(operation.location, [site])
-        pending += _calls(copy)
+        pending += calls_in(copy)
         for argument, operand in zip(copy.arguments, call.operands, strict=True):
             argument.replace_all_uses_with(operand)
         *body, terminator = copy.entry_block

@@ -29,11 +29,8 @@ class Simplify(Pass, name="simplify"):
 
         def simplify(builder: OpBuilder, node: Node) -> Array | None:
             graph = builder.graph
-            tensors = [value for value in node.inputs if not graph.is_scalar(value)]
-            if all(graph.type_of(value).device == node.type.device for value in tensors):
-                for rule in (*RULES, fold):
-                    if (simpler := rule(builder, node)) is not None:
-                        return simpler
+            if (simpler := simplified(builder, node)) is not None:
+                return simpler
             # Open ops stay apart, since placement may want them on different devices.
             if isinstance(node.op, Constant) or node.type.device is None:
                 return None
@@ -44,3 +41,13 @@ class Simplify(Pass, name="simplify"):
             return None if first is node else builder.wrap(first.result)
 
         rewrite_nodes(function, module, simplify)
+
+
+def simplified(builder: OpBuilder, node: Node) -> Array | None:
+    graph = builder.graph
+    tensors = [value for value in node.inputs if not graph.is_scalar(value)]
+    if all(graph.type_of(value).device == node.type.device for value in tensors):
+        for rule in (*RULES, fold):
+            if (simpler := rule(builder, node)) is not None:
+                return simpler
+    return None
