@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,14 +10,13 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind
 
-from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.strides import deciding_inputs, layout_rule
 from devir.frontend.capture.convention import parameters_of, tree_of
 from devir.frontend.capture.entries import Entry, entries_of
 from devir.frontend.capture.exporting import Capture, capture
-from devir.frontend.capture.functional import flattened, functional_graph
+from devir.frontend.capture.functional import functional_graph
 from devir.frontend.capture.tracer import Tracer
 from devir.frontend.origins import position_of, refusal
 from devir.frontend.translate.importer import AtenGraph, ModelTensor, import_graph, leaf_of
@@ -59,17 +57,10 @@ def _import(entries: Mapping[str, Entry], open_devices: bool) -> tuple[Module, d
         for name, each in entries.items()
     }
     state = _state_of(traces.values())
-    module, conventions = None, {}
+    module, conventions = Module.empty(), {}
     for name, trace in traces.items():
         aten, conventions[name] = trace.described(name, state)
-        part = import_graph(aten, open_devices, module.weights if module else None)
-        if module is None:
-            module = part
-        else:
-            with module.editing():
-                parsed = ir.Module.parse(part.bytecode())
-                parsed.body.operations[0].clone(ir.InsertionPoint(module.mlir.body))
-    assert module is not None
+        import_graph(aten, open_devices, module)
     return module, conventions
 
 
@@ -77,10 +68,8 @@ class _Trace:
     """One entry's pure graph. `held` has the model's tensors by their memory, for all entries."""
 
     def __init__(self, captured: Capture, held: dict[Any, ModelTensor]) -> None:
-        graph = flattened(captured.program.graph_module)
-        self.deciding = deciding_inputs(graph)
-        program, self.graph = functional_graph(captured.program, graph)
-        self.captured = replace(captured, program=program)
+        self.captured, self.graph = captured, functional_graph(captured.program)
+        self.deciding = deciding_inputs(self.graph)
         self.inputs, self.weights = _sort_inputs(self.captured, self.graph, held)
 
     def described(self, name: str, state: Collection[int]) -> tuple[AtenGraph, CallingConvention]:

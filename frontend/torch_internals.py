@@ -5,6 +5,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -101,6 +102,15 @@ def is_composite(op: OpOverload) -> bool:
     return op._can_decompose()
 
 
+def has_autocast_rule(op: Any, device_type: str) -> bool:
+    return isinstance(op, OpOverload) and op.name() in _registered_for(f"Autocast{device_type.upper()}")
+
+
+@functools.cache
+def _registered_for(key: str) -> frozenset[str]:
+    return frozenset(torch._C._dispatch_get_registrations_for_dispatch_key(key))
+
+
 def ambient_device(function: Any) -> torch.device | None:
     """The device that `with torch.device(...)` gives to a call of `function`."""
     is_affected = function in torch.utils._device._device_constructors()
@@ -111,6 +121,16 @@ def ambient_device(function: Any) -> torch.device | None:
 def untraced() -> Iterator[None]:
     """PyTorch's calls really run, in the middle of a trace."""
     with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+@contextlib.contextmanager
+def without_guards(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """Ops that tracing has seen can be evaluated again, without a record of what they assume or read."""
+    with contextlib.ExitStack() as stack:
+        if shape_env := fake_mode.shape_env:
+            stack.enter_context(shape_env.suppress_guards())
+            stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         yield
 
 

@@ -15,16 +15,18 @@ from torch import fx
 
 from devir.dialect.builders.array import Array
 from devir.frontend.aliasing import write_back
-from devir.frontend.aliasing.write_back import Chain
-from devir.frontend.capture.functional import is_write, storages
+from devir.frontend.aliasing.views import parent_of, repeats
+from devir.frontend.aliasing.write_back import Steps
+from devir.frontend.aliasing.writes import is_write
 from devir.frontend.rules.registry import Unsupported
+from devir.frontend.torch_internals import name_of
 
 
 @dataclass
 class _View:
     """`value` holds as long as the base is `base`. `chain` is None if the dialect has no such view."""
 
-    chain: Chain | None
+    chain: Steps | None
     value: Array
     base: Array
 
@@ -65,15 +67,15 @@ class Aliases:
         parent = self._parents[node]
         source = self._sources[parent] if node.target is operator.getitem else self._view(parent, value_of)
         if is_write(node):
+            _check_distinct_elements(node, source.value, value)
             lasts = base.op == "placeholder"
             new = write_back.written(source.base, _chain(source), source.value, value, in_place=lasts)
             self._current[base] = new
             # What lasts is read again from its base, since computing `value` itself would take a copy.
-            self._views[node] = (
-                source if lasts and new is not source.base else _View(source.chain, value, new)
-            )
+            rereads = (lasts or repeats(node.meta["val"])) and new is not source.base
+            self._views[node] = source if rereads else _View(source.chain, value, new)
         elif isinstance(value, Array):
-            steps = write_back.chain_between(source.value, value)
+            steps = write_back.steps_to_view(source.value, value)
             chain = None if source.chain is None or steps is None else source.chain + steps
             self._views[node] = _View(chain, value, source.base)
         else:
@@ -84,17 +86,17 @@ class Aliases:
         return _View((), value, value) if node in self.written else self._views[node]
 
 
-def parent_of(node: fx.Node) -> fx.Node | None:
-    """The operand whose memory the node's value shares, if any."""
-    inputs, own = node.all_input_nodes, set(storages(node))
-    if node.target is operator.getitem:
-        return inputs[0] if parent_of(inputs[0]) else None
-    return next((each for each in inputs if not own.isdisjoint(storages(each))), None)
-
-
-def _chain(view: _View) -> Chain:
-    if view.chain is None:
+def _check_distinct_elements(write: fx.Node, old: Array, new: Array) -> None:
+    """Where a view has an element twice, eager's result depends on the order in which it writes."""
+    source = write.all_input_nodes[-1]
+    is_uniform = name_of(source.target) in ("fill", "zero") or not source.meta["val"].dim()
+    if repeats(write.meta["val"]) and not is_uniform and not write_back.as_scatter(old, new):
         raise Unsupported(
-            "uses a view of another dtype, or the like, of memory that is written to; clone the view"
+            "writes to a view whose elements overlap, which PyTorch leaves undefined; clone the view first"
         )
+
+
+def _chain(view: _View) -> Steps:
+    if view.chain is None:
+        raise Unsupported("uses an unusual kind of view of memory that is written to; clone the view")
     return view.chain

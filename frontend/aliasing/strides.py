@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from devir.frontend.aliasing.aliases import parent_of
+from devir.frontend.aliasing.views import parent_of
+from devir.frontend.aliasing.writes import is_write
 from devir.frontend.origins import position_of
-from devir.frontend.rules.registry import paired
-from devir.frontend.torch_internals import OpOverload, name_of, statically_known_true
+from devir.frontend.torch_internals import name_of, statically_known_true
 from devir.frontend.translate.symbols import hint_of
 from devir.runtime.call.convention import LayoutRule
 from devir.runtime.memory.overlap import Place
@@ -58,7 +58,7 @@ def _shows(call: fx.Node, family: Family) -> bool:
     for side, other in ((before, after), (after, before)):
         writes = [user for node in side for user in node.users if user > call and node in _written(user)]
         # The tracer's mark of a `contiguous` that gave its operand back has no users, and so no sides.
-        if writes and not call.users and _name(call) == "contiguous":
+        if writes and not call.users and name_of(call.target) == "contiguous":
             return True
         if writes and any(node.op != "call_function" for node in other):
             return True
@@ -70,31 +70,22 @@ def _shows(call: fx.Node, family: Family) -> bool:
 def layout_rule(position: int, example: torch.Tensor, calls: Sequence[fx.Node]) -> LayoutRule:
     shape, strides = ([int(hint_of(size)) for size in sizes] for sizes in (example.shape, example.stride()))
     where = position_of(calls[0])
-    reason = _name(calls[0]) + (f" at {where.file}:{where.line}" if where else "")
+    reason = name_of(calls[0].target) + (f" at {where.file}:{where.line}" if where else "")
     # A size of 1 can turn a copy into a view.
     copies = not all(map(parent_of, calls))
     long_dims = tuple(dim for dim, size in enumerate(shape) if copies and size > 1)
     return LayoutRule(position, Place(0, shape, strides, itemsize=1).layout(), long_dims, reason)
 
 
-def _name(node: fx.Node) -> str:
-    return name_of(node.target)
-
-
 def _written(node: fx.Node) -> list[fx.Node]:
-    found: list[fx.Node] = []
-    if isinstance(node.target, OpOverload) and torch.Tag.inplace_view not in node.target.tags:
-        for argument, given in paired(node.target, node.args, node.kwargs):
-            if argument.is_write:
-                fx.map_arg(given, found.append)
-    return found
+    return node.all_input_nodes[:1] if is_write(node) else []
 
 
 def _may_copy(node: fx.Node) -> bool:
-    if _name(node) == "to":
+    if name_of(node.target) == "to":
         return any(each in _FORMATS for each in (*node.args[1:], *node.kwargs.values()))
-    if _name(node) not in _RESHAPES:
-        return _name(node) in _MAY_COPY
+    if name_of(node.target) not in _RESHAPES:
+        return name_of(node.target) in _MAY_COPY
     # One that only splits dimensions is always a view.
     before, after = (_cuts(each.meta["val"].shape) for each in (node.all_input_nodes[0], node))
     return not all(any(statically_known_true(cut == other) for other in after) for cut in before)
@@ -110,7 +101,7 @@ def _sources(start: fx.Node) -> Iterator[fx.Node]:
     while pending:
         node = pending.pop()
         yield node
-        if not _name(node).startswith(_DENSE):
+        if not name_of(node.target).startswith(_DENSE):
             inputs = _written(node) or node.all_input_nodes
             passing = {each for each in inputs if not isinstance(each.meta.get("val"), torch.SymInt)} - seen
             seen |= passing

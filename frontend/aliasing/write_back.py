@@ -2,20 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 from devir.dialect.builders.array import Array
 from devir.dialect.definition.op import replaced
 from devir.dialect.graph import Node
 from devir.dialect.ops.creation import Copy
 from devir.dialect.ops.indexing import CheckedIndex, Gather, Scatter
-from devir.dialect.ops.views import Permute, Rearrangement, Reshape, Slice, View, flatten
+from devir.dialect.ops.views import Broadcast, Permute, Rearrangement, Reshape, Slice, View, Window, flatten
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
 from devir.dialect.types import Shape
+from devir.frontend.rules.data.bits import reinterpreted
+from devir.runtime.dtypes import DType
 
 # The ops that lead from a tensor to a view of it, each through its first input.
 Chain = tuple[Node, ...]
+
+
+class Reinterpretation(NamedTuple):
+    """The step from a tensor to a view of its bytes as another dtype."""
+
+    dtype: DType
+
+
+Steps = tuple[Node | Reinterpretation, ...]
 
 
 def chain_between(start: Array, end: Array) -> Chain | None:
@@ -30,23 +43,42 @@ def chain_between(start: Array, end: Array) -> Chain | None:
     return tuple(reversed(chain))
 
 
-def replayed(start: Array, chain: Chain) -> list[Array]:
+def steps_to_view(start: Array, view: Array) -> Steps | None:
+    if view.dtype is not start.dtype:
+        return (Reinterpretation(view.dtype),)
+    return chain_between(start, view)
+
+
+def replayed(start: Array, chain: Steps) -> list[Array]:
     """`start`, and each view of it in turn."""
     builder, views = start.builder, [start]
     for node in chain:
+        if isinstance(node, Reinterpretation):
+            views.append(reinterpreted(views[-1], node.dtype))
+            continue
         with builder.on(node.type.device):
             views.append(builder.emit(node.op, views[-1], *map(builder.wrap, node.inputs[1:])))
     return views
 
 
-def written(base: Array, chain: Chain, old: Array, new: Array, in_place: bool) -> Array:
+def written(base: Array, steps: Steps, old: Array, new: Array, in_place: bool) -> Array:
     """`base` once its view `old` holds `new`.
 
     With `in_place` that is one scatter between reshapes, which can leave the other elements where they are.
     Otherwise it is views and concatenations, which fuse.
     """
-    new = new.reshape(old.shape)
-    if in_place and (found := _as_scatter(old, new)):
+    chain = tuple(itertools.takewhile(lambda step: isinstance(step, Node), steps))
+    if len(chain) < len(steps):
+        *_, before, after = replayed(base, steps[: len(chain) + 1])
+        new = written(after, steps[len(chain) + 1 :], old, new, in_place=False)
+        old, new = before, reinterpreted(new, before.dtype)
+    return _written(base, cast(Chain, chain), old, new.reshape(old.shape), in_place)
+
+
+def _written(base: Array, chain: Chain, old: Array, new: Array, in_place: bool) -> Array:
+    # Undoing one view at a time would write old values over new ones where a view has an element twice.
+    in_place |= any(isinstance(node.op, Broadcast | Window | Gather) for node in chain)
+    if in_place and (found := as_scatter(old, new)):
         there, scatter = found
         assert isinstance(scatter.op, Scatter)
         return _scattered(base, chain + there, scatter.op, *map(base.builder.wrap, scatter.inputs))
@@ -73,7 +105,7 @@ def _undone(node: Node, whole: Array, new: Array) -> Array:
     return _update(whole, (node,), new)
 
 
-def _as_scatter(old: Array, new: Array) -> tuple[Chain, Node] | None:
+def as_scatter(old: Array, new: Array) -> tuple[Chain, Node] | None:
     """If `new` is `old` but for a scatter, the way from `old` to the scatter's input, and the scatter."""
     graph, value = new.builder.graph, new.value
     while (node := graph.node(value)) and isinstance(node.op, Rearrangement):
@@ -146,8 +178,8 @@ def _whole_dims(base: Array, chain: Chain, indexed: int | None) -> tuple[list[in
     strides = {
         dim: stride
         for dim, counter in enumerate(map(sizes.as_atom, index))
-        if counter and dim != indexed and isinstance(shape[dim], int)
-        if (stride := sizes.coefficient(offset, counter))
+        if counter is not None and dim != indexed and isinstance(shape[dim], int)
+        if (stride := sizes.coefficient(offset, counter)) not in (None, 0)
     }
     block = base.type.numel
     while fitting := [dim for dim, stride in strides.items() if stride * shape[dim] == block]:

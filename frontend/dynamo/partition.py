@@ -17,8 +17,9 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from devir.frontend.aliasing.aliases import Aliases, parent_of
-from devir.frontend.capture.functional import eager_target, is_write
+from devir.frontend.aliasing.aliases import Aliases
+from devir.frontend.aliasing.views import parent_of
+from devir.frontend.aliasing.writes import eager_target, is_write
 from devir.frontend.dynamo.segment import Compiler, Segment
 from devir.frontend.origins import position_of
 from devir.frontend.translate.importer import Refusals, op_name

@@ -25,7 +25,8 @@ from torch.fx.traceback import preserve_node_meta
 
 from devir.dialect.diagnostics import CompileError
 from devir.frontend.aliasing.aliases import Aliases
-from devir.frontend.capture.functional import flattened, is_write, mark_write, mark_writes
+from devir.frontend.aliasing.writes import is_write, mark_write, mark_writes
+from devir.frontend.capture.graphs import flattened
 from devir.frontend.dynamo.partition import Partition, depends_on_data
 from devir.frontend.dynamo.segment import Compiler
 from devir.frontend.translate.symbols import SYMBOLIC

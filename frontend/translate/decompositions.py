@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -18,22 +20,46 @@ from devir.frontend.torch_internals import (
     is_composite,
     is_mutable,
     make_fx,
+    name_of,
     pytree,
 )
 from devir.frontend.translate.symbols import SYMBOLIC
 
 TRACED = (torch.Tensor, *SYMBOLIC)
 
+# The `_foreach_` ops whose op for one tensor has another name.
+_PER_TENSOR = {
+    "maximum": "clamp_min",
+    "maximum_": "clamp_min_",
+    "minimum": "clamp_max",
+    "minimum_": "clamp_max_",
+    "norm": "linalg_vector_norm",
+}
+
 
 def definitions(op: OpOverload) -> list[Callable[..., Any]]:
     """Best first: what eager itself runs, then the tables, and for a prim the ATen ops that it stands for."""
     is_random = torch.Tag.nondeterministic_seeded in op.tags
     found = [
+        functools.partial(_for_each, op) if name_of(op).startswith("_foreach_") else None,
         op.decompose if is_composite(op) else None,
         None if is_random else decomposition_table.get(op),
         getattr(op, "impl_aten", None),
     ]
     return [definition for definition in found if definition is not None]
+
+
+def _for_each(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A `_foreach_` op, one tensor after the other, as eager runs it on the CPU."""
+    name = name_of(op).removeprefix("_foreach_")
+    function = getattr(torch.ops.aten, _PER_TENSOR.get(name, name))
+    results = []
+    for at in range(max(len(each) for each in args if isinstance(each, list))):
+        operands = [each[at] if isinstance(each, list) else each for each in args]
+        if name.startswith("addc") and len(operands) == 4:
+            kwargs["value"] = operands.pop()
+        results.append(function(*operands, **kwargs))
+    return None if is_mutable(op) else results
 
 
 def signature_of(op: OpOverload, operands: Any) -> str:
@@ -42,8 +68,15 @@ def signature_of(op: OpOverload, operands: Any) -> str:
     return f"{op}{described}"
 
 
-def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMode) -> fx.GraphModule:
-    """A pure graph whose inputs are the leaves of `operands`, an (args, kwargs) pair, that are `TRACED`."""
+@contextlib.contextmanager
+def evaluating(fake_mode: FakeTensorMode) -> Iterator[None]:
+    """Ops run on example tensors as they do in a trace."""
+    with fake_mode, enable_python_dispatcher(), ignore_backend_decomps(), torch.no_grad():
+        yield
+
+
+def record(definition: Callable[..., Any], operands: Any) -> fx.GraphModule:
+    """The ops of a call. Its inputs are the `TRACED` leaves of `operands`, an (args, kwargs) pair."""
     leaves, nesting = pytree.tree_flatten(operands)
 
     def call(*inputs: Any) -> Any:
@@ -56,17 +89,17 @@ def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMo
             raise NotImplementedError("it does not cover these arguments")
         return tuple(result) if isinstance(result, tuple) else result
 
+    return make_fx(call)(*_fresh(leaves))
+
+
+def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMode) -> fx.GraphModule:
+    """What `record` gives, as a pure graph."""
     try:
-        with (
-            fake_mode,
-            enable_python_dispatcher(),
-            ignore_backend_decomps(),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-        ):
-            module = make_fx(call)(*_fresh(leaves))
+        with evaluating(fake_mode), torch.autocast("cpu", enabled=False):
+            module = record(definition, operands)
             if any(is_mutable(node.target) for node in module.graph.nodes):
-                module = make_fx(torch.func.functionalize(_without_prims(module)))(*_fresh(leaves))
+                pure = torch.func.functionalize(_without_prims(module))
+                module = make_fx(pure)(*_fresh(pytree.tree_leaves(operands)))
     except Exception as error:
         cause = str(error).strip().partition("\n")[0]
         raise Unsupported(f"is not supported, and PyTorch's decomposition of it fails ({cause})") from error

@@ -13,22 +13,20 @@ from torch import fx
 
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.builder import ModuleBuilder
-from devir.dialect.constants import Weights
 from devir.dialect.diagnostics import CompileError, Diagnostic, Position, make_location
 from devir.dialect.function import state
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.types import ScalarType
 from devir.frontend.aliasing.aliases import Aliases
+from devir.frontend.aliasing.writes import eager_target
+from devir.frontend.capture.graphs import fake_mode_of
 from devir.frontend.capture.tracer import leading_device
 from devir.frontend.origins import caller, module_path_of, origin_of, position_of, refusal
 from devir.frontend.rules import registry
 from devir.frontend.rules.registry import Unsupported
 from devir.frontend.torch_internals import (
-    FakeTensorMode,
     OpOverload,
-    ShapeEnv,
-    detect_fake_mode,
     pytree,
     schema_of,
 )
@@ -79,23 +77,18 @@ class Refusals(CompileError):
     reasons: dict[fx.Node, str]
 
 
-def import_graph(given: AtenGraph, open_devices: bool, weights: Weights | None = None) -> Module:
-    importer = _Importer(given, open_devices)
-    if weights is not None:
-        importer.builder.weights = importer.builder.module.weights = weights
-    return importer.run()
+def import_graph(given: AtenGraph, open_devices: bool, module: Module | None = None) -> Module:
+    """A module with the graph as a function: `module`, or else a new one."""
+    return _Importer(given, open_devices, module).run()
 
 
 class _Importer:
-    def __init__(self, given: AtenGraph, open_devices: bool) -> None:
+    def __init__(self, given: AtenGraph, open_devices: bool, module: Module | None) -> None:
         graph = given.graph
         self.given, self.graph, self.open_devices = given, graph, open_devices
         self.start = caller()
-        self.builder = ModuleBuilder(given.name, self.start)
-        examples = [node.meta.get("val") for node in graph.nodes if node.op == "call_function"]
-        examples = examples or [node.meta.get("val") for node in graph.nodes]
-        first = next((leaf for leaf in pytree.tree_leaves(examples) if isinstance(leaf, torch.Tensor)), None)
-        fake_mode = detect_fake_mode([first]) or FakeTensorMode(shape_env=ShapeEnv())
+        self.builder = ModuleBuilder(given.name, self.start, module)
+        fake_mode = fake_mode_of(graph)
         self.shape_env: Any = fake_mode.shape_env
         self.symbols = Symbols(self.builder, given.ranges, self.shape_env)
         self.translator = Translator(self.builder, self.symbols, fake_mode)
@@ -299,7 +292,7 @@ class _Importer:
             self._stand_in(node)
 
     def _report(self, node: fx.Node, error: Unsupported) -> None:
-        name = op_name(node.target)
+        name = op_name(eager_target(node))
         needs = (
             f": it needs {op_name(error.op)}"
             if isinstance(error, Lacking) and error.op is not node.target

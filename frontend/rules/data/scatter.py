@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from devir.dialect.builders.array import Array, Operand
 from devir.dialect.definition.op import replaced
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Size
 from devir.frontend.rules.data.indexing import DATA_DEPENDENT, along, diagonal_of, is_mask, side_by_side
 from devir.frontend.rules.registry import Call, Unsupported, rule
 from devir.runtime.dtypes import DType
@@ -29,20 +31,57 @@ def _restored(x: Array, order: Sequence[int]) -> Array:
 def index_put(
     call: Call, x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool
 ) -> Array:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
     values = values.cast(x.dtype)
     while values.shape[:1] == (1,):
         values = values.reshape(values.shape[1:])
-    if not any(map(is_mask, given.values())):
-        order, first = side_by_side(x, list(given))
-        combine = "add" if accumulate else "replace"
-        return _restored(x.permute(order).scatter([*given.values()], values, first, True, combine), order)
-    (first, mask), *others = given.items()
-    after = x.rank - first - mask.rank
-    if others or values.rank > after:  # Then the values must be as many as the mask chooses.
+    given, dim = {}, 0  # by the first dimension that each indexes
+    for index in indices:
+        if index is not None:
+            given[dim] = index
+        dim += index.rank if index is not None and is_mask(index) else 1
+    if any(map(is_mask, given.values())):
+        return _put_by_mask(call, x, given, values, accumulate)
+    return _put(x, given, values, accumulate)
+
+
+def _put(x: Array, given: Mapping[int, Array], values: Array, accumulate: bool) -> Array:
+    order, first = side_by_side(x, list(given))
+    combine = "add" if accumulate else "replace"
+    return _restored(x.permute(order).scatter([*given.values()], values, first, True, combine), order)
+
+
+def _put_by_mask(call: Call, x: Array, given: Mapping[int, Array], values: Array, accumulate: bool) -> Array:
+    """How many elements a mask chooses depends on data, but the values or the other indices must agree."""
+    widths = {dim: index.rank if is_mask(index) else 1 for dim, index in given.items()}
+    dims = [dim + at for dim, width in widths.items() for at in range(width)]
+    after = x.rank - len(dims) - side_by_side(x, dims)[1]
+    lengths = [index.shape[-1] for index in given.values() if index.rank and not is_mask(index)]
+    lengths += values.shape[-after - 1 :][:1] if values.rank > after else ()
+    count = next((length for length in lengths if length != 1), None)
+    if count is not None:
+        indices: dict[int, Array] = {}
+        for dim, index in given.items():
+            indices.update(enumerate(_chosen(index, count) if is_mask(index) else [index], dim))
+        return _put(x, indices, values, accumulate)
+    mask, *others = given.values()
+    if others:
         raise Unsupported(DATA_DEPENDENT)
+    if values.rank > after:
+        at = values.rank - after - 1
+        values = values.reshape(replaced(values.shape, at, *[1] * mask.rank))
     mask = mask.cast(DType.bool).reshape(mask.shape + (1,) * after)
     return call.builder.where(mask, x + values if accumulate else values, x)
+
+
+def _chosen(mask: Array, count: Size) -> list[Array]:
+    """For each of its dimensions, the indices of the `count` elements that `mask` chooses."""
+    builder, flat = mask.builder, mask.cast(DType.bool).reshape(mask.type.numel)
+    # One more place takes the elements that are not chosen, and any that are too many.
+    places = builder.where(flat, (flat.cast(DType.int64).scan(0) - 1).minimum(count), count)
+    positions = builder.full([count + 1], 0).scatter([places], builder.iota(flat.shape)).narrow(0, 0, count)
+    message = "a mask chooses another number of elements than are assigned to it"
+    positions = positions.checked(flat.cast(DType.int64).sum().eq(count), message=message)
+    return [positions // sizes.product(mask.shape[dim + 1 :]) % size for dim, size in enumerate(mask.shape)]
 
 
 @rule("masked_scatter")

@@ -10,8 +10,7 @@ from devir.dialect.builders.array import Array, Operand
 from devir.dialect.definition.op import replaced
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
-from devir.frontend.rules.registry import Call, Unsupported, reduced_dims, rule
-from devir.runtime.dtypes import DType
+from devir.frontend.rules.registry import Call, reduced_dims, rule
 
 
 @rule("alias", "alias_copy", "clone", "contiguous", "detach", "detach_copy", "lift_fresh", "lift_fresh_copy")
@@ -24,13 +23,6 @@ def identity(call: Call, x: Array) -> Array:
 def reshape(call: Call, x: Array, shape: Sequence[Size], *_: Any) -> Array:
     # Export's own value for -1 stays right when another size is 0.
     return x.reshape(call.shape)
-
-
-@rule("view.dtype", "view_copy.dtype")
-def bitcast(call: Call, x: Array) -> Array:
-    if x.dtype.itemsize != call.dtype.itemsize or call.dtype is DType.bool:
-        raise Unsupported("is supported only between numbers of one size")
-    return x.cast(call.dtype) if x.dtype is DType.bool else x.bitcast(dtype=call.dtype)
 
 
 @rule("resize", "resize_as")

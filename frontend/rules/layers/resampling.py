@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -50,6 +51,27 @@ def linear(call: Call, x: Array, _counts: Any, aligns_corners: bool, *factors: A
     return x.cast(call.dtype)
 
 
+@rule("upsample_bicubic2d")
+def bicubic(call: Call, x: Array, _counts: Any, aligns_corners: bool, *factors: Any) -> Any:
+    if not x.dtype.is_float:
+        return NotImplemented
+    x = call.widened(x)
+    for dim, factor in reversed(list(enumerate(_factors(2, factors), 2))):
+        size, count, trailing = x.shape[dim], call.shape[dim], [1] * (x.rank - dim - 1)
+        steps = call.builder.iota([count], 0, x.dtype)
+        scale = _scale(x, size, count, factor, aligns_corners)
+        source = scale * steps if aligns_corners else scale * (steps + 0.5) - 0.5
+        first = source.floor().cast("int64").minimum(size - 1)
+        share = (source - first).minimum(1).reshape(count, *trailing)
+        taps = [
+            x.gather((first + offset).maximum(0).minimum(size - 1), dim=dim)
+            * _cubic(abs(share - offset), -0.75)
+            for offset in (-1, 0, 1, 2)
+        ]
+        x = functools.reduce(operator.add, taps)
+    return x.cast(call.dtype)
+
+
 def _scale(x: Array, size: Size, count: Size, factor: float | None, aligns_corners: bool) -> Array:
     """The distance in the input between two elements of the result."""
     if factor and not aligns_corners:
@@ -68,10 +90,10 @@ def _triangle(distance: Array) -> Array:
     return (1 - distance).maximum(0)
 
 
-def _cubic(distance: Array) -> Array:
-    """Keys's filter with a = -0.5, as in Pillow."""
-    near = (1.5 * distance - 2.5) * distance * distance + 1
-    far = (((distance - 5) * distance + 8) * distance - 4) * -0.5
+def _cubic(distance: Array, a: float = -0.5) -> Array:
+    """Keys's filter. The default is Pillow's, which eager uses for antialiasing."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = (((distance - 5) * distance + 8) * distance - 4) * a
     return distance.builder.where(distance < 1, near, distance.builder.where(distance < 2, far, 0))
 
 
