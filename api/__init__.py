@@ -18,11 +18,15 @@ from devir.runtime.tensor import from_dlpack, tensor
 if TYPE_CHECKING:
     from devir.compiler import compile
     from devir.dialect.builders.builder import Builder
+    from devir.frontend.check.model.check import check
+    from devir.frontend.check.session import checking
     from devir.runtime.loading import load
 
 __all__ = [
     "Builder",
     "Error",
+    "check",
+    "checking",
     "compile",
     "default_device",
     "emulate_cuda",
@@ -39,6 +43,8 @@ __all__ = [
 # These import LLVM, and all but `load` MLIR too, which a process that only runs programs never needs.
 _LAZY = {
     "Builder": "devir.dialect.builders.builder",
+    "check": "devir.frontend.check.model.check",
+    "checking": "devir.frontend.check.session",
     "compile": "devir.compiler",
     "load": "devir.runtime.loading",
 }

@@ -31,4 +31,6 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
     name = parser.parse_args(arguments[:1]).command
     subcommand = Parser(prog=f"devir {name}", description=modules[name].__doc__, allow_abbrev=False)
     modules[name].add_arguments(subcommand)
-    return modules[name].run(subcommand.parse_intermixed_args(arguments[1:]))
+    # What follows the script that `check` runs is that script's own.
+    parse = subcommand.parse_args if name == "check" else subcommand.parse_intermixed_args
+    return modules[name].run(parse(arguments[1:]))

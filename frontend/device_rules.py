@@ -188,7 +188,7 @@ def waits_for_gpu(op: Any, name: str, operands: Sequence[Operand], kwargs: Mappi
     on_gpu = [each for each in operands if not each.device.is_cpu]
     if name in _INDEX_READS or name in _INDEX_WRITES:  # A mask becomes indices through `nonzero`.
         has_mask = any(each.name == "indices" and each.tensor.dtype in _MASKS for each in on_gpu)
-        return has_mask and not _is_masked_fill(operands)
+        return has_mask and not (name in _INDEX_WRITES and _is_masked_fill(operands))
     if name in ("masked_fill", "index_fill"):
         return any(each.name == "value" for each in on_gpu)
     reads_values = torch.Tag.data_dependent_output in op.tags or name == "_linalg_check_errors"
@@ -220,7 +220,5 @@ def _is_masked_fill(operands: Sequence[Operand]) -> bool:
         and len(indices) == 1
         and indices[0].tensor.dtype in _MASKS
         and indices[0].device == operands[0].device
-        and operands[-1].name == "values"
-        and operands[-1].tensor.numel() == 1
-        and operands[-1].device.is_cpu
+        and all(each.tensor.numel() == 1 and each.device.is_cpu for each in operands if each.name == "values")
     )

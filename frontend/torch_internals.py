@@ -28,6 +28,7 @@ def check_version(version: str) -> None:
 check_version(torch.__version__)
 
 import torch.utils._device
+from torch._C import DisableTorchFunction
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import TracingContext, detect_fake_mode
@@ -54,10 +55,11 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = [
     "DataDependentOutputException",
+    "DisableTorchFunction",
     "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
@@ -137,3 +139,55 @@ def without_guards(fake_mode: FakeTensorMode) -> Iterator[None]:
 def saved_guards(program: torch.export.ExportedProgram) -> Any:
     """The function of its inputs in which a program from a file states its assumptions about sizes."""
     return getattr(program.module(), "_guards_fn", None) if program._guards_code else None
+
+
+parse_to: Any = torch._C._nn._parse_to  # reads the arguments of `Module.to`
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode for code that Dynamo never sees, which spares each op the cost of hiding from it."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+@functools.cache
+def composite_kernel(op: OpOverload) -> Any:
+    """The C++ function that runs an op as other ops, unless it has a kernel of its own."""
+    keys, has_kernel = torch._C.DispatchKey, torch._C._dispatch_has_kernel_for_dispatch_key
+    if not torch._C._dispatch_has_kernel(op.name()) or has_kernel(op.name(), keys.CPU):
+        return None
+    key = keys.CompositeImplicitAutograd
+    return functools.partial(op._op_dk, key) if has_kernel(op.name(), key) else None
+
+
+def is_factory(function: Any) -> bool:
+    """Whether it makes a tensor on the default device."""
+    return function in torch.utils._device._device_constructors()
+
+
+@contextlib.contextmanager
+def preserved_default_device() -> Iterator[None]:
+    def current() -> Any:
+        return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+    before = current()
+    try:
+        yield
+    finally:
+        if current() is not before:
+            torch.set_default_device(before and before.device)
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    """The storage of a tensor's values, also of one that is sparse or inside `vmap`."""
+    try:
+        return tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return storage_of(torch._C._functorch.get_unwrapped(tensor))
+        with _disable_current_modes(), torch.no_grad():
+            return storage_of(tensor._values() if tensor.is_sparse else tensor.values())

@@ -1,0 +1,1 @@
+"""Checks one call of a model, and leaves the model as it was."""

@@ -1,0 +1,120 @@
+"""Lets a model be moved, run and trained, and then puts it back."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import random
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+_CONTAINERS = (list, dict, set, collections.deque)
+_OPAQUE = (type, types.ModuleType)
+
+
+@contextlib.contextmanager
+def preserved(*roots: Any) -> Iterator[None]:
+    """Restores the tensors, attributes and containers that `roots` lead to, and the random state.
+
+    The objects stay the same ones, since hooks, optimizers and tied weights refer to them. Each tensor works
+    on a copy of its data meanwhile.
+    """
+    with contextlib.ExitStack() as undo:
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
+        for value in _reachable([*roots, torch.default_generator]):
+            if isinstance(value, torch.Tensor):
+                _save_tensor(value, undo)
+            elif isinstance(value, torch.nn.Module):  # A lazy one changes its class.
+                undo.callback(object.__setattr__, value, "__class__", type(value))
+            elif isinstance(value, torch.Generator):
+                undo.callback(value.set_state, value.get_state())
+            elif isinstance(value, _CONTAINERS):
+                undo.callback(_refill, value, list(value.items() if isinstance(value, dict) else value))
+        yield
+
+
+def _reachable(pending: list[Any]) -> list[Any]:
+    found: dict[int, Any] = {}
+    while pending:
+        value = pending.pop()
+        if id(value) not in found and not isinstance(value, _OPAQUE):
+            found[id(value)] = value
+            pending.extend(_parts(value))
+    return list(found.values())
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, (*_CONTAINERS, tuple)):
+        return value
+    if isinstance(value, types.MethodType):
+        return [value.__self__]
+    if isinstance(value, functools.partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, types.FunctionType):
+        return [each for each in _variables(value) if _holds_state(each)]
+    attributes = getattr(value, "__dict__", None)
+    if not isinstance(attributes, dict):
+        return []
+    # Other objects, such as loggers and tokenizers, lead all over the process.
+    return [attributes] if _holds_state(value) or any(map(_holds_tensors, attributes.values())) else []
+
+
+def _variables(function: types.FunctionType) -> Iterator[Any]:
+    """What a function takes from its closure and its module."""
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            yield cell.cell_contents
+    yield from map(function.__globals__.get, function.__code__.co_names)
+
+
+def _holds_state(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | torch.Generator)
+
+
+def _holds_tensors(value: Any, depth: int = 3) -> bool:
+    if _holds_state(value) or not depth or isinstance(value, _OPAQUE):
+        return _holds_state(value)
+    value = value if isinstance(value, (*_CONTAINERS, tuple)) else getattr(value, "__dict__", ())
+    return any(
+        _holds_tensors(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)
+    )
+
+
+def _save_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        undo.callback(setattr, tensor, "__class__", type(tensor))
+        undo.callback(setattr, tensor, "data", tensor.data)
+        return
+    if not tensor.is_leaf or tensor.is_meta:
+        return
+    gradient = tensor.grad
+    undo.callback(_restore_tensor, tensor, tensor.data, gradient, tensor.requires_grad)
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.grad = None
+        tensor.data = tensor.data.clone() if tensor.is_cpu else tensor.data.cpu()
+        tensor.grad = None if gradient is None else gradient.detach().to(tensor.device, copy=True)
+
+
+def _restore_tensor(tensor: torch.Tensor, data: torch.Tensor, gradient: Any, requires_grad: bool) -> None:
+    if not tensor.is_leaf:  # It was written with something that needs a gradient.
+        tensor.detach_()
+    tensor.grad, tensor.data = None, data
+    tensor.requires_grad, tensor.grad = requires_grad, gradient
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    now = list(container.items() if isinstance(container, dict) else container)
+    flatten = (
+        (lambda pairs: [each for pair in pairs for each in pair]) if isinstance(container, dict) else list
+    )
+    if list(map(id, flatten(now))) != list(map(id, flatten(items))):  # Some refuse every change.
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(items)

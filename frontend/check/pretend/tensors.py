@@ -1,0 +1,92 @@
+"""The ways of making, storing and grouping tensors that no mode sees."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.nn.parallel import comm
+
+from devir.frontend.check.machine import Machine
+from devir.frontend.check.pretend.patches import Patches
+from devir.frontend.check.tracker import Record, torch_device
+from devir.runtime.device import CPU
+
+
+def install(patches: Patches) -> None:
+    machine = patches.machine
+
+    def from_numpy(original: Callable[[Any], torch.Tensor], array: Any) -> torch.Tensor:
+        tensor = original(array)
+        machine.tracker.set(tensor, machine.costs.from_numpy(tensor, "torch.from_numpy"))
+        return tensor
+
+    patches.wrap(torch, "from_numpy", from_numpy)
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", functools.partial(_group, machine))
+    patches.replace(comm, broadcast_coalesced=_broadcast, scatter=_scatter, gather=_gather)
+    patches.replace(comm, reduce_add_coalesced=_reduce_add)
+    _serialization(patches)
+
+
+def _serialization(patches: Patches) -> None:
+    machine, storages = patches.machine, patches.machine.tracker.storages
+
+    def location(storage: Any) -> str | None:
+        record = storages.get(storage)
+        return str(record.device) if record and record.device is not CPU else None
+
+    def restore(storage: Any, location: str) -> Any:
+        if not location.startswith(("cpu", "cuda")):
+            return None
+        storages[storage] = Record.here(machine.device(location), "torch.load")
+        return storage
+
+    def cuda(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
+        return restore(storage.clone(), str(machine.device("cuda" if device is None else device)))
+
+    registry = [(0, location, restore), *torch.serialization._package_registry]
+    patches.set(torch.serialization, "_package_registry", registry)
+    patches.replace(torch.UntypedStorage, cuda=cuda)  # for map_location=lambda storage, _: storage.cuda()
+
+
+def _group(machine: Machine, original: Any, lists: Sequence[Sequence[Any]], with_indices: bool) -> Any:
+    """The optimizers' grouping of tensors by device and dtype."""
+    positions = collections.defaultdict(list)
+    for position, tensor in enumerate(lists[0] if lists else ()):
+        positions[machine.tracker.device(tensor)].append(position)
+    if positions.keys() <= {CPU}:
+        return original(lists, with_indices)
+    groups = {}
+    for device, chosen in positions.items():
+        parts = [[each[position] for position in chosen] if each else [] for each in lists]
+        for (_, dtype), (grouped, indices) in original(parts, with_indices).items():
+            groups[torch_device(device), dtype] = grouped, [chosen[index] for index in indices]
+    return groups
+
+
+# The copies that `nn.DataParallel` makes.
+
+
+def _broadcast(tensors: Sequence[torch.Tensor], devices: Sequence[Any], buffer_size: int = 0) -> Any:
+    return [[tensor.detach().to(device) for tensor in tensors] for device in devices]
+
+
+def _scatter(
+    tensor: torch.Tensor, devices: Sequence[Any], chunk_sizes: Any = None, dim: int = 0, streams: Any = None
+) -> Any:
+    chunks = tensor.split(list(chunk_sizes), dim) if chunk_sizes else tensor.chunk(len(devices), dim)
+    return tuple(chunk.to(device) for chunk, device in zip(chunks, devices, strict=False))
+
+
+def _gather(tensors: Sequence[torch.Tensor], dim: int = 0, destination: Any = None) -> torch.Tensor:
+    device = {None: "cuda", -1: "cpu"}.get(destination, destination)
+    return torch.cat([tensor.to(device) for tensor in tensors], dim)
+
+
+def _reduce_add(
+    inputs: Sequence[Sequence[torch.Tensor]], destination: Any = None, buffer_size: int = 0
+) -> Any:
+    return tuple(sum(tensor.cuda(destination) for tensor in each) for each in zip(*inputs, strict=True))
