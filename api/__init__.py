@@ -5,26 +5,48 @@ from typing import TYPE_CHECKING, Any
 
 from devir.runtime.cuda.machines import emulate_cuda
 from devir.runtime.device import (
+    Device,
+    DeviceType,
     default_device,
     get_default_device_ordinal,
     get_default_device_type,
     set_default_device_ordinal,
     set_default_device_type,
 )
-from devir.runtime.errors import Error
+from devir.runtime.dtypes import DType
+from devir.runtime.errors import ArgumentError, DeviceError, Error, ExecutionError
 from devir.runtime.interop.shim import get_include
-from devir.runtime.tensor import from_dlpack, tensor
+from devir.runtime.tensor import Tensor, from_dlpack, tensor
 
 if TYPE_CHECKING:
-    from devir.compiler import compile
+    from devir.compiler import compile, to_ir
+    from devir.dialect.builders.array import Array
     from devir.dialect.builders.builder import Builder
+    from devir.dialect.diagnostics import CompileError
+    from devir.dialect.module import Module
     from devir.frontend.check.model.check import check
     from devir.frontend.check.session import checking
     from devir.runtime.loading import load
+    from devir.runtime.program import Program
+    from devir.runtime.report.explanation import Explanation
+    from devir.runtime.report.profile import Profile
 
 __all__ = [
+    "ArgumentError",
+    "Array",
     "Builder",
+    "CompileError",
+    "DType",
+    "Device",
+    "DeviceError",
+    "DeviceType",
     "Error",
+    "ExecutionError",
+    "Explanation",
+    "Module",
+    "Profile",
+    "Program",
+    "Tensor",
     "check",
     "checking",
     "compile",
@@ -38,15 +60,23 @@ __all__ = [
     "set_default_device_ordinal",
     "set_default_device_type",
     "tensor",
+    "to_ir",
 ]
 
-# These import LLVM, and all but `load` MLIR too, which a process that only runs programs never needs.
+# Most of these import MLIR, which a process that only runs programs never needs.
 _LAZY = {
+    "Array": "devir.dialect.builders.array",
     "Builder": "devir.dialect.builders.builder",
     "check": "devir.frontend.check.model.check",
     "checking": "devir.frontend.check.session",
+    "CompileError": "devir.dialect.diagnostics",
+    "Explanation": "devir.runtime.report.explanation",
+    "Module": "devir.dialect.module",
+    "Profile": "devir.runtime.report.profile",
+    "Program": "devir.runtime.program",
     "compile": "devir.compiler",
     "load": "devir.runtime.loading",
+    "to_ir": "devir.compiler",
 }
 
 

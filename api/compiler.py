@@ -1,4 +1,4 @@
-"""`devir.compile`."""
+"""`devir.compile` and `devir.to_ir`."""
 
 from __future__ import annotations
 
@@ -8,31 +8,34 @@ import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.parse import reader
+from devir.ext.plugins import load_entry_points
 from devir.files.kinds import kind_of
 from devir.lowering.backends.cpu.target import named_target, set_target
 from devir.lowering.budget.request import parse_budgets
 from devir.lowering.budget.search import Search
 from devir.lowering.framework.manager import run_passes
+from devir.lowering.framework.options import user_passes
 from devir.lowering.framework.passes import Pass
-from devir.lowering.host.serialize import export
+from devir.lowering.host.serialize import serialize
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.request import AUTO
 from devir.lowering.placement.solver.cost_model import stored_calibration
 from devir.progress import announce
 from devir.runtime import interrupts
-from devir.runtime.call.convention import CallingConvention
 from devir.runtime.cpu.threads import thread_count
 from devir.runtime.cuda import machines
 from devir.runtime.device import CPU, Device, DeviceType, get_default_device_ordinal
 from devir.runtime.errors import ArgumentError, DeviceError, install_hint
 from devir.runtime.program import Program
+from devir.runtime.saved.format import Contents
 
 
 def compile(
@@ -47,6 +50,8 @@ def compile(
     threads: int | None = None,
     *,
     target: str | None = None,
+    entries: Mapping[str, Mapping[str, Any]] | None = None,
+    passes: Any = None,
 ) -> Program:
     """Compile `model` into a program, which is called as the model would be.
 
@@ -62,31 +67,96 @@ def compile(
         copies: "insert" repairs a mismatch of devices with a copy, and "error" reports it.
         threads: The most CPU threads that a call uses. The default is the cores that this process may use.
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
+        entries: The methods of `model` to compile together, each with its own examples, as in
+            `{"step": dict(args=(x,))}`. They share weights and state; `program["step"]` calls one.
+        passes: Passes of your own, which run first: `devir.ext.Pass` classes or instances, or pipeline text.
     """
-    # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
-    with interrupts.deferred(), COMPILER_LOCK, _minding_memory():
-        thread_count(threads)  # A bad value is refused before the long work.
-        budgets, is_auto = parse_budgets(memory_budget), isinstance(device, str) and device == AUTO
-        request = {"device": device, "device_map": device_map, "copies": copies}
-        placement = functools.partial(placement_passes, **request, calibration=stored_calibration())
-        passes = placement(devices=_candidates() if is_auto and not budgets else None)
-        cpu = None if target is None else named_target(target)
-        announce("reading the model")
-        module, convention = _read_ir(model), None
-        if module is None:
-            is_open = device is not None or device_map is not None
-            module, convention = _import_from_pytorch(model, args, kwargs, dynamic_shapes, is_open)
-        elif dynamic_shapes is not None:
-            raise ArgumentError("dynamic_shapes is for PyTorch models; in IR, write a dynamic size as ?")
-        with module.editing():
-            if cpu is not None:
-                set_target(module.entry(), cpu)
-        if budgets:
-            module = Search(budgets, placement, is_auto, _run).lower(module)
+    options = {"device": device, "device_map": device_map, "memory_budget": memory_budget, "threads": threads}
+    if isinstance(model, Module):
+        options |= {name: value for name, value in model.options.items() if options[name] is None}
+    with _compiling():
+        request = _Request(copies=copies, **options)
+        module = _read(model, (args, kwargs, dynamic_shapes), entries, request, target, passes)
+        if request.budgets:
+            module = Search(request.budgets, request.placement, request.is_auto, _run).lower(module)
         else:
-            _run(module, pipeline(module, passes))
+            _run(
+                module,
+                pipeline(module, request.placement(devices=_candidates() if request.is_auto else None)),
+            )
         announce("generating machine code")
-        return Program(export(module), convention, threads)
+        return Program(Contents(serialize(module), module.conventions, options["threads"]))
+
+
+def to_ir(
+    model: Any,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    device: Any = None,
+    device_map: Mapping[str, Any] | None = None,
+    memory_budget: Mapping[Any, int | str] | None = None,
+    copies: str = "insert",
+    threads: int | None = None,
+    *,
+    target: str | None = None,
+    entries: Mapping[str, Mapping[str, Any]] | None = None,
+    passes: Any = None,
+) -> Module:
+    """The IR of `model`, with its weights, for `print` or `devir.compile`. It takes what `compile` takes.
+
+    The module is as imported, after `passes`. A `device` or a `device_map` also places it, so that every type
+    has a device. What the IR cannot state (`threads`, `memory_budget` and `device="auto"`) goes with the
+    module to `devir.compile`.
+    """
+    with _compiling():
+        request = _Request(device, device_map, memory_budget, copies, threads)
+        module = _read(model, (args, kwargs, dynamic_shapes), entries, request, target, passes)
+        module.options = {"memory_budget": memory_budget, "threads": threads}
+        if request.is_auto:
+            module.options |= {"device": device, "device_map": device_map}
+        elif request.is_open or copies == "error":
+            _run(module, request.placement())
+        return module
+
+
+class _Request:
+    """The options that concern devices. A bad one is refused here, before the long work."""
+
+    def __init__(self, device: Any, device_map: Any, memory_budget: Any, copies: str, threads: Any) -> None:
+        thread_count(threads)
+        self.budgets = parse_budgets(memory_budget)
+        self.is_auto = isinstance(device, str) and device == AUTO
+        self.is_open = device is not None or device_map is not None
+        self.placement = functools.partial(
+            placement_passes,
+            device=device,
+            device_map=device_map,
+            copies=copies,
+            calibration=stored_calibration(),
+        )
+        self.placement()
+
+
+def _read(
+    model: Any, examples: tuple[Any, Any, Any], entries: Any, request: _Request, target: Any, passes: Any
+) -> Module:
+    """A module that is the compiler's to change, after the user's own passes."""
+    load_entry_points()
+    cpu, first = None if target is None else named_target(target), user_passes(passes)
+    announce("reading the model")
+    if (module := _read_ir(model)) is None:
+        module = _import_from_pytorch(model, examples, entries, request.is_open)
+    elif examples[2] is not None:
+        raise ArgumentError("dynamic_shapes is for PyTorch models; in IR, write a dynamic size as ?")
+    elif entries is not None:
+        raise ArgumentError("entries is for PyTorch models; in IR, each public function is an entry")
+    _run(module, first)
+    with module.editing():
+        if cpu is not None:
+            for function in module.functions():
+                set_target(function, cpu)
+    return module
 
 
 def _candidates() -> list[Device] | None:
@@ -106,9 +176,11 @@ def _run(module: Module, passes: Sequence[Pass]) -> None:
 
 
 @contextlib.contextmanager
-def _minding_memory() -> Iterator[None]:
+def _compiling() -> Iterator[None]:
     try:
-        yield
+        # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
+        with interrupts.deferred(), COMPILER_LOCK:
+            yield
     except MemoryError as error:
         detail = f" ({error})" if str(error) else ""
         raise DeviceError(f"out of memory while compiling{detail}; use smaller constants") from None
@@ -145,7 +217,7 @@ def _is_path(model: Any) -> bool:
     return "\n" not in model and ("{" not in model or os.path.isfile(model))
 
 
-def _import_from_pytorch(model: Any, *request: Any) -> tuple[Module, CallingConvention]:
+def _import_from_pytorch(model: Any, examples: tuple[Any, Any, Any], entries: Any, is_open: bool) -> Module:
     if not callable(model) and not _is_path(model) and "torch" not in sys.modules:
         raise ArgumentError(
             f"cannot compile a {type(model).__name__}; give a PyTorch module, a function, "
@@ -153,11 +225,19 @@ def _import_from_pytorch(model: Any, *request: Any) -> tuple[Module, CallingConv
         )
     try:
         from devir.frontend.capture.archive import read_archive
-        from devir.frontend.model import import_model
+        from devir.frontend.model import import_entries, import_model
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
         raise ArgumentError(
             f"compiling a model, a function or a .pt2 file needs PyTorch; {install_hint('torch')}"
         ) from None
-    return import_model(read_archive(os.fsdecode(model)) if _is_path(model) else model, *request)
+    model = read_archive(os.fsdecode(model)) if _is_path(model) else model
+    if entries is None:
+        module, convention = import_model(model, *examples, is_open)
+        return replace(module, conventions={"main": convention})
+    args, kwargs, dynamic_shapes = examples
+    if not isinstance(args, tuple | list) or len(args) or kwargs or dynamic_shapes is not None:
+        raise ArgumentError("with entries, each has its own args, kwargs and dynamic_shapes; move them there")
+    module, conventions = import_entries(model, entries, is_open)
+    return replace(module, conventions=conventions)

@@ -14,11 +14,11 @@ from devir.dialect.diagnostics import CompileError, Invalid, describe
 from devir.dialect.mlir import arith, ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
-from devir.dialect.ops.structure import message_parts
+from devir.dialect.ops.structure import Check
 from devir.dialect.types import SCALAR_TYPES, ScalarType, TensorType, from_mlir, is_tensor
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, ExecutionError
-from devir.runtime.execute.scalars import OPERATIONS
+from devir.runtime.plan.scalars import OPERATIONS
 
 
 def apply(op: Op, result: TensorType, inputs: Sequence[Any]) -> Data:
@@ -57,7 +57,7 @@ def _run(block: ir.Block, values: dict[ir.Value, Any], module: Module) -> list[A
             values[operation.result] = operands[0].shape[operation.attributes["dim"].value]
         elif name == "devir.check":
             if not operands[0]:
-                shown = zip(message_parts(operation), [*operands[1:], ""], strict=True)
+                shown = zip(Check.of(operation).parts, [*operands[1:], ""], strict=True)
                 raise ArgumentError("".join(f"{part}{value}" for part, value in shown))
         elif name == "arith.constant" and not is_tensor(operation.result):
             values[operation.result] = operation.attributes["value"].value

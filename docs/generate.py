@@ -8,8 +8,8 @@ from pathlib import Path
 
 from devir.dialect.definition.codec import CODECS
 from devir.dialect.definition.op import OPS, Op, fields_of
+from devir.dialect.definition.structural import STRUCTURAL_OPS
 from devir.dialect.ops.pointwise.base import Pointwise
-from devir.dialect.ops.structure import FORMS, spell
 from devir.lowering.framework.options import options_of, shown_default
 from devir.lowering.framework.passes import all_passes
 
@@ -63,12 +63,12 @@ def ops_page() -> str:
     rows = [
         [
             f"`{name}`",
-            spell(form.operands),
-            "; ".join(f"`{key}`: {CODECS[kind].syntax}" for key, kind in form.attributes.items()),
-            form.doc,
+            ", ".join(map(str, op.operand_groups())),
+            "; ".join(f"`{field.name}`: {CODECS[str(field.type)].syntax}" for field in op.attribute_fields()),
+            op.__doc__,
         ]
-        for name, form in FORMS.items()
-        if not form.internal
+        for name, op in STRUCTURAL_OPS.items()
+        if not op.internal
     ]
     return "\n\n".join([*parts, "## Sizes and checks", table(head, rows)]) + "\n"
 

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from devir.dialect.module import Module
 from devir.lowering.framework.passes import Pass
 from devir.lowering.host.builder import is_lowered
+from devir.lowering.passes.host.check_faults import CheckFaults
+from devir.lowering.passes.host.form_graphs import FormGraphs
 from devir.lowering.passes.host.lower_to_host import LowerToHost
 from devir.lowering.passes.host.overlap_copies import OverlapCopies
 from devir.lowering.passes.host.plan_memory import PlanMemory
@@ -27,9 +29,13 @@ from devir.lowering.passes.prepare.share_packed_weights import SharePackedWeight
 
 def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
     """What is left to do for `module`, which may come from any stage."""
-    if is_lowered(module.entry()):
-        return [*planning(), ScheduleStreams()]
-    return [*before_placement(), *placement, *after_placement(), *planning(), ScheduleStreams()]
+    if has_host_functions(module):
+        return [*planning(), *scheduling()]
+    return [*before_placement(), *placement, *after_placement(), *planning(), *scheduling()]
+
+
+def has_host_functions(module: Module) -> bool:
+    return all(map(is_lowered, module.entries()))
 
 
 def before_placement() -> list[Pass]:
@@ -57,3 +63,7 @@ def after_placement() -> list[Pass]:
 def planning() -> list[Pass]:
     """With a `memory_budget`, `--stream-weights` follows these."""
     return [OverlapCopies(), PlanMemory()]
+
+
+def scheduling() -> list[Pass]:
+    return [ScheduleStreams(), CheckFaults(), FormGraphs()]

@@ -9,9 +9,12 @@ import numbers
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devir.runtime.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from devir.runtime.execute.backend import Backend
 
 MAX_INDEX = 127
 
@@ -36,15 +39,40 @@ class DeviceType(enum.IntEnum):
 
     __hash__ = int.__hash__
 
+    @property
+    def backend(self) -> Backend:
+        return _backends[self]
+
+    @property
+    def has_streams(self) -> bool:
+        return _backends[self].has_streams
+
+    @staticmethod
+    def all() -> list[DeviceType]:
+        return list(_backends)
+
     @staticmethod
     def of(spec: Any) -> DeviceType:
         """The type for a name in any case, or for its number."""
-        for device_type in DeviceType:
+        for device_type in _backends:
             if isinstance(spec, str) and spec.strip().upper() == device_type.name:
                 return device_type
             if _is_integer(spec) and spec == device_type.value:
                 return device_type
         raise ArgumentError(f"unknown device type {spec!r}; use 'cpu' or 'cuda'")
+
+
+# The package's `__init__` gives the two that are built in their back ends.
+_backends: dict[DeviceType, Any] = dict.fromkeys(DeviceType)
+
+
+def register_device_type(name: str, number: int, backend: Backend) -> DeviceType:
+    """From now on "name" and "name:N" are devices, on which `backend` runs programs."""
+    if (device_type := DeviceType.__members__.get(name.upper())) is None:
+        device_type = int.__new__(DeviceType, number)
+        device_type._name_, device_type._value_ = name.upper(), number
+    _backends[device_type] = backend
+    return device_type
 
 
 @dataclass(frozen=True)
@@ -86,8 +114,8 @@ class Device:
         """The Device for a name such as "cuda:1", or for a `torch.device`."""
         if isinstance(spec, Device):
             return spec
-        match = re.fullmatch(r"(cpu|cuda)(?::(-?[0-9]{1,18}))?", str(spec).strip().lower())
-        if not match:
+        match = re.fullmatch(r"(\w+)(?::(-?[0-9]{1,18}))?", str(spec).strip().lower())
+        if not match or match[1] not in DeviceType.all():
             raise ArgumentError(
                 f"unknown device {spec!r}; use 'cpu', 'cuda' or 'cuda:N' with N from 0 to {MAX_INDEX}"
             )

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from devir.runtime.cpu.features import check_target
-from devir.runtime.device import Device
+from devir.runtime.device import Device, DeviceType
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import path_text
 from devir.runtime.program import Program
@@ -26,8 +26,8 @@ def load(
         threads: The most CPU threads that a call uses. The default is what the program was compiled with.
     """
     program = read_program(path, device_map, threads)
-    if program._code.cpu.kernels:
-        check_target(program._code.cpu)
+    for kind, code in program._executor.executable.code.items():
+        DeviceType.of(kind).backend.check(code)
     return program
 
 
@@ -50,7 +50,7 @@ def read_program(path: Any, device_map: Mapping[Any, Any] | None, threads: int |
         raise ArgumentError(
             f"device_map names {min(unused)}, which '{path}' does not use; it uses {', '.join(used) or 'cpu'}"
         )
-    return Program(contents.executable, contents.convention, contents.threads if threads is None else threads)
+    return Program(contents if threads is None else replace(contents, threads=threads))
 
 
 def _moves(device_map: Mapping[Any, Any] | None) -> dict[str, Device]:

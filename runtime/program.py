@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import io
 import os
 from collections.abc import Mapping, Sequence
@@ -12,105 +11,153 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.call.pytree import LEAF
 from devir.runtime.cpu.threads import thread_count
-from devir.runtime.errors import Error
+from devir.runtime.errors import ArgumentError, Error
 from devir.runtime.execute.executor import Executor
 from devir.runtime.files import path_text, replacing
 from devir.runtime.interop.libraries import KINDS
-from devir.runtime.plan import Executable, Plan
+from devir.runtime.plan import CudaCode, Plan, default_entry
 from devir.runtime.report.profile import Profile, profile
 from devir.runtime.saved import format
+from devir.runtime.saved.format import Contents
 
 if TYPE_CHECKING:
     from devir.runtime.report.explanation import Explanation
 
 
-class Program:
-    """Takes PyTorch, NumPy, CuPy or devir tensors and returns the same kind. Threads may call it at once."""
+class UnknownEntry(ArgumentError, KeyError):
+    __str__ = ArgumentError.__str__  # A KeyError would quote the message.
 
-    def __init__(
-        self, executable: Executable, convention: CallingConvention | None = None, threads: int | None = None
-    ) -> None:
-        self.plan = executable.plan
-        self.convention = convention or CallingConvention.of(self.plan)
-        self.threads = thread_count(threads)
-        self._stated_threads = None if threads is None else self.threads
-        self._code = replace(executable, weights={})
-        _check_convention(self.convention, self.plan)
-        self._executor = Executor(executable, self.threads, KINDS[self.convention.kind])
-        self._idle = self._executor.idle
-        self._flat_count = self.convention.flat_count
-        self._is_bare = self.convention.result == LEAF
+
+class Program:
+    """Takes PyTorch, NumPy, CuPy or devir tensors and returns the same kind. Threads may call it at once.
+
+    `program[name]` is the same program, with the same weights and state, turned to one of its `entries`.
+    """
+
+    __iter__ = None  # Python would otherwise try `program[0]`.
+
+    def __init__(self, contents: Contents) -> None:
+        self._plans = {plan.name: plan for plan in contents.executable.entries}
+        self._conventions = {
+            name: contents.conventions.get(name) or CallingConvention.of(plan)
+            for name, plan in self._plans.items()
+        }
+        for name, plan in self._plans.items():
+            _check_convention(self._conventions[name], plan)
+        self.threads = thread_count(contents.threads)
+        self._stated_threads = None if contents.threads is None else self.threads
+        adapters = {name: KINDS[convention.kind] for name, convention in self._conventions.items()}
+        self._executor = executor = Executor(contents.executable, contents.states, self.threads, adapters)
+        self._run = executor.run_in_turn if executor.takes_turns else executor.run
+        self._chosen: str | None = None
+        self._views: dict[str, Program] = {}
+        self._turn_to(default_entry(self._plans))
+
+    def _turn_to(self, name: str | None) -> None:
+        self._name: Any = name
+        self._flat_count = None if name is None else self.convention.flat_count
+        self._is_bare = name is not None and self.convention.result == LEAF
+
+    @property
+    def entries(self) -> tuple[str, ...]:
+        return tuple(self._plans)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __getitem__(self, name: str) -> Program:
+        if name not in self:
+            raise UnknownEntry(f"the program has no entry {name!r}; it has {self._listed()}")
+        if name not in self._views:
+            view = object.__new__(type(self))
+            vars(view).update(vars(self), _chosen=name, _views={})
+            view._turn_to(name)
+            self._views[name] = view
+        return self._views[name]
+
+    def _listed(self) -> str:
+        return ", ".join(map(repr, self._plans))
+
+    @property
+    def plan(self) -> Plan:
+        if self._name is None:
+            raise ArgumentError(
+                f"the program has the entries {self._listed()}, and none is 'forward' or 'main'; "
+                f"choose one, as in program[{self.entries[0]!r}]"
+            )
+        return self._plans[self._name]
+
+    @property
+    def convention(self) -> CallingConvention:
+        return self._conventions[self.plan.name]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_flat = not kwargs and len(args) == self._flat_count
-        values = args if is_flat else self._flatten(args, kwargs)
-        try:
-            lane = self._idle.pop()
-        except IndexError:
-            lane = None
-        if lane is None:
-            lane = self._executor.shared or self._executor.lane_for_calls()
-        try:
-            results = lane.run(values)
-        finally:
-            self._idle.append(lane)
-        return results[0] if self._is_bare else self.convention.result.unflatten(iter(results))
+        results = self._run(self._name, args if is_flat else self._flatten(args, kwargs))
+        return results[0] if self._is_bare else self._conventions[self._name].result.unflatten(iter(results))
 
     def _flatten(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-        values = self.convention.flatten(args, kwargs)
-        for rule in self.convention.layouts:
+        convention = self.convention
+        values = convention.flatten(args, kwargs)
+        for rule in convention.layouts:
             rule.check(self.plan.arguments[rule.position], values[rule.position])
         return values
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """The time, copies and memory of one warm run on these arguments."""
-        with shared.vacated() if (shared := self._executor.shared) else contextlib.nullcontext():
-            return profile(self._executor, self._flatten(args, kwargs))
+        return profile(self._executor, self.plan, self._flatten(args, kwargs))
 
     def explain(self) -> Explanation:
         """Where things run, and why each copy exists. It needs no GPU, and runs nothing."""
         from devir.runtime.report.explanation import Explanation
 
-        return Explanation(self._code, self._executor.resident_bytes)
+        plans = [plan for name, plan in self._plans.items() if self._chosen in (None, name)]
+        return Explanation(plans, self._executor.executable.budgets, self._executor.resident_bytes)
 
     def reset(self) -> None:
         """Give the program's state the values that it had when it was compiled."""
         self._executor.states.reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file for `devir.load`. If that fails, a file that was at `path` stays as it was."""
-        if self._code.cuda and not self._code.cuda.ptx:
-            raise Error(f"cannot save a program that has no code for real GPUs: {self._code.cuda.no_ptx}")
+        """Write all entries to one file, for `devir.load`. If that fails, an old file stays as it was."""
+        cuda = self._executor.executable.code.get("cuda")
+        if isinstance(cuda, CudaCode) and not cuda.ptx:
+            raise Error(f"cannot save a program that has no code for real GPUs: {cuda.no_ptx}")
         with replacing(path_text(path)) as stream:
             self._write(stream)
 
     def _write(self, stream: BinaryIO) -> None:
-        self.convention.result.check_savable()
+        for convention in self._conventions.values():
+            convention.result.check_savable()
         format.write(stream, self._contents())
 
-    def _contents(self) -> format.Contents:
-        weights: Any = self._executor.weights.residents() | self._executor.states.snapshot()
-        return format.Contents(replace(self._code, weights=weights), self.convention, self._stated_threads)
+    def _contents(self) -> Contents:
+        weights: Any = self._executor.weights.residents()
+        executable = replace(self._executor.executable, weights=weights)
+        return Contents(executable, self._conventions, self._stated_threads, self._executor.states.snapshot())
 
     def _flat(self) -> Program:
-        """The same program, taking the plan's arguments in order and giving its results."""
-        return Program(self._contents().executable, None, self._stated_threads)
+        """The same program, with entries that take their plans' arguments in order and give their results."""
+        flat = Program(replace(self._contents(), conventions={}))
+        return flat if self._chosen is None else flat[self._chosen]
 
     def __reduce__(self) -> Any:
         stream = io.BytesIO()
         self._write(stream)
-        return _unpickle, (stream.getvalue(),)
+        return _unpickle, (stream.getvalue(), self._chosen)
 
     def _repr_html_(self) -> str | None:
-        return self.explain()._repr_html_() if self._code.notes else None
+        return self.explain()._repr_html_() if all(plan.examples for plan in self._plans.values()) else None
 
     def __repr__(self) -> str:
-        return f"<devir.Program {self.plan.name}{self.convention}>"
+        shown = (f"{name}{each}" for name, each in self._conventions.items() if self._chosen in (None, name))
+        return f"<devir.Program {', '.join(shown)}>"
 
 
-def _unpickle(data: bytes) -> Program:
-    contents = format.read(io.BytesIO(data), "<pickled program>")
-    return Program(contents.executable, contents.convention, contents.threads)
+def _unpickle(data: bytes, entry: str | None = None) -> Program:
+    """Stored pickles name this function."""
+    program = Program(format.read(io.BytesIO(data), "<pickled program>"))
+    return program if entry is None else program[entry]
 
 
 def _check_convention(convention: CallingConvention, plan: Plan) -> None:

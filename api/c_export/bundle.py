@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -11,27 +11,23 @@ import numpy as np
 
 from devir.c_export.header import header
 from devir.c_export.tables import Tables
-from devir.runtime.call.mutation import mutates
 from devir.runtime.cpu import elf
 from devir.runtime.errors import ArgumentError
-from devir.runtime.execute.executor import devices
 from devir.runtime.execute.weights import Resident
 from devir.runtime.files import replacing
 from devir.runtime.interop.shim import get_include
-from devir.runtime.plan import ALIGNMENT, Executable, State
+from devir.runtime.plan import ALIGNMENT
+from devir.runtime.saved.format import Contents
 
 
-def write_bundle(executable: Executable, folder: Path, name: str) -> None:
+def write_bundle(contents: Contents, folder: Path, name: str) -> None:
     """`name` is a C identifier. No file is replaced until all are written."""
-    plan, code = executable.plan, executable.cpu
-    if others := [str(device) for device in devices(plan) if not device.is_cpu]:
+    executable = contents.executable
+    if others := [str(device) for device in executable.devices() if not device.is_cpu]:
         raise ArgumentError(
             f"the program uses {', '.join(others)}; C can run only a program for the CPU alone"
         )
-    if mutates(plan) or any(isinstance(binding, State) for binding in plan.bindings):
-        raise ArgumentError(
-            "C cannot run a program that has state or writes to its arguments; return the new values instead"
-        )
+    code: Any = executable.code["cpu"]
     try:
         (folder / "devir").mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -41,12 +37,18 @@ def write_bundle(executable: Executable, folder: Path, name: str) -> None:
         def create(path: str) -> BinaryIO:
             return stack.enter_context(replacing(str(folder / path)))
 
-        residents: Any = executable.weights
-        offsets, facts = _write_weights(create(f"{name}.weights"), residents)
-        tables = Tables(plan, offsets).object_code(f"{name}_program", code.triple, facts)
+        weights: Any = executable.weights
+        offsets, facts = _write_weights(
+            create(f"{name}.weights"), [*weights.values(), *contents.states.values()]
+        )
+        places = (
+            {key: offsets[each.digest] for key, each in named.items()} for named in (weights, contents.states)
+        )
+        tables = Tables(executable.entries, *places)
+        described = tables.object_code(f"{name}_program", code.triple, facts)
         files = {
-            f"{name}.o": elf.join([tables, *code.kernels, code.pool], f"{name}_program"),
-            f"{name}.h": header(name, plan, code).encode(),
+            f"{name}.o": elf.join([described, *code.kernels, code.pool], f"{name}_program"),
+            f"{name}.h": header(name, tables, code).encode(),
         } | {path: Path(get_include(), path).read_bytes() for path in ("devir/shim.h", "devir/runner.h")}
         for path, content in files.items():
             stream = create(path)
@@ -54,10 +56,10 @@ def write_bundle(executable: Executable, folder: Path, name: str) -> None:
             stream.flush()
 
 
-def _write_weights(stream: BinaryIO, named: Mapping[str, Resident]) -> tuple[dict[str, int], list[int]]:
-    """The offset of each weight; and the file's size, the sum of its words and the sum of those sums."""
+def _write_weights(stream: BinaryIO, weights: Iterable[Resident]) -> tuple[dict[str, int], list[int]]:
+    """Each digest's offset; and the file's size, the sum of its words and the sum of those sums."""
     offsets, size, total, total_of_totals = {}, 0, 0, 0
-    arrays = {each.digest: each.on_host() for each in named.values()}
+    arrays = {each.digest: each.on_host() for each in weights}
     # A file with no bytes cannot be mapped.
     for digest, array in (*arrays.items(), ("", np.zeros(ALIGNMENT, np.uint8))):
         offsets[digest] = size
@@ -69,4 +71,4 @@ def _write_weights(stream: BinaryIO, named: Mapping[str, Resident]) -> tuple[dic
             size, total = size + words.nbytes, int(running[-1])
             total_of_totals = (total_of_totals + int(running.sum())) % 2**64
     stream.flush()
-    return {name: offsets[each.digest] for name, each in named.items()}, [size, total, total_of_totals]
+    return offsets, [size, total, total_of_totals]

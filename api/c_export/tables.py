@@ -1,12 +1,9 @@
-"""Writes a plan as the `DevirProgram` that devir/runner.h executes."""
+"""Writes a program's plans as the `DevirProgram` that devir/runner.h executes."""
 
 from __future__ import annotations
 
-import functools
 import itertools
-import re
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 import llvmlite.binding as llvm
 from llvmlite import ir
@@ -14,31 +11,72 @@ from llvmlite import ir
 from devir.runtime import plan
 from devir.runtime.call.arguments import expected
 from devir.runtime.errors import ArgumentError
-from devir.runtime.execute.words import to_word
-from devir.runtime.interop.shim import get_include
+from devir.runtime.execute.weights import padded
+from devir.runtime.plan.records import without_folders
+from devir.runtime.plan.scalars import OPERATIONS
+from devir.runtime.plan.words import to_word
 
 _WORD, _BYTE = ir.IntType(64), ir.IntType(8)
 
 
-@functools.cache
-def _runner() -> tuple[int, dict[str, int]]:
-    """The header's version and opcodes."""
-    header = Path(get_include(), "devir", "runner.h").read_text()
-    names = dict.fromkeys(re.findall(r"DEVIR_OP_(\w+)", header))
-    (version,) = re.findall(r"#define DEVIR_RUNNER_VERSION (\d+)", header)
-    return int(version), {name: number for number, name in enumerate(names)}
+# As in devir/runner.h, which a test compares them with.
+RUNNER_VERSION = 1
+OPCODES = (
+    *("END", "TENSOR", "SCALAR", "LITERAL", "DIM", "CHECK", "WEIGHT", "ARENA", "VIEW", "RESULT"),
+    *("SCALAR_RESULT", "COPY", "LAUNCH"),
+    *(name.upper().replace(" ", "_") for name in OPERATIONS),
+    *("STATE", "SET_STATE", "WRITTEN"),
+)
 
 
 class Tables:
-    """`code` holds numbers, and the names of kernels where their addresses go."""
+    """`code` holds numbers, and the names of kernels where their addresses go.
 
-    def __init__(self, host: plan.Plan, weight_offsets: Mapping[str, int]) -> None:
-        self.plan = host
+    `starts` says where in it each entry begins. The lists at `opening` and `resetting` fill the state with
+    the values that it had when it was exported, and with its first ones.
+    """
+
+    def __init__(
+        self, plans: Sequence[plan.Plan], weights: Mapping[str, int], saved: Mapping[str, int]
+    ) -> None:
+        """`weights` and `saved` are the offsets of the weights and of the state's values in the file."""
+        self.plans = plans
         self.code: list[int | str] = []
         self._text = bytearray()
-        self._weight_offsets = weight_offsets
+        self._weight_offsets = weights
+        states = {each.name: each for host in plans for each in host.bindings if isinstance(each, plan.State)}
+        *offsets, self.state_bytes = itertools.accumulate(
+            (padded(max(each.nbytes, 1)) for each in states.values()), initial=0
+        )
+        self._state_offsets = dict(zip(states, offsets, strict=True))
+        self.starts = {host.name: self._entry(host) for host in plans}
+        first = {name: weights[each.initial] for name, each in states.items() if each.initial is not None}
+        self.opening, self.resetting = (
+            self._filling(states, values) for values in (first | dict(saved), first)
+        )
+
+    def _filling(self, states: Mapping[str, plan.State], values: Mapping[str, int]) -> int:
+        start = len(self.code)
+        for name, offset in values.items():
+            self._emit("SET_STATE", self._state_offsets[name], offset, states[name].nbytes)
+        self._emit("END")
+        return start
+
+    def _entry(self, host: plan.Plan) -> int:
+        start = len(self.code)
+        if sum(isinstance(each, plan.Arena) for each in host.bindings) > 1:
+            raise ArgumentError("the program has several arenas, which only Python can run")
         for position, argument in enumerate(host.arguments):
             self._argument(position, argument)
+        tensors = [position for position, argument in enumerate(host.arguments) if argument.device]
+        for position in tensors:
+            if (argument := host.arguments[position]).written:
+                self._emit(
+                    "WRITTEN",
+                    position,
+                    self._string(argument.name),
+                    *(at for at in tensors if at != position),
+                )
         # Memory comes after every check, and after all the arithmetic that sizes it.
         for binding in sorted(host.bindings, key=lambda each: isinstance(each, plan.Arena | plan.View)):
             self._binding(binding)
@@ -53,16 +91,16 @@ class Tables:
             if result.device is None:
                 self._emit("SCALAR_RESULT", result.slot, position)
         self._emit("END")
+        return start
 
     def _emit(self, name: str, *operands: int | str) -> None:
-        opcode = _runner()[1].get(name.upper().replace(" ", "_"))
-        if opcode is None:
+        if (opcode := name.upper().replace(" ", "_")) not in OPCODES:
             raise ArgumentError(f"the program has a step '{name}' that only Python can run; use devir.load")
-        self.code += [opcode, len(operands), *operands]
+        self.code += [OPCODES.index(opcode), len(operands), *operands]
 
     def _string(self, text: str) -> int:
         offset = len(self._text)
-        self._text += text.replace("\0", "\\0").encode(errors="backslashreplace") + b"\0"
+        self._text += without_folders(text).replace("\0", "\\0").encode(errors="backslashreplace") + b"\0"
         return offset
 
     def _argument(self, position: int, argument: plan.Argument) -> None:
@@ -87,23 +125,20 @@ class Tables:
             case plan.Weight(slot, name):
                 self._emit("WEIGHT", slot, self._weight_offsets[name])
             case plan.Arena(slot, nbytes):
-                if sum(isinstance(each, plan.Arena) for each in self.plan.bindings) > 1:
-                    raise ArgumentError("the program has several arenas, which only Python can run")
                 self._emit("ARENA", slot, nbytes)
             case plan.View(slot, arena, offset):
                 self._emit("VIEW", slot, arena, offset)
-            case _:
-                self._emit(type(binding).__name__)
+            case plan.State(slot, name):
+                self._emit("STATE", slot, self._state_offsets[name])
 
     def _steps(self, steps: Sequence[plan.Step]) -> None:
         """Launches go to the pool in runs, each of which ends with the first one that can fault."""
         commands: list[int | str] = []
         for step, following in itertools.pairwise([*steps, None]):
-            if isinstance(step, plan.CpuLaunch):
-                commands += [step.kernel, step.items, step.grain, len(step.arguments), *step.arguments]
-                if step.faults or not isinstance(following, plan.CpuLaunch):
-                    where = f"{step.location}: " if step.location else ""
-                    faults = [self._string(where + fault) for fault in step.faults]
+            if isinstance(step, plan.Launch):
+                commands += [step.kernel, *step.geometry, len(step.arguments), *step.arguments]
+                if step.faults or not isinstance(following, plan.Launch):
+                    faults = [self._string(str(step.error(at))) for at, _ in enumerate(step.faults, 1)]
                     self._emit("LAUNCH", len(faults), *faults, *commands, 0)
                     commands = []
             elif isinstance(step, plan.Copy):
@@ -129,9 +164,12 @@ class Tables:
 
         define("devir.text", ir.ArrayType(_BYTE, len(self._text) + 1)(self._text + b"\0"))
         define("devir.code", words(self.code))
-        counts = self.plan.slots, len(self.plan.arguments), len(self.plan.results)
+        counts = map(
+            max,
+            zip(*((each.slots, len(each.arguments), len(each.results)) for each in self.plans), strict=True),
+        )
         pointers = "devir.text", "devir_pool_create", "devir_run", "devir.code"
-        define(symbol, words([_runner()[0], *counts, *weight_facts, *pointers]))
+        define(symbol, words([RUNNER_VERSION, *counts, *weight_facts, *pointers]))
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple(triple).create_target_machine(reloc="pic", codemodel="small")

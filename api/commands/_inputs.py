@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from devir.commands._arrays import read_arrays
+from devir.commands._program import add_entry_argument
 from devir.runtime.call.arguments import mismatch
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
@@ -20,6 +21,7 @@ from devir.runtime.tensor import tensor
 
 
 def add_input_arguments(parser: argparse.ArgumentParser) -> None:
+    add_entry_argument(parser)
     parser.add_argument(
         "inputs",
         nargs="*",

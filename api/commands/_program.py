@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from devir.files.kinds import kind_of
 from devir.runtime.cuda import machines
 from devir.runtime.errors import ArgumentError
 from devir.runtime.loading import read_program
+from devir.runtime.plan import default_entry
 
 if TYPE_CHECKING:
     from devir.dialect.module import Module
@@ -64,7 +64,20 @@ def check_output(options: argparse.Namespace, output: str, what: str, flag: str)
             raise ArgumentError(f"{what} would replace its input '{source}'; give {flag} another file")
 
 
+def add_entry_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--entry", metavar="NAME", help="one of several entries (default: forward or main)")
+
+
 def load_program(options: argparse.Namespace) -> Program:
+    program, entry = _whole_program(options), getattr(options, "entry", None)
+    if entry is None and "inputs" in options and default_entry(program.entries) is None:
+        raise ArgumentError(
+            f"the program has the entries {', '.join(program.entries)}; choose one with --entry"
+        )
+    return program if entry is None else program[entry]
+
+
+def _whole_program(options: argparse.Namespace) -> Program:
     kind = kind_of(options.file)
     compiling = {name: getattr(options, name) for name in ("device", "device_map", "memory_budget", "target")}
     for name in {"ir": (), "exported": ("weights",), "saved": ("weights", *compiling)}[kind]:
@@ -81,34 +94,15 @@ def load_program(options: argparse.Namespace) -> Program:
 
 
 def _read_module(options: argparse.Namespace) -> Module:
+    from devir.dialect.parse.names import name_arguments
     from devir.dialect.parse.reader import read_file
     from devir.files.weights import read_weights
 
     module = read_file(options.file)
     if options.weights:
         module.weights = read_weights(options.weights)
-    _name_arguments(module)
+    name_arguments(module)
     return module
-
-
-def _name_arguments(module: Module) -> None:
-    """MLIR forgets that an argument was written `%x`, but its location leads back to that name."""
-    from devir.dialect.diagnostics import position_of
-    from devir.dialect.function.signature import Signature
-
-    with module.editing():
-        function = module.entry()
-        lines = {file: text.encode().split(b"\n") for file, text in module.sources.items()}
-        names = {}
-        for position, argument in enumerate(function.arguments):
-            where = position_of(argument.location)
-            if where and 0 < where.line <= len(lines.get(where.file, [])):
-                written = re.match(
-                    rb"%([A-Za-z_][\w$.-]*)", lines[where.file][where.line - 1][where.column - 1 :]
-                )
-                if written and not re.fullmatch(rb"arg\d+", written[1]):
-                    names[position] = written[1].decode()
-        Signature.offer_names(function, names)
 
 
 def note_emulation() -> bool:

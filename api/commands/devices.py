@@ -42,7 +42,7 @@ def _list() -> None:
     for ordinal in range(driver.count):
         print(f"{f'cuda:{ordinal}':<7} {driver.properties(ordinal)}")
     if not driver.is_emulated:
-        from devir.runtime.cuda.driver import cublas
+        from devir.runtime.cuda.libraries import cublas
 
         try:
             cublas.library()

@@ -8,12 +8,13 @@ from __future__ import annotations
 import argparse
 import sys
 
-from devir.commands._program import add_program_arguments, check_output, load_program
+from devir.commands._program import add_entry_argument, add_program_arguments, check_output, load_program
 from devir.console import writing
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_program_arguments(parser)
+    add_entry_argument(parser)
     parser.add_argument(
         "--html", metavar="FILE", help="also write one self-contained page; - is standard output, alone"
     )

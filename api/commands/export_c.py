@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> None:
         )
     if options.threads is not None:
         raise ArgumentError(f"a C program gives its threads to {name}_open; leave out --threads")
-    write_bundle(load_program(options)._contents().executable, Path(options.output), name)
+    write_bundle(load_program(options)._contents(), Path(options.output), name)
 
 
 def _is_free(name: str) -> bool:

@@ -21,7 +21,6 @@ import timing
 
 import devir
 from devir.runtime.cuda.machines import machine
-from devir.runtime.execute.executor import devices
 
 Arrays = Sequence[np.ndarray]
 
@@ -92,7 +91,7 @@ def run_case(folder: Path, name: str, case: dict[str, Any], bandwidth: float | N
     driver, doing = machine().driver, "loading"
     try:
         program = devir.load(folder / f"{name}.devir")
-        if missing := [str(device) for device in devices(program.plan) if device.index >= driver.count]:
+        if missing := [str(device) for device in program.plan.devices() if device.index >= driver.count]:
             return f"skipped: there is no {missing[0]}"
         samples = read_samples(folder / f"{name}.npz", case["samples"])
         ways = callers.available(driver.is_emulated) if is_on_gpu(program) else {"NumPy": callers.HOST}

@@ -5,19 +5,25 @@
 import os
 import threading
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Optional
 
 from devir.dialect import ops
 from devir.dialect.definition import codec
 from devir.dialect.definition.op import OPS, Constraints, Op, fields_of
+from devir.dialect.definition.structural import STRUCTURAL_OPS, StructuralOp
 from devir.dialect.diagnostics import Invalid
+from devir.dialect.host import ops as host_ops
 from devir.dialect.mlir import declare_dialect_module, ext, ir
 from devir.dialect.ops import structure
 from devir.dialect.types import CONTEXT_CACHES, context_cache, from_mlir, is_tensor, unknown_sizes
 
-del ops  # imported for its declarations
+del ops, structure, host_ops  # imported for their declarations
+
+_ONE: Any = ext.Operand[Any]
+_OPTIONAL: Any = Optional[_ONE]  # noqa: UP045
+_ANY_NUMBER: Any = Sequence[_ONE]
 
 
 class DevirDialect(ext.Dialect, name="devir"):  # type: ignore[call-arg]
@@ -87,35 +93,44 @@ def _check_tensor_op(operation: ir.Operation) -> None:
     codec.result_type(op, [from_mlir(value.type) for value in inputs], operation.result.type, Constraints())
 
 
-def _register(name: str, check: Callable[[ir.Operation], None], form: structure.Form) -> None:
-    """IRDL checks only the counts. It gives all operands of a variadic group one type, so each is a group."""
+def _register(
+    name: str,
+    check: Callable[[ir.Operation], None],
+    operands: Mapping[str, Any],
+    results: int,
+    traits: Sequence[Any],
+    has_body: bool = False,
+) -> None:
+    """IRDL checks only the counts. It gives all operands of a variadic group one type."""
     dialect_name, op_name = name.split(".")
     dialect: Any = {"devir": DevirDialect, "devir_host": HostDialect}[dialect_name]
-    annotations: dict[str, Any] = {"body": ext.Region} if form.regions else {}
-    for prefix, kind, pattern in (
-        ("in", ext.Operand[Any], form.operands),
-        ("out", ext.Result[Any], form.results),
-    ):
-        counted = {"": kind, "?": Optional[kind], "*": Sequence[kind]}  # type: ignore[valid-type]  # noqa: UP045
-        for position, (_, count) in enumerate(structure.groups(pattern)):
-            annotations[f"{prefix}{position}"] = counted[count]
+    annotations = ({"body": ext.Region} if has_body else {}) | dict(operands)
+    annotations |= {f"out{position}": ext.Result[Any] for position in range(results)}
     namespace = {"__annotations__": annotations, "verify_invariants": staticmethod(_Verifier(check))}
-    keywords = {"name": op_name, "traits": form.traits}
+    keywords = {"name": op_name, "traits": list(traits)}
     types.new_class(op_name, (dialect.Operation,), keywords, lambda body: body.update(namespace))
 
 
-def _tensor_form(op: type[Op]) -> structure.Form:
-    sized = any(field.name == "shape" or field.type == "Size" for field in fields_of(op))
-    operands = "t" * op.arity + ("t?" if op.optional_input else "n*" if sized else "")
-    return structure.Form(op.__doc__ or "", operands, "t", traits=[ext.Pure])
+def _register_tensor_op(name: str, op: type[Op]) -> None:
+    operands = {f"input{position}": _ONE for position in range(op.arity)}
+    if op.optional_input:
+        operands["optional_input"] = _OPTIONAL
+    elif any(field.name == "shape" or field.type == "Size" for field in fields_of(op)):
+        operands["sizes"] = _ANY_NUMBER
+    _register(name, _verify_tensor_op, operands, 1, [ext.Pure])
+
+
+def _register_structural_op(op: type[StructuralOp]) -> None:
+    operands = {group.name: _ANY_NUMBER if group.is_variadic else _ONE for group in op.operand_groups()}
+    _register(op.name, op.verify, operands, len(op.result_kinds), op.traits, op.has_body)
 
 
 for _name in ("devir", "devir_host"):
     declare_dialect_module(_name)
 for _name, _op in OPS.items():
-    _register(_name, _verify_tensor_op, _tensor_form(_op))
-for _name, _form in structure.FORMS.items():
-    _register(_name, _form.verify, _form)
+    _register_tensor_op(_name, _op)
+for _structural in STRUCTURAL_OPS.values():
+    _register_structural_op(_structural)
 
 
 # Held while a dialect is loaded, which goes through global state, and by `devir.compile` throughout.

@@ -54,7 +54,7 @@ class Signature:
     @staticmethod
     def read(function: func.FuncOp) -> Signature:
         ranges = _entry(function.attributes, "devir.symbols", ir.DictAttr)
-        notes = _notes(function)
+        dictionaries = _argument_attributes(function)
 
         def symbol(name: str) -> Size:
             bounds = _entry(ranges, name, ir.DictAttr)
@@ -63,11 +63,11 @@ class Signature:
             return make_symbol(name, given.get("min", 0), given.get("max"), given.get("example")).expr
 
         signature = Signature([], [])
-        for position, (argument, note) in enumerate(zip(function.arguments, notes, strict=True)):
-            given = _entry(note, "devir.name", ir.StringAttr)
+        for position, (argument, attributes) in enumerate(zip(function.arguments, dictionaries, strict=True)):
+            given = _entry(attributes, "devir.name", ir.StringAttr)
             signature.names.append(f"arg{position}" if given is None else given.value)
             stated = from_mlir(argument.type)
-            texts = _size_texts(_entry(note, "devir.sizes", ir.ArrayAttr), stated, position)
+            texts = _size_texts(_entry(attributes, "devir.sizes", ir.ArrayAttr), stated, position)
             try:
                 shape = [parse_size(text, symbol) for text in texts]
             except ValueError as error:
@@ -88,19 +88,19 @@ class Signature:
 
     def write(self, function: func.FuncOp) -> None:
         old = list(function.attributes.get("arg_attrs") or [ir.DictAttr.get({})] * len(self.names))
-        notes = []
+        dictionaries = []
         for position, (name, tensor, argument) in enumerate(
             zip(self.names, self.types, function.arguments, strict=True)
         ):
-            note = {entry.name: entry.attr for entry in old[position]} if position < len(old) else {}
+            attributes = {entry.name: entry.attr for entry in old[position]} if position < len(old) else {}
             if name != f"arg{position}":
-                note["devir.name"] = ir.StringAttr.get(name)
+                attributes["devir.name"] = ir.StringAttr.get(name)
             if tensor.rank and not argument.type.has_static_shape:
-                note["devir.sizes"] = ir.ArrayAttr.get(
+                attributes["devir.sizes"] = ir.ArrayAttr.get(
                     [ir.StringAttr.get(str(size)) for size in tensor.shape]
                 )
-            notes.append(ir.DictAttr.get(note))
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get(notes)
+            dictionaries.append(ir.DictAttr.get(attributes))
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(dictionaries)
         ranges = {symbol.name: _bounds(symbol) for symbol in self.origins() if symbol != Symbol(symbol.name)}
         if ranges:
             function.attributes["devir.symbols"] = ir.DictAttr.get(ranges)
@@ -110,12 +110,16 @@ class Signature:
     @staticmethod
     def offer_names(function: func.FuncOp, names: Mapping[int, str]) -> None:
         """Give these names to the arguments at these positions, unless they have one or it is taken."""
-        notes = [{entry.name: entry.attr for entry in note} for note in _notes(function)]
-        taken = {note["devir.name"].value for note in notes if "devir.name" in note}
+        dictionaries = [
+            {entry.name: entry.attr for entry in attributes} for attributes in _argument_attributes(function)
+        ]
+        taken = {attributes["devir.name"].value for attributes in dictionaries if "devir.name" in attributes}
         for position, name in names.items():
             if name not in taken:
-                notes[position].setdefault("devir.name", ir.StringAttr.get(name))
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes])
+                dictionaries[position].setdefault("devir.name", ir.StringAttr.get(name))
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get(
+            [ir.DictAttr.get(attributes) for attributes in dictionaries]
+        )
 
     @staticmethod
     def check(function: func.FuncOp) -> None:
@@ -126,8 +130,8 @@ class Signature:
                 from_mlir(mlir_type)
         check_readable(function.attributes)
         stated = "devir.symbols" in function.attributes
-        for note in _notes(function):
-            ours = [entry.name for entry in note if entry.name.startswith("devir.")]
+        for attributes in _argument_attributes(function):
+            ours = [entry.name for entry in attributes if entry.name.startswith("devir.")]
             _check_keys(ours, ("devir.name", "devir.sizes", state.STATE), "an argument")
             stated |= bool(ours)
         state.check(function)
@@ -143,7 +147,7 @@ def sync_type(function: func.FuncOp) -> None:
     )
 
 
-def _notes(function: func.FuncOp) -> list[ir.DictAttr]:
+def _argument_attributes(function: func.FuncOp) -> list[ir.DictAttr]:
     return list(function.attributes.get("arg_attrs") or [ir.DictAttr.get({})] * len(function.arguments))
 
 

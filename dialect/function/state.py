@@ -4,17 +4,17 @@
 
 A result with `devir.writes` is not returned: it becomes the contents of the argument at that position. An
 argument with `devir.state` is not passed: the program keeps it. It starts as zeros, or with
-`devir.state = "key"` as that weight.
+`devir.state = "key"` as that weight. Functions share the state to which they give the same `devir.name`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from devir.dialect.definition.codec import integer_attribute, read_integer
-from devir.dialect.diagnostics import Invalid
+from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.mlir import func, ir
-from devir.dialect.types import is_tensor
+from devir.dialect.types import from_mlir, is_tensor
 
 STATE, WRITES = "devir.state", "devir.writes"
 
@@ -22,29 +22,40 @@ STATE, WRITES = "devir.state", "devir.writes"
 def states_of(function: func.FuncOp) -> dict[int, str | None]:
     """The positions of the arguments that are state, each with the key of its first value."""
     return {
-        position: note.value if isinstance(note, ir.StringAttr) else None
-        for position, note in _noted(function, "arg_attrs", STATE).items()
+        position: stated.value if isinstance(stated, ir.StringAttr) else None
+        for position, stated in _entries(function, "arg_attrs", STATE).items()
+    }
+
+
+def state_names(function: func.FuncOp) -> dict[int, str]:
+    """What the program calls the state at each position. One without a name is the function's own."""
+    stated = _entries(function, "arg_attrs", "devir.name")
+    return {
+        at: stated[at].value if at in stated else f"{function.name.value}.arg{at}"
+        for at in states_of(function)
     }
 
 
 def writes_of(function: func.FuncOp) -> dict[int, int]:
     """From the position of a result to that of the argument that it is written to."""
-    return {position: read_integer(note) for position, note in _noted(function, "res_attrs", WRITES).items()}
+    return {
+        position: read_integer(stated) for position, stated in _entries(function, "res_attrs", WRITES).items()
+    }
 
 
 def declare(function: func.FuncOp, states: Mapping[int, str | None], writes: Mapping[int, int]) -> None:
     keys = {at: ir.UnitAttr.get() if key is None else ir.StringAttr.get(key) for at, key in states.items()}
     targets = {at: integer_attribute(target) for at, target in writes.items()}
-    _note(function, "arg_attrs", len(function.type.inputs), STATE, keys)
-    _note(function, "res_attrs", len(function.type.results), WRITES, targets)
+    _set_entries(function, "arg_attrs", len(function.type.inputs), STATE, keys)
+    _set_entries(function, "res_attrs", len(function.type.results), WRITES, targets)
 
 
 def check(function: func.FuncOp) -> None:
     inputs, results = function.type.inputs, function.type.results
-    states, writes = _noted(function, "arg_attrs", STATE), writes_of(function)
-    for position, note in states.items():
-        if not isinstance(note, ir.StringAttr | ir.UnitAttr):
-            raise Invalid(f"{STATE} takes the key of a weight or nothing, but it is {note}")
+    states, writes = _entries(function, "arg_attrs", STATE), writes_of(function)
+    for position, stated in states.items():
+        if not isinstance(stated, ir.StringAttr | ir.UnitAttr):
+            raise Invalid(f"{STATE} takes the key of a weight or nothing, but it is {stated}")
         if not is_tensor(function.arguments[position]) or not inputs[position].has_static_shape:
             raise Invalid(f"argument {position} is state, so it must be a tensor of a static shape")
         if position < len(inputs) - len(states):
@@ -58,14 +69,37 @@ def check(function: func.FuncOp) -> None:
         raise Invalid("two results write to one argument; keep one of them")
 
 
-def _noted(function: func.FuncOp, listing: str, key: str) -> dict[int, ir.Attribute]:
-    return {at: note[key] for at, note in enumerate(function.attributes.get(listing) or ()) if key in note}
+def check_shared(functions: Iterable[func.FuncOp]) -> None:
+    """Functions that share state must agree on its type and its first value. A device may be left open."""
+    firsts: dict[tuple[str, str], tuple[object, func.FuncOp]] = {}
+    for function in functions:
+        for position, name in state_names(function).items():
+            stated, key = from_mlir(function.arguments[position].type), states_of(function)[position]
+            facts = {"type": str(stated), "first value": "zeros" if key is None else f"the weight '{key}'"}
+            if stated.device is not None and stated.device.index is not None:
+                facts["device"] = str(stated.device)
+            for what, value in facts.items():
+                earlier, other = firsts.setdefault((name, what), (value, function))
+                if earlier != value:
+                    raise CompileError.at(
+                        function.location,
+                        f"the {what} of the state '{name}' is {value} here, but {earlier} in "
+                        f"@{other.name.value}; make them agree, or give one of them another name",
+                    )
 
 
-def _note(function: func.FuncOp, listing: str, count: int, key: str, new: Mapping[int, ir.Attribute]) -> None:
+def _entries(function: func.FuncOp, listing: str, key: str) -> dict[int, ir.Attribute]:
+    return {
+        at: stated[key] for at, stated in enumerate(function.attributes.get(listing) or ()) if key in stated
+    }
+
+
+def _set_entries(
+    function: func.FuncOp, listing: str, count: int, key: str, new: Mapping[int, ir.Attribute]
+) -> None:
     if new:
         old = function.attributes.get(listing) or [()] * count
-        notes = [{entry.name: entry.attr for entry in note} for note in old]
+        dictionaries = [{entry.name: entry.attr for entry in stated} for stated in old]
         for position, attribute in new.items():
-            notes[position][key] = attribute
-        function.attributes[listing] = ir.ArrayAttr.get([ir.DictAttr.get(note) for note in notes])
+            dictionaries[position][key] = attribute
+        function.attributes[listing] = ir.ArrayAttr.get([ir.DictAttr.get(stated) for stated in dictionaries])

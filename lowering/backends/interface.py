@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 
 class Launcher(Protocol):
-    def launch(self, fusion: Fusion, output: ir.Value) -> None:
-        """Write the host ops that compute `fusion` into the buffer `output`, and their kernels."""
+    def launch(self, fusion: Fusion, output: ir.Value) -> ir.Operation:
+        """Write the kernels and the host ops that compute `fusion` into `output`, and give the last op."""
 
 
 class Backend:
@@ -62,7 +62,4 @@ def backend_of(node: Node) -> Backend:
     if device is None or device.index is None:
         remedy = "run --resolve-default-device and --assign-devices first"
         raise CompileError.at(node.location, f"'{node.op.full_name}' op has no definite device; {remedy}")
-    try:
-        return backend_for(device.type)
-    except ModuleNotFoundError:
-        raise CompileError.at(node.location, f"there is no back end for {device}; use 'cpu'") from None
+    return backend_for(device.type)

@@ -1,25 +1,25 @@
-"""What a host function needs of one GPU, at the largest sizes that it accepts."""
+"""What a program's host functions need of one GPU, at the largest sizes that they accept."""
 
 from __future__ import annotations
 
 import functools
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
-from devir.dialect.constants import Data, from_attribute
+from devir.dialect.constants import Data, Weights
 from devir.dialect.diagnostics import CompileError, Invalid
-from devir.dialect.function.state import states_of
+from devir.dialect.function.state import state_names
 from devir.dialect.graph import Graph
+from devir.dialect.host import ops
+from devir.dialect.host.ops import device_holding, maker_of
 from devir.dialect.mlir import ir
-from devir.dialect.module import Module
-from devir.dialect.ops.creation import Weight
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
-from devir.dialect.types import from_mlir
 from devir.lowering.budget import staging
-from devir.lowering.budget.gemm_split import Lines, lines_of
+from devir.lowering.budget.gemm_split import Channels, channels_of
 from devir.lowering.budget.staging import Held
-from devir.lowering.host.effects import effects_of, host_operations, is_read_only, place_of
+from devir.lowering.host.effects import host_ops, is_read_only, ops_of
 from devir.runtime.device import Device
 from devir.runtime.execute.weights import padded
 
@@ -28,86 +28,114 @@ LEAST_WORKSPACE = 16 << 10
 
 
 class Demand:
-    """`fixed` is the bytes of all but the weights, and `uses` has the weights that each op reads."""
+    """`fixed` is the bytes of all but the weights. `uses` has, for each function, the weights of each op.
 
-    def __init__(self, graph: Graph, module: Module, device: Device) -> None:
-        self._graph, self.device = graph, device
-        operations = host_operations(graph.function)
+    The functions take turns, so they share one arena.
+    """
+
+    def __init__(self, graphs: Sequence[Graph], weights: Weights, device: Device) -> None:
+        self.device = device
         self.data: dict[str, Data] = {}
         self.keys: dict[ir.Value, str] = {}
-        readers: dict[ir.Operation, list[ir.Value]] = {}
-        layouts: dict[str, set[Lines | None]] = defaultdict(set)
-        names = set()
-        for operation in operations:
-            if (effects := effects_of(operation)) is None:
-                continue
-            if effects.stream.device == device:
-                names.add(operation.name)
-            weights = [each for each in effects.reads if is_read_only(each) and place_of(each) == device]
-            for buffer in weights:
-                key = self._key(buffer, module)
-                layout = lines_of(graph, operation, buffer, self.data[key]) if len(weights) == 1 else None
-                layouts[key].add(layout)
-                readers[operation] = weights
-        self.lines = {
+        layouts: dict[str, set[Channels | None]] = defaultdict(set)
+        readers = [self._readers(graph, weights, layouts) for graph in graphs]
+        self.channels = {
             key: only for key, found in layouts.items() if len(found) == 1 and (only := found.pop())
         }
         held = {
-            key: Held(key, data.nbytes, self.lines[key].count if key in self.lines else 1)
+            key: Held(key, data.nbytes, self.channels[key].count if key in self.channels else 1)
             for key, data in self.data.items()
         }
-        self.uses = {
-            op: list(dict.fromkeys(held[self.keys[b]] for b in each)) for op, each in readers.items()
-        }
-
-        needs = [
-            graph.size_of(op.operands[0])
-            for op in operations
-            if op.name in ("devir_host.arena", "devir_host.alloc") and place_of(op.result) == device
+        self.uses = [
+            {operation: list(dict.fromkeys(held[key] for key in keys)) for operation, keys in each.items()}
+            for each in readers
         ]
-        states = states_of(graph.function)
-        for position, tensor in enumerate(graph.signature.types):
-            if tensor.device == device:  # An argument that is not dense is copied.
-                needs += [tensor.nbytes] * (1 if position in states else 2)
-        if "devir_host.gpu_launch" in names:
-            launches = (op for op in operations if op.name == "devir_host.gpu_launch")
-            needs.append(8 * (1 + sum(bool(op.attributes.get("faults")) for op in launches)))
-        if "devir_host.gemm" in names:
-            needs.append(LEAST_WORKSPACE)
-        self.fixed = sum(padded(max(self._largest(nbytes), 1)) for nbytes in needs)
-        self.whole = self.fixed + staging.whole_bytes(list(self.uses.values()))
+        self.all_uses = [use for each in self.uses for use in each.values()]
+        self.fixed = self._lasting_bytes(graphs)
+        for needs in (self._arenas, self._tensors_of_a_call):
+            self.fixed += max(sum(self._room(graph, nbytes) for nbytes in needs(graph)) for graph in graphs)
+        self.whole = self.fixed + staging.whole_bytes(self.all_uses)
 
     @functools.cached_property
     def least(self) -> int:
         """The smallest budget that works."""
-        return min(self.whole, self.fixed + staging.tightest(list(self.uses.values())).nbytes())
+        return min(self.whole, self.fixed + staging.tightest(self.all_uses).nbytes())
 
-    def _key(self, buffer: ir.Value, module: Module) -> str:
+    def _readers(
+        self, graph: Graph, weights: Weights, layouts: dict[str, set[Channels | None]]
+    ) -> dict[ir.Operation, list[str]]:
+        """The keys that each op reads. How it reads them is added to `layouts`."""
+        readers: dict[ir.Operation, list[str]] = {}
+        for operation, op in host_ops(graph.function):
+            buffers = [
+                each
+                for each in op.read_buffers()
+                if is_read_only(each) and device_holding(each) == self.device
+            ]
+            for buffer in buffers:
+                key = self._key(buffer, weights)
+                layouts[key].add(
+                    channels_of(graph, op, buffer, self.data[key]) if len(buffers) == 1 else None
+                )
+                readers.setdefault(operation, []).append(key)
+        return readers
+
+    def _key(self, buffer: ir.Value, weights: Weights) -> str:
         if buffer not in self.keys:
-            attributes = buffer.owner.attributes
+            maker = maker_of(buffer)
+            assert isinstance(maker, ops.ReadOnly)
+            key = self.keys[buffer] = (
+                maker.key if isinstance(maker, ops.Weight) else f"#constant{len(self.keys)}"
+            )
             try:
-                if buffer.owner.name == "devir_host.constant":
-                    key, data = f"#constant{len(self.keys)}", from_attribute(attributes["value"])
-                else:
-                    key, stated = attributes["key"].value, from_mlir(attributes["type"].value)
-                    data = Weight(key, stated.shape, stated.dtype).reference(stated, module.weights)
+                self.data[key] = maker.data(weights)
             except Invalid as error:
-                raise CompileError.at(buffer.location, f"'{buffer.owner.name}' op {error}") from None
-            self.keys[buffer], self.data[key] = key, data
+                raise CompileError.at(buffer.location, f"'{maker.name}' op {error}") from None
         return self.keys[buffer]
 
-    def _largest(self, nbytes: Size) -> int:
+    def _lasting_bytes(self, graphs: Sequence[Graph]) -> int:
+        """The state, the words in which kernels report faults, and the libraries' workspace."""
+        states = {
+            name: self._room(graph, graph.signature.types[position].nbytes)
+            for graph in graphs
+            for position, name in state_names(graph.function).items()
+            if graph.signature.types[position].device == self.device
+        }
+        work = [op for graph in graphs for _, op in ops_of(graph.function, ops.Compute)]
+        kinds = {type(op) for op in work if op.device == self.device}
+        failing = sum(bool(op.faults) for op in work if isinstance(op, ops.Launch) and not op.device.is_cpu)
+        fault_words = padded(8 * (1 + failing)) if ops.Launch in kinds else 0
+        return sum(states.values()) + fault_words + LEAST_WORKSPACE * (ops.LibraryCall in kinds)
+
+    def _allocated(self, graph: Graph, kind: type[ops.Alloc | ops.Arena]) -> list[Size]:
+        found = ops_of(graph.function, kind)
+        return [
+            graph.size_of(op.operands()[0])
+            for made, op in found
+            if device_holding(made.result) == self.device
+        ]
+
+    def _arenas(self, graph: Graph) -> list[Size]:
+        return self._allocated(graph, ops.Arena)
+
+    def _tensors_of_a_call(self, graph: Graph) -> list[Size]:
+        """The results, and each argument twice, since one that is not dense is copied."""
+        passed = graph.signature.types[: len(graph.signature.types) - len(state_names(graph.function))]
+        return self._allocated(graph, ops.Alloc) + 2 * [
+            each.nbytes for each in passed if each.device == self.device
+        ]
+
+    def _room(self, graph: Graph, nbytes: Size) -> int:
         if (most := sizes.interval(nbytes)[1]) < math.inf:
-            return int(most)
-        signature = self._graph.signature
+            return padded(max(int(most), 1))
         named = [
-            f"size {symbol} (dimension {dim} of {signature.names[position]!r})"
-            for symbol, (position, dim) in signature.origins().items()
+            f"size {symbol} (dimension {dim} of {graph.signature.names[position]!r})"
+            for symbol, (position, dim) in graph.signature.origins().items()
             if symbol in sizes.leaves(nbytes) and symbol.high == math.inf
         ]
         cause = " and ".join(named) or "a scalar argument"
         raise CompileError.at(
-            self._graph.function.location,
+            graph.function.location,
             f"memory_budget for {self.device} cannot be kept, since {cause} may be of any size; "
             "give each size a maximum, as with torch.export.Dim('n', max=512), "
             "Builder.size('n', max=512) or `max` in devir.symbols",

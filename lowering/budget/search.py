@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from devir.dialect.graph import Graph
@@ -14,8 +13,6 @@ from devir.dialect.symbolic import sizes
 from devir.lowering import pipeline
 from devir.lowering.budget.demand import Demand
 from devir.lowering.framework.passes import Pass
-from devir.lowering.host.builder import is_lowered
-from devir.lowering.passes.host.schedule_streams import ScheduleStreams
 from devir.lowering.passes.host.stream_weights import StreamWeights
 from devir.lowering.passes.place.elide_device_copies import ElideDeviceCopies
 from devir.lowering.passes.place.gather_on_host import GatherOnHost, table_of
@@ -39,15 +36,15 @@ class Search:
     run: Callable[[Module, Sequence[Pass]], None]
 
     def lower(self, module: Module) -> Module:
-        if is_lowered(module.entry()):
-            trial = self._measured(module, pipeline.planning())
+        if pipeline.has_host_functions(module):
+            trial = self.measured(module, pipeline.planning())
         else:
             self.run(module, pipeline.before_placement())
             trial = self._automatic(module) if self.is_auto else self._placed(module, self.placement())
         if not self.is_auto and not any(demand.whole for demand in trial.demands.values()):
             names = ", ".join(map(str, self.budgets))
             warnings.warn(f"memory_budget has no effect: nothing runs on {names}; add device=", stacklevel=3)
-        self.run(trial.module, [StreamWeights(_as_option(self.budgets)), ScheduleStreams()])
+        self.run(trial.module, [StreamWeights(_as_option(self.budgets)), *pipeline.scheduling()])
         return trial.module
 
     def _automatic(self, module: Module) -> _Trial:
@@ -70,35 +67,50 @@ class Search:
         return single
 
     def _placed(self, module: Module, placement: Sequence[Pass]) -> _Trial:
-        """A GPU that cannot hold everything leaves its tables on the host, unless that takes more memory."""
         module = module.clone()
         self.run(module, placement)
-        with module.editing():
-            graph = Graph(module.entry())
-            with_tables = {node.type.device for node in graph.nodes() if table_of(graph, node)}
-            weights = [node.type for node in graph.nodes() if isinstance(node.op, Weight)]
+        return _Tables(self, module).best()
 
-        @functools.cache
-        def attempt(*hosted: Device) -> _Trial:
-            first = [GatherOnHost(hosted), ElideDeviceCopies()] if hosted else []
-            return self._measured(module.clone(), [*first, *pipeline.after_placement(), *pipeline.planning()])
-
-        def is_pressed(device: Device) -> bool:
-            held = sizes.example(sizes.total(each.nbytes for each in weights if each.device == device))
-            return held > self.budgets[device] or attempt().demands[device].whole > self.budgets[device]
-
-        def is_helped(device: Device) -> bool:
-            least = attempt(*pressed).demands[device].least
-            return least <= self.budgets[device] or least <= attempt().demands[device].least
-
-        pressed = [device for device in self.budgets if device in with_tables and is_pressed(device)]
-        return attempt(*filter(is_helped, pressed))
-
-    def _measured(self, module: Module, passes: Sequence[Pass]) -> _Trial:
+    def measured(self, module: Module, passes: Sequence[Pass]) -> _Trial:
         self.run(module, passes)
         with module.editing():
-            graph = Graph(module.entry())
-            return _Trial(module, {device: Demand(graph, module, device) for device in self.budgets})
+            graphs = [Graph(function) for function in module.entries()]
+            return _Trial(module, {device: Demand(graphs, module.weights, device) for device in self.budgets})
+
+
+class _Tables:
+    """Chooses the GPUs whose embedding tables stay on the host, for a module that is placed."""
+
+    def __init__(self, search: Search, module: Module) -> None:
+        self._search, self._budgets, self._module = search, search.budgets, module
+        self._trials: dict[tuple[Device, ...], _Trial] = {}
+        with module.editing():
+            nodes = [(graph, node) for graph in map(Graph, module.entries()) for node in graph.nodes()]
+            self._have_tables = {node.type.device for graph, node in nodes if table_of(graph, node)}
+            self._weights = {(node.op.key, node.type) for _, node in nodes if isinstance(node.op, Weight)}
+
+    def best(self) -> _Trial:
+        """A GPU that cannot hold everything leaves its tables on the host, unless that takes more memory."""
+        full = [device for device in self._budgets if device in self._have_tables and self._overflows(device)]
+        return self._trial(device for device in full if self._gains(device, self._trial(full)))
+
+    def _overflows(self, device: Device) -> bool:
+        budget = self._budgets[device]
+        held = sizes.example(sizes.total(each.nbytes for _, each in self._weights if each.device == device))
+        return held > budget or self._trial(()).demands[device].whole > budget
+
+    def _gains(self, device: Device, trial: _Trial) -> bool:
+        least = trial.demands[device].least
+        return least <= self._budgets[device] or least <= self._trial(()).demands[device].least
+
+    def _trial(self, devices: Iterable[Device]) -> _Trial:
+        """With the tables of these GPUs on the host."""
+        key = tuple(devices)
+        if key not in self._trials:
+            first = [GatherOnHost(key), ElideDeviceCopies()] if key else []
+            passes = [*first, *pipeline.after_placement(), *pipeline.planning()]
+            self._trials[key] = self._search.measured(self._module.clone(), passes)
+        return self._trials[key]
 
 
 def _as_option(amounts: Mapping[Device, int]) -> dict[str, str]:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from devir.runtime.execute.weights import padded
 
-# Pieces start at a multiple of this many lines, which keeps cuBLAS's pointers aligned.
-_LINES = 8
+# Pieces start at a multiple of this many channels, which keeps cuBLAS's pointers aligned.
+_CHANNELS = 8
 # Bounds how many steps cutting adds to a program.
 _MOST_PIECES = 2048
 # A piece takes at most this share of the room, and no more bytes than make a copy's latency negligible.
@@ -24,21 +24,21 @@ _PIECES_IN_ROOM, _LARGEST_PIECE = 16, 32 << 20
 
 @dataclass(frozen=True)
 class Held:
-    """A weight. One that only products read, all in one way, can be cut between any of its `lines`."""
+    """A weight. One that only GEMMs read, all in one way, can be cut between any of its `channels`."""
 
     key: str
     nbytes: int
-    lines: int = 1
+    channels: int = 1
 
 
 class Piece(NamedTuple):
     weight: Held
     start: int
-    lines: int
+    channels: int
 
     @property
     def nbytes(self) -> int:
-        return self.weight.nbytes // self.weight.lines * self.lines
+        return self.weight.nbytes // self.weight.channels * self.channels
 
     @property
     def room(self) -> int:
@@ -46,13 +46,15 @@ class Piece(NamedTuple):
 
 
 def cut(weight: Held, limit: int) -> list[Piece]:
-    """Pieces of about equal size, of at most `limit` bytes where the lines allow."""
+    """Pieces of about equal size, of at most `limit` bytes where the channels allow."""
     if weight.nbytes <= limit:
-        return [Piece(weight, 0, weight.lines)]
-    most = max(limit * weight.lines // weight.nbytes // _LINES, 1) * _LINES
-    count = -(-weight.lines // most)
-    step = padded(-(-weight.lines // count), _LINES)
-    return [Piece(weight, start, min(step, weight.lines - start)) for start in range(0, weight.lines, step)]
+        return [Piece(weight, 0, weight.channels)]
+    most = max(limit * weight.channels // weight.nbytes // _CHANNELS, 1) * _CHANNELS
+    count = -(-weight.channels // most)
+    step = padded(-(-weight.channels // count), _CHANNELS)
+    return [
+        Piece(weight, start, min(step, weight.channels - start)) for start in range(0, weight.channels, step)
+    ]
 
 
 def ranked(pieces: Iterable[Piece]) -> list[Piece]:

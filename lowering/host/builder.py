@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from devir.dialect.builders.op_builder import OpBuilder
+from devir.dialect.definition.structural import StructuralOp
 from devir.dialect.diagnostics import CompileError, describe
 from devir.dialect.graph import Graph
+from devir.dialect.host import ops
+from devir.dialect.host.attributes import KernelSymbol
+from devir.dialect.host.ops import device_holding
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Full
@@ -19,9 +22,13 @@ from devir.lowering.codegen.loop_nest import cost_of
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
+from devir.runtime.plan.routine import Routine
 
 # The unit attribute of a function that is in host form.
 LOWERED = "devir.lowered"
+
+# A buffer and its bytes.
+SizedBuffer = tuple[ir.Value, Size]
 
 
 def is_lowered(function: func.FuncOp) -> bool:
@@ -32,9 +39,13 @@ def buffer_type(device: Device) -> ir.Type:
     return ir.MemRefType.get([DYNAMIC], ir.IntegerType.get_signless(8), memory_space=device_attribute(device))
 
 
+def kernel_module_name(device_type: str) -> str:
+    return f"{device_type}_kernels"
+
+
 def find_kernels(module: Module, device_type: str) -> ir.Operation | None:
     """The nested module that holds a device type's kernels."""
-    symbols, name = ir.SymbolTable(module.mlir.operation), f"{device_type}_kernels"
+    symbols, name = ir.SymbolTable(module.mlir.operation), kernel_module_name(device_type)
     found = symbols[name].operation if name in symbols else None
     if found is not None and found.name not in ("builtin.module", "gpu.module"):
         raise CompileError.at(found.location, f"the name @{name} is kept for the kernels; rename this")
@@ -60,48 +71,68 @@ class HostBuilder(OpBuilder):
         # The scalar that holds each tensor that kernels take by value.
         self.values: dict[ir.Value, ir.Value] = {}
 
-    def create(self, name: str, *args: Any, **attributes: Any) -> Any:
-        self.latest = super().create(name, *args, **attributes)
-        return self.latest
+    def add(self, op: StructuralOp, *result_types: ir.Type) -> ir.Operation:
+        with self.inserting():
+            operation = op.create(*result_types)
+            self.graph.learn(operation)
+        return operation
 
     def kernels(self, device_type: str, kind: str = "builtin.module") -> ir.Operation:
         found = find_kernels(self.module, device_type)
         if found is None:
-            name = {"sym_name": ir.StringAttr.get(f"{device_type}_kernels")}
+            name = {"sym_name": ir.StringAttr.get(kernel_module_name(device_type))}
             found = ir.Operation.create(
                 kind, attributes=name, regions=1, ip=ir.InsertionPoint(self.module.mlir.body)
             )
             found.regions[0].blocks.append()
         return found.operation
 
-    def buffer(self, name: str, device: Device, *operands: ir.Value, **attributes: Any) -> ir.Value:
-        """Add the op `devir_host.<name>`, whose result is a buffer."""
-        return self.create(f"devir_host.{name}", [buffer_type(device)], operands, **attributes).result
+    def buffer(self, op: ops.HostOp, device: Device) -> ir.Value:
+        """Add an op whose result is a buffer."""
+        return self.add(op, buffer_type(device)).result
 
     def allocate(self, nbytes: Size, device: Device) -> ir.Value:
-        return self.buffer("alloc", device, self.index(nbytes))
+        return self.buffer(ops.Alloc(self.index(nbytes)), device)
+
+    def copy(self, source: ir.Value, target: ir.Value, nbytes: Size) -> ir.Operation:
+        return self.add(ops.Copy(source, target, self.index(nbytes)))
+
+    def sized(self, tensor: ir.Value) -> SizedBuffer:
+        return self.buffers[tensor], self.graph.type_of(tensor).nbytes
 
     def launch(
         self,
-        op_name: str,
         kernel: str,
-        counts: Sequence[Size],
+        geometry: Sequence[Size],
         fusion: Fusion,
-        output: ir.Value,
+        writes: Sequence[SizedBuffer],
         faults: Sequence[tuple[int, str]],
+        scratch: Sequence[SizedBuffer] = (),
     ) -> ir.Operation:
-        """`counts` are the op's leading operands, and the fusion's parameters follow."""
-        buffers = [output, *(self.buffers[value] for value in fusion.buffers)]
+        """The kernel is given `writes`, then the buffers `scratch`, and then the fusion's parameters."""
+        reads, device = [*scratch, *map(self.sized, fusion.buffers)], device_holding(writes[0][0])
         integers, floats = self.scalar_arguments(fusion)
-        segments = [1] * len(counts) + [len(buffers), len(integers), len(floats)]
-        return self.create(
-            op_name,
-            [],
-            [*map(self.index, counts), *buffers, *integers, *floats],
-            kernel=ir.StringAttr.get(kernel),
-            faults=fault_messages(fusion, faults),
-            operandSegmentSizes=ir.DenseI32ArrayAttr.get(segments),
+        failing = [(fusion.nodes[position], message) for position, message in faults]
+        launch = ops.Launch(
+            writes=[buffer for buffer, _ in writes],
+            reads=[buffer for buffer, _ in reads],
+            extents=[self.index(nbytes) for _, nbytes in (*writes, *reads) if device.type.has_streams],
+            integers=integers,
+            floats=floats,
+            geometry=[self.index(size) for size in geometry],
+            kernel=KernelSymbol(kernel_module_name(str(device.type)), kernel),
+            faults=tuple(
+                f"{describe(node.location)}: '{node.op.full_name}' op: {text}" for node, text in failing
+            ),
         )
+        return self.add(launch)
+
+    def call_library(self, routine: Routine) -> ir.Operation:
+        """The routine holds buffers and sizes."""
+        bound = routine.mapped(
+            lambda operand: operand if isinstance(operand, ir.Value) else self.index(operand)
+        )
+        return self.add(ops.LibraryCall.calling(bound))
 
     def scalar_arguments(self, fusion: Fusion) -> tuple[list[ir.Value], list[ir.Value]]:
         """The integers and the floats that follow a kernel's buffers."""
@@ -119,12 +150,6 @@ class HostBuilder(OpBuilder):
 
     def read(self, buffer: ir.Value, dtype: DType) -> ir.Value:
         """The one element of a CPU buffer."""
-        kind, result = ("float", ir.F64Type.get()) if dtype.is_float else ("integer", ir.IndexType.get())
-        stated = ir.StringAttr.get(dtype.name)
-        return self.create(f"devir_host.read_{kind}", [result], [buffer], dtype=stated).result
-
-
-def fault_messages(fusion: Fusion, faults: Sequence[tuple[int, str]]) -> ir.Attribute:
-    failing = [(fusion.nodes[position], message) for position, message in faults]
-    messages = [f"{describe(node.location)}: '{node.op.full_name}' op: {text}" for node, text in failing]
-    return ir.ArrayAttr.get([ir.StringAttr.get(message) for message in messages])
+        return self.add(
+            ops.ReadScalar(buffer, dtype), (ir.F64Type if dtype.is_float else ir.IndexType).get()
+        ).result

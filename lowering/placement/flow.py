@@ -65,9 +65,9 @@ def describe_value(value: ir.Value) -> str:
     if operation := producer(value):
         return f"the result of {describe_op(operation)}"
     position = ir.BlockArgument(value).arg_number
-    notes = value.owner.owner.attributes.get("arg_attrs")
-    named = isinstance(notes, ir.ArrayAttr) and position < len(notes) and "devir.name" in notes[position]
-    return f"argument {notes[position]['devir.name'] if named else position}".replace('"', "'")
+    stated = value.owner.owner.attributes.get("arg_attrs")
+    named = isinstance(stated, ir.ArrayAttr) and position < len(stated) and "devir.name" in stated[position]
+    return f"argument {stated[position]['devir.name'] if named else position}".replace('"', "'")
 
 
 @dataclass(eq=False, slots=True)

@@ -17,11 +17,11 @@ import numpy as np
 
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
-from devir.runtime.execute.words import to_word
 from devir.runtime.interop.adapter import Reading, Signature
 from devir.runtime.interop.libraries import adapter_for
 from devir.runtime.memory.overlap import Place
 from devir.runtime.plan import Argument
+from devir.runtime.plan.words import to_word
 
 # The message of an ArgumentError from a reader says what came; `mismatch` completes it.
 Reader = Callable[[Any], Reading]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,9 +10,10 @@ from devir.runtime.call.arguments import place_of
 from devir.runtime.call.pytree import LEAF, Tree
 from devir.runtime.errors import ArgumentError
 from devir.runtime.plan import Argument, Plan
+from devir.runtime.plan.records import Located, record
 
 
-@dataclass(frozen=True)
+@record("parameter")
 class Parameter:
     name: str
     tree: Tree = LEAF
@@ -25,14 +25,14 @@ class Parameter:
         return self.is_default or (self.tree.kind == "constant" and self.tree.value is None)
 
 
-@dataclass(frozen=True)
+@record("layout_rule")
 class LayoutRule:
     """The plan's argument at `position` must have this `Place.layout`, for the call in `reason`."""
 
     position: int
     layout: tuple[int, ...]
     long_dims: tuple[int, ...]  # These must not have size 1.
-    reason: str
+    reason: Located
 
     def check(self, argument: Argument, value: Any) -> None:
         place = place_of(argument, value)
@@ -46,7 +46,7 @@ class LayoutRule:
             )
 
 
-@dataclass(frozen=True)
+@record("convention")
 class CallingConvention:
     """The parameters' leaves are the plan's arguments in order, and the leaves of `result` its results."""
 

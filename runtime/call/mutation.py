@@ -1,10 +1,9 @@
-"""Calls of a program that writes to its arguments or keeps state."""
+"""Calls of a program that writes to its arguments."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from devir.runtime.call import arguments
 from devir.runtime.errors import ArgumentError
@@ -12,38 +11,27 @@ from devir.runtime.interop.libraries import adapter_for
 from devir.runtime.memory.overlap import Place
 from devir.runtime.plan import Argument, Plan
 
-if TYPE_CHECKING:
-    from devir.runtime.execute.executor import Executor, Lane
 
-
-class MutatingLane:
-    """Stands in for a lane. It takes turns if there is state, and looks after the arguments it writes to."""
-
-    def __init__(self, executor: Executor, lane: Lane) -> None:
-        self._lane, self._arguments = lane, executor.plan.arguments
-        self._turn: Any = executor.states.lock if executor.states.bindings else contextlib.nullcontext()
-        self._written = [at for at, each in enumerate(self._arguments) if each.written]
-
-    def run(self, values: Sequence[Any]) -> list[Any]:
-        with self._turn:
-            if not self._written:
-                return self._lane.run(values)
-            places = check_writes(self._arguments, values)
-            given, copies = list(values), []
-            adapters = {position: adapter_for(type(values[position])) for position in self._written}
-            for position, adapter in adapters.items():
-                with arguments.reading(self._arguments[position]):
-                    _, address, given[position] = adapter.read(values[position])
-                if position in places and address != places[position].address:
-                    copies.append(position)
-            try:
-                results = self._lane.run(given)
-            finally:
-                for position, adapter in adapters.items():
-                    adapter.mark_written(values[position])
-            for position in copies:
-                adapters[position].write_back(values[position], given[position])
-            return results
+def call_writing(
+    declared: Sequence[Argument], run: Callable[[Sequence[Any]], Any], values: Sequence[Any]
+) -> Any:
+    """`run(values)`. A written argument that is not dense is copied in and out."""
+    places = check_writes(declared, values)
+    given, copies = list(values), []
+    adapters = {at: adapter_for(type(values[at])) for at, each in enumerate(declared) if each.written}
+    for position, adapter in adapters.items():
+        with arguments.reading(declared[position]):
+            _, address, given[position] = adapter.read(values[position])
+        if position in places and address != places[position].address:
+            copies.append(position)
+    try:
+        results = run(given)
+    finally:
+        for position, adapter in adapters.items():
+            adapter.mark_written(values[position])
+    for position in copies:
+        adapters[position].write_back(values[position], given[position])
+    return results
 
 
 def mutates(plan: Plan) -> bool:

@@ -12,9 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from devir.runtime.errors import ArgumentError
+from devir.runtime.plan.records import record
 
 
-@dataclass(frozen=True)
+@record("tree")
 class Tree:
     """A leaf, which is an argument or result of the plan, a constant, or a container of trees.
 

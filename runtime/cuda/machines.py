@@ -80,10 +80,6 @@ def machine(user: object = "CUDA") -> Machine:
         return found
 
 
-def allocator_of(device: Device) -> Allocator:
-    return machine(device).allocator(device)
-
-
 def _default_driver() -> Driver:
     setting = os.environ.get(VARIABLE, "").strip()
     if setting in ("", "0"):

@@ -67,7 +67,9 @@ class DeviceAllocator(_DriverAllocator):
             self._driver.gather(target, source, view, DEFAULT_STREAM)
 
     def receive(self, target: int, peer: Allocator, source: int, nbytes: int) -> None:
-        assert isinstance(peer, DeviceAllocator)
+        if not isinstance(peer, DeviceAllocator):
+            super().receive(target, peer, source, nbytes)
+            return
         peer.finish()
         with self._finishing():
             self._driver.copy_from_peer(target, source, peer._ordinal, nbytes, DEFAULT_STREAM)

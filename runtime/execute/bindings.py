@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import operator
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from devir.runtime.errors import ArgumentError
-from devir.runtime.execute.scalars import OPERATIONS
-from devir.runtime.execute.words import from_word, to_word
 from devir.runtime.interop.adapter import Signature
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import (
-    Allocate,
     Arena,
     Arithmetic,
     Check,
@@ -25,35 +21,8 @@ from devir.runtime.plan import (
     View,
     Weight,
 )
-
-
-def _exact(operation: Callable[[int, int], int]) -> Callable[[int, int], int]:
-    def apply(a: int, b: int) -> int:
-        result = operation(a, b)
-        if not -(2**63) <= result < 2**63:
-            raise ArgumentError(
-                "these sizes are too large to allocate: they overflow 64 bits; use smaller ones"
-            )
-        return result
-
-    return apply
-
-
-# Scalar arithmetic wraps around, but a size that did so would give a buffer too small for its kernel.
-_SIZE_OPERATIONS = OPERATIONS | {
-    "addi": _exact(operator.add),
-    "subi": _exact(operator.sub),
-    "muli": _exact(operator.mul),
-}
-
-
-def _size_slots(plan: Plan) -> set[Slot]:
-    """The slots on which the size of some memory depends."""
-    slots = {entry.nbytes for entry in (*plan.bindings, *plan.steps) if isinstance(entry, Arena | Allocate)}
-    for binding in reversed(plan.bindings):
-        if isinstance(binding, Arithmetic) and binding.slot in slots:
-            slots.update(binding.operands)
-    return slots
+from devir.runtime.plan.scalars import OPERATIONS
+from devir.runtime.plan.words import from_word, to_word
 
 
 def _checker(check: Check) -> Callable[..., Any]:
@@ -69,8 +38,8 @@ def _checker(check: Check) -> Callable[..., Any]:
 class Bindings:
     """A plan's bindings, sorted once so that a new set of sizes costs one pass over its arithmetic."""
 
-    def __init__(self, plan: Plan, weights: Mapping[Slot, Storage]) -> None:
-        self._weights = weights  # Frames point into them.
+    def __init__(self, plan: Plan, resident: Callable[[Weight | State], Storage]) -> None:
+        self._resident: list[Storage] = []  # Frames point into them.
         self.arenas = [binding for binding in plan.bindings if isinstance(binding, Arena)]
         self._views = [binding for binding in plan.bindings if isinstance(binding, View)]
         self._dims = [binding for binding in plan.bindings if isinstance(binding, Dim)]
@@ -79,16 +48,15 @@ class Bindings:
         ]
         self._values: list[Any] = [0] * plan.slots
         self._operations: list[tuple[Slot, Callable[..., Any], tuple[Slot, ...]]] = []
-        sizes = _size_slots(plan)
         for binding in plan.bindings:
             match binding:
                 case Literal(slot, value):
                     self._values[slot] = value
                 case Weight(slot) | State(slot):
-                    self._values[slot] = weights[slot].address
+                    self._resident.append(resident(binding))
+                    self._values[slot] = self._resident[-1].address
                 case Arithmetic(slot, name, operands):
-                    operations = _SIZE_OPERATIONS if slot in sizes else OPERATIONS
-                    self._operations.append((slot, operations[name], operands))
+                    self._operations.append((slot, OPERATIONS[name], operands))
                 case Check(condition, _, values):
                     self._operations.append((condition, _checker(binding), (condition, *values)))
         self._words = array("q", map(to_word, self._values))

@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import threading
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -15,76 +14,68 @@ from devir.runtime.errors import ArgumentError
 from devir.runtime.execute.weights import Resident, Weights
 from devir.runtime.memory.allocator import allocator_for
 from devir.runtime.memory.storage import Storage
-from devir.runtime.plan import Plan, Slot, State
+from devir.runtime.plan import Plan, State
 
 
 class States:
     """Whoever runs the program holds `lock`. Memory on the devices is first taken in `place`."""
 
-    def __init__(self, plan: Plan, weights: Weights, stored: Mapping[str, Any]) -> None:
-        self.bindings = [binding for binding in plan.bindings if isinstance(binding, State)]
+    def __init__(self, plans: Iterable[Plan], weights: Weights, saved: Mapping[str, Resident]) -> None:
+        self.declared: dict[str, State] = {}
+        self.placed: dict[str, Storage] = {}
         self.lock = threading.RLock()
         self._weights = weights
-        self._placed: dict[State, Storage] = {}
-        # What a saved program's state was, until it is placed.
-        self._saved = {state: stored[_key(state)] for state in self.bindings if _key(state) in stored}
-        for state in self.bindings:
-            if (start := self._saved.get(state) or self._initial(state)) and (
-                start.storage.nbytes != state.nbytes
-            ):
-                raise ArgumentError(
-                    f"the value of the state '{state.name}' has the wrong size; save it again"
-                )
+        self._saved = dict(saved)  # what a saved program's state was, until it is placed
+        for state in (each for plan in plans for each in plan.bindings if isinstance(each, State)):
+            first, start = self.declared.setdefault(state.name, state), self._current(state.name)
+            sizes = {state.nbytes, first.nbytes, start.storage.nbytes if start else state.nbytes}
+            if len(sizes) > 1 or state.device != first.device:
+                raise ArgumentError(f"the state '{state.name}' has two sizes or devices; compile it again")
 
-    def place(self) -> dict[Slot, Storage]:
-        """Each state on its device, as that is now."""
-        for state in self.bindings:
-            allocator, old = allocator_for(state.device), self._placed.get(state)
+    def place(self) -> None:
+        """Put each state on its device, as that is now."""
+        for name, state in self.declared.items():
+            allocator, old = allocator_for(state.device), self.placed.get(name)
             if old is None or old.allocator is not allocator:
                 new = Storage.allocate(state.nbytes, state.device, allocator)
-                _fill(new, self._current(state))
-                self._placed[state] = new
+                _fill(new, self._current(name))
+                self.placed[name] = new
         self._saved = {}
-        return {state.slot: storage for state, storage in self._placed.items()}
 
     def reset(self) -> None:
         with self.lock:
             self._saved = {}
-            for state, storage in self._placed.items():
-                _fill(storage, self._initial(state))
+            self._restore({})
 
     def snapshot(self) -> dict[str, Resident]:
-        """Copies on the host of those that may have changed, as weights from which `States` starts."""
+        """Copies on the host of those that may have changed."""
         with self.lock:
-            changed = {_key(state): _copy(storage) for state, storage in self._placed.items() if state.nbytes}
-            return {_key(state): saved for state, saved in self._saved.items()} | changed
+            return self._saved | {
+                name: _copy(storage) for name, storage in self.placed.items() if storage.nbytes
+            }
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[Any]:
+    def borrowed(self) -> Iterator[Callable[[], None]]:
         """Gives a function that undoes the calls made in the block, and calls it at the end."""
         with self.lock:
             before = self.snapshot()
-
-            def restore() -> None:
-                for state, storage in self._placed.items():
-                    _fill(storage, before.get(_key(state)) or self._initial(state))
-
             try:
-                yield restore
+                yield lambda: self._restore(before)
             finally:
-                restore()
+                self._restore(before)
 
-    def _initial(self, state: State) -> Resident | None:
-        return None if state.initial is None else self._weights.resident(state.initial, CPU)
+    def _restore(self, snapshot: Mapping[str, Resident]) -> None:
+        for name, storage in self.placed.items():
+            _fill(storage, snapshot.get(name) or self._initial(name))
 
-    def _current(self, state: State) -> Resident | None:
-        if state in self._placed:
-            return Resident(self._placed[state], "")
-        return self._saved.get(state) or self._initial(state)
+    def _initial(self, name: str) -> Resident | None:
+        key = self.declared[name].initial
+        return None if key is None else self._weights.resident(key, CPU)
 
-
-def _key(state: State) -> str:
-    return f"#state {state.name}"
+    def _current(self, name: str) -> Resident | None:
+        if name in self.placed:
+            return Resident(self.placed[name], "")
+        return self._saved.get(name) or self._initial(name)
 
 
 def _copy(storage: Storage) -> Resident:

@@ -1,4 +1,4 @@
-"""Puts a plan's weights where its kernels read them. Programs with equal weights share one copy."""
+"""Puts a program's weights where its kernels read them. Programs with equal weights share one copy."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from devir.runtime.device import CPU, Device
 from devir.runtime.memory.allocator import Allocator, allocator_for
 from devir.runtime.memory.storage import Storage
-from devir.runtime.plan import ALIGNMENT, Plan, Slot, Weight
+from devir.runtime.plan import ALIGNMENT, Plan, Weight
 
 
 @dataclass(frozen=True)
@@ -41,21 +41,20 @@ class Weights:
     A `Resident` in place of an array, such as a part of a mapped file, is used where it lies.
     """
 
-    def __init__(self, plan: Plan, arrays: Mapping[str, NDArray[Any] | Resident]) -> None:
-        self._bindings = [binding for binding in plan.bindings if isinstance(binding, Weight)]
+    def __init__(self, plans: Iterable[Plan], arrays: Mapping[str, NDArray[Any] | Resident]) -> None:
+        bindings = [each for plan in plans for each in plan.bindings if isinstance(each, Weight)]
         self._placed: dict[Device, dict[str, Resident]] = {}
-        for device in dict.fromkeys(weight.device for weight in self._bindings):
-            named = {weight.name: arrays[weight.name] for weight in self._bindings if weight.device == device}
+        for device in dict.fromkeys(weight.device for weight in bindings):
+            named = {weight.name: arrays[weight.name] for weight in bindings if weight.device == device}
             residents = {name: each for name, each in named.items() if isinstance(each, Resident)}
             rest = {name: each for name, each in named.items() if not isinstance(each, Resident)}
             self._placed[device] = residents | _from_arrays(rest)
 
-    def upload(self) -> dict[Slot, Storage]:
-        """Each weight on its device, as that is now."""
+    def upload(self) -> None:
+        """Put each weight on its device, as that is now."""
         for device in self._placed:
             if not device.is_cpu:
                 self.move(device, self._placed[device], allocator_for(device))
-        return {each.slot: self._placed[each.device][each.name].storage for each in self._bindings}
 
     def move(self, device: Device, names: Iterable[str], allocator: Allocator) -> None:
         """Put these weights of `device` in the memory of `allocator`."""

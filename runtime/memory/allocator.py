@@ -1,4 +1,4 @@
-"""The interface to a device's memory, the CPU's implementation of it, and the registry by device type."""
+"""The interface to a device's memory, and the CPU's implementation of it."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import abc
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from devir.runtime.device import Device, DeviceType
-from devir.runtime.errors import DeviceError
+from devir.runtime.device import Device
 from devir.runtime.memory import layout
 from devir.runtime.plan import ALIGNMENT
 
@@ -111,35 +109,5 @@ def _huge_block(nbytes: int) -> NDArray[Any]:
     return block[start:]
 
 
-AllocatorLookup = Callable[[Device], Allocator]
-
-
-def _cuda_allocator(device: Device) -> Allocator:
-    from devir.runtime.cuda.machines import allocator_of  # It builds on this module.
-
-    return allocator_of(device)
-
-
-_cpu_allocator = CpuAllocator()
-_lookups: dict[DeviceType, AllocatorLookup] = {
-    DeviceType.CPU: lambda device: _cpu_allocator,
-    DeviceType.CUDA: _cuda_allocator,
-}
-
-
-def register_allocator(device_type: DeviceType, lookup: AllocatorLookup | None) -> AllocatorLookup | None:
-    """Let `lookup` find the allocator of each device of a type; None removes it. Returns the one before."""
-    previous = _lookups.pop(device_type, None)
-    if lookup is not None:
-        _lookups[device_type] = lookup
-    return previous
-
-
 def allocator_for(device: Device) -> Allocator:
-    """The back end of `device`."""
-    if device.type not in _lookups:
-        raise DeviceError(
-            f"cannot use {device}: devir has no back end that runs on {device.type} devices; "
-            "use the device 'cpu'"
-        )
-    return _lookups[device.type](device)
+    return device.type.backend.allocator(device)

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import itertools
 from array import array
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from devir.runtime.device import CPU, Device
 from devir.runtime.execute.bindings import Bindings
-from devir.runtime.execute.executor import devices
-from devir.runtime.execute.words import to_word
+from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import (
     Allocate,
     Arena,
+    Budget,
     Check,
     Copy,
-    Executable,
-    Gemm,
-    Notes,
+    Examples,
+    Launch,
+    LibraryCall,
     Plan,
     Slot,
-    State,
-    StepNote,
     View,
-    Weight,
 )
+from devir.runtime.plan.words import to_word
 
 # For a scalar argument, which may be a size. The compiler's heuristics take the same.
 _SCALAR_EXAMPLE = 64
@@ -44,6 +42,7 @@ class Event:
     result: str = ""
     ops: tuple[str, ...] = ()
     inputs: list[Event] = field(default_factory=list, repr=False)
+    entry: str = ""  # if there are several
     # Of a copy.
     origin: str = ""
     nbytes: int = 0
@@ -67,51 +66,68 @@ class Usage:
         return self.weights + self.scratch + self.results
 
 
-def example_words(plan: Plan, notes: Notes) -> array[int]:
-    sizes = tuple(binding for binding in plan.bindings if not isinstance(binding, Check | State | Weight))
+def in_turn(usages: Sequence[Usage]) -> Usage:
+    """Of calls that follow each other. They share the weights and the arena."""
+    return replace(
+        usages[0],
+        ops=sum(each.ops for each in usages),
+        kernels=sum(each.kernels for each in usages),
+        scratch=max(each.scratch for each in usages),
+        results=max(each.results for each in usages),
+        in_use=tuple(nbytes for each in usages for nbytes in each.in_use),
+    )
+
+
+def example_words(plan: Plan, examples: Examples) -> array[int]:
+    unchecked = replace(plan, bindings=tuple(each for each in plan.bindings if not isinstance(each, Check)))
     signatures = [
         (shape,)
         if argument.device
         else to_word(float(_SCALAR_EXAMPLE) if argument.dtype.is_float else _SCALAR_EXAMPLE)
-        for argument, shape in zip(plan.arguments, notes.shapes, strict=True)
+        for argument, shape in zip(plan.arguments, examples.shapes, strict=True)
     ]
-    return Bindings(replace(plan, bindings=sizes), {}).evaluate(signatures)
+    return Bindings(unchecked, lambda binding: Storage(0, 0, CPU)).evaluate(signatures)
+
+
+def _work_of(plan: Plan) -> list[Copy | Launch | LibraryCall]:
+    return [step for step in plan.flat_steps() if isinstance(step, Copy | Launch | LibraryCall)]
 
 
 def _is_staging(step: object) -> bool:
     return isinstance(step, Copy) and step.source_device == step.target_device
 
 
-def events_of(plan: Plan, notes: Notes, words: array[int]) -> list[Event]:
+def events_of(plan: Plan, examples: Examples, words: array[int]) -> list[Event]:
     """In the order in which the host starts them."""
     events = []
     # A product that is cut into pieces has several.
     writers: dict[Slot, list[Event]] = {}
-    for argument, shape in zip(plan.arguments, notes.shapes, strict=True):
+    for argument, shape in zip(plan.arguments, examples.shapes, strict=True):
         if argument.device:
             result = f"{argument.dtype}{list(shape)}"
             events.append(Event("argument", str(argument.device), argument.name, result=result))
             writers[argument.slot] = events[-1:]
-    for position, note in notes.steps.items():
-        step = plan.steps[position]
-        inputs = [event for slot in dict.fromkeys(note.reads) for event in writers.get(slot, ())]
+    for step in _work_of(plan):
+        inputs = [event for slot in dict.fromkeys(step.reads) for event in writers.get(slot, ())]
         if _is_staging(step):
-            writers[note.writes] = inputs
+            writers |= dict.fromkeys(step.writes, inputs)
             continue
-        event = Event("kernel", "", "", note.module, note.source, note.result, note.ops, inputs)
+        came = step.provenance
+        event = Event("kernel", "", "", came.module, came.source, came.result, came.ops, inputs)
         if isinstance(step, Copy):
             event.kind, event.name, event.nbytes = "copy", "copy", words[step.nbytes]
             event.origin, event.device = str(step.source_device), str(step.target_device)
-            event.reason = _reason(note, notes)
+            event.reason = _reason(came.reason, examples)
         else:
-            event.name = getattr(step, "kernel", "cublas_gemm")
-            event.device = str(getattr(step, "device", CPU))
+            event.name, event.device = step.kernel, str(step.device)
         events.append(event)
-        earlier = writers.setdefault(note.writes, [])
-        if not isinstance(step, Gemm):  # Any other kernel that writes a buffer again updates it in place.
-            event.inputs += earlier
-            earlier = writers[note.writes] = []
-        earlier.append(event)
+        for slot in step.writes:
+            earlier = writers.get(slot, [])
+            if not isinstance(
+                step, LibraryCall
+            ):  # Any other kernel that writes a buffer again updates it in place.
+                event.inputs, earlier = event.inputs + earlier, []
+            writers[slot] = [*earlier, event]
     for position, each in enumerate(plan.results):
         if each.device:
             result, inputs = f"{each.dtype}{[words[slot] for slot in each.shape]}", writers.get(each.slot, [])
@@ -122,29 +138,30 @@ def events_of(plan: Plan, notes: Notes, words: array[int]) -> list[Event]:
     return events
 
 
-def _reason(note: StepNote, notes: Notes) -> str:
-    moves = [f"{name} is now {device}" for name, device in notes.devices.items() if name != str(device)]
-    if not note.reason:
+def _reason(reason: str, examples: Examples) -> str:
+    moves = [f"{name} is now {device}" for name, device in examples.devices.items() if name != str(device)]
+    if not reason:
         return _STATED
-    return note.reason + (f" (as compiled; {', '.join(moves)})" if moves else "")
+    return reason + (f" (as compiled; {', '.join(moves)})" if moves else "")
 
 
 def usage_of(
-    executable: Executable,
-    notes: Notes,
+    plan: Plan,
+    budgets: Mapping[Device, Budget],
+    examples: Examples,
     words: array[int],
     weights: Mapping[Device, int],
     events: list[Event],
 ) -> dict[str, Usage]:
-    plan, usage = executable.plan, {}
-    for device in sorted({CPU, *devices(plan)}, key=lambda device: (device.type, device.index)):
+    usage = {}
+    for device in sorted({CPU, *plan.devices(), *weights}, key=lambda device: (device.type, device.index)):
         kernels = [event for event in events if event.kind == "kernel" and event.device == str(device)]
         scratch, results = (
             sum(words[each.nbytes] for each in entries if isinstance(each, kind) and each.device == device)
             for kind, entries in ((Arena, plan.bindings), (Allocate, plan.steps))
         )
-        held, budget = weights.get(device, 0), executable.budgets.get(device)
-        in_use = tuple(held + results + nbytes for nbytes in _live_bytes(plan, notes, device))
+        held, budget = weights.get(device, 0), budgets.get(device)
+        in_use = tuple(held + results + nbytes for nbytes in _live_bytes(plan, examples, device))
         ops = sum(len(kernel.ops) for kernel in kernels)
         usage[str(device)] = Usage(
             ops, len(kernels), held, scratch, results, budget.nbytes if budget else None, in_use
@@ -152,19 +169,20 @@ def usage_of(
     return usage
 
 
-def _live_bytes(plan: Plan, notes: Notes, device: Device) -> list[int]:
+def _live_bytes(plan: Plan, examples: Examples, device: Device) -> list[int]:
     """How much of a device's scratch memory holds a value that is still needed, at each kernel and copy."""
     arenas = {each.slot for each in plan.bindings if isinstance(each, Arena) and each.device == device}
     views = {each.slot for each in plan.bindings if isinstance(each, View) and each.arena in arenas}
     first: dict[Slot, int] = {}
     last: dict[Slot, int] = {}
-    for time, note in enumerate(notes.steps.values()):
-        for slot in views.intersection((note.writes, *note.reads)):
+    work = _work_of(plan)
+    for time, step in enumerate(work):
+        for slot in views.intersection(step.writes + step.reads):
             first.setdefault(slot, time)
             last[slot] = time
-    changes = [0] * (len(notes.steps) + 1)
+    changes = [0] * (len(work) + 1)
     for slot, time in first.items():
-        changes[time] += notes.views.get(slot, 0)
-        changes[last[slot] + 1] -= notes.views.get(slot, 0)
-    live = zip(notes.steps, itertools.accumulate(changes), strict=False)
-    return [nbytes for position, nbytes in live if not _is_staging(plan.steps[position])]
+        changes[time] += examples.view_bytes.get(slot, 0)
+        changes[last[slot] + 1] -= examples.view_bytes.get(slot, 0)
+    live = zip(work, itertools.accumulate(changes), strict=False)
+    return [nbytes for step, nbytes in live if not _is_staging(step)]

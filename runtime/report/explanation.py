@@ -10,33 +10,32 @@ from devir.runtime.cuda import machines
 from devir.runtime.device import Device
 from devir.runtime.errors import Error
 from devir.runtime.files import path_text, replacing
-from devir.runtime.plan import Executable
+from devir.runtime.plan import Budget, Plan
 from devir.runtime.report import page
-from devir.runtime.report.activity import events_of, example_words, usage_of
+from devir.runtime.report.activity import events_of, example_words, in_turn, usage_of
 from devir.runtime.report.wording import USAGE_COLUMNS, printable, remarks, summary, usage_cells
 from devir.runtime.units import format_bytes
 
 
-class Explanation:
-    """Where a program runs, and why each copy exists. Print it, or let a notebook show it."""
+class _Section:
+    """One entry."""
 
-    def __init__(self, executable: Executable, weights: Mapping[Device, int]) -> None:
-        plan, notes = executable.plan, executable.notes
-        if notes is None:
+    def __init__(self, plan: Plan, budgets: Mapping[Device, Budget], weights: Mapping[Device, int]) -> None:
+        if plan.examples is None:
             raise Error(f"'{plan.name}' was saved without what explains it; compile it again")
-        words = example_words(plan, notes)
-        self._title, self._events = plan.name, events_of(plan, notes, words)
-        self.devices = usage_of(executable, notes, words, weights, self._events)
-        self.copies = tuple(event for event in self._events if event.kind == "copy")
-        self.emulated = len(self.devices) > 1 and machines.is_emulating()
-        self._remarks = remarks(notes.symbols, self.emulated)
+        words = example_words(plan, plan.examples)
+        self.name, self.symbols = plan.name, plan.examples.symbols
+        self.events = events_of(plan, plan.examples, words)
+        self.devices = usage_of(plan, budgets, plan.examples, words, weights, self.events)
+        self.copies = [event for event in self.events if event.kind == "copy"]
 
-    def __repr__(self) -> str:
+    def text(self, is_emulated: bool) -> str:
         rows: list[Sequence[str]] = [("device", *USAGE_COLUMNS)]
         rows += [(device, *usage_cells(usage)) for device, usage in self.devices.items()]
         if all(usage.budget is None for usage in self.devices.values()):
             rows = [row[:-1] for row in rows]
-        lines = [f"{self._title}: {summary(self.devices, self.copies)}", *self._remarks, "", *_aligned(rows)]
+        lines = [f"{self.name}: {summary(self.devices, self.copies)}", *remarks(self.symbols, is_emulated)]
+        lines += ["", *_aligned(rows)]
         for number, copy in enumerate(self.copies, 1):
             where = (copy.source or "an unknown line") + (f" ({copy.module})" if copy.module else "")
             lines += [
@@ -47,13 +46,41 @@ class Explanation:
             ]
         return "\n".join(map(printable, lines))
 
+
+class Explanation:
+    """Where a program runs, and why each copy exists. Print it, or let a notebook show it.
+
+    With several entries, `devices` and `copies` describe one call of each, in turn.
+    """
+
+    def __init__(
+        self, plans: Sequence[Plan], budgets: Mapping[Device, Budget], weights: Mapping[Device, int]
+    ) -> None:
+        weights = {device: 0 for plan in plans for device in plan.devices()} | dict(weights)
+        self._sections = sections = [_Section(plan, budgets, weights) for plan in plans]
+        self.devices = {
+            name: in_turn([each.devices[name] for each in sections]) for name in sections[0].devices
+        }
+        self.copies = tuple(copy for each in sections for copy in each.copies)
+        self.emulated = len(self.devices) > 1 and machines.is_emulating()
+        if len(sections) > 1:  # The page then folds by entry first.
+            for section in sections:
+                for event in section.events:
+                    event.entry = section.name
+
+    def __repr__(self) -> str:
+        return "\n\n".join(section.text(self.emulated) for section in self._sections)
+
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Write one page, which needs no other file and no network."""
         with replacing(path_text(path)) as stream:
             stream.write(self._page().encode())
 
     def _page(self) -> str:
-        return page.render(self._title, self._remarks, self.devices, self._events)
+        title = ", ".join(section.name for section in self._sections)
+        symbols = {name: value for section in self._sections for name, value in section.symbols.items()}
+        events = [event for section in self._sections for event in section.events]
+        return page.render(title, remarks(symbols, self.emulated), self.devices, events)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles, ids and script apart from the notebook's, and from other reports'.

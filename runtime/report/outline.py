@@ -88,7 +88,7 @@ def _paths(events: Sequence[Event]) -> list[Path]:
         if event.kind == "copy" and event.inputs:
             pairs = zip(paths[position - 1], paths[position], strict=False)
             paths[position] = tuple(a for a, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-    return paths
+    return [(event.entry, *path) if event.entry else path for event, path in zip(events, paths, strict=True)]
 
 
 def _children(entries: list[tuple[Path, Event]], depth: int) -> list[Fold | Event]:

@@ -1,8 +1,8 @@
-// Draws the graph: a row for each kernel, copy or folded module, and a lane for each device.
+// Draws the graph: a row for each kernel, copy or folded module, and a column for each device.
 "use strict";
-const ROW = 24, LANE = 92, NODE = 22;
+const ROW = 24, COLUMN = 92, NODE = 22;
 const byId = id => document.getElementById(id);
-const { lanes, tree } = JSON.parse(byId("data").textContent);
+const { columns, tree } = JSON.parse(byId("data").textContent);
 const events = [], folds = [];
 let chosen = null, found = new Set(), edgesAt = new Map();
 
@@ -38,7 +38,7 @@ const counted = (count, one, many = one + "s") => `${count.toLocaleString("en")}
 const within = item => events.slice(item.first, item.end);
 const ofKind = (item, kind) => within(item).filter(event => event.kind === kind);
 const visible = fold => fold.children.flatMap(item => (item.open ? [item, ...visible(item)] : [item]));
-const route = copy => `${lanes[copy.origin][0]} → ${lanes[copy.lane][0]}`;
+const route = copy => `${columns[copy.origin][0]} → ${columns[copy.column][0]}`;
 
 function addRow(item) {
   const row = item.row = add(byId("rows"), "div", `row ${item.kind ?? "fold"}`);
@@ -84,12 +84,12 @@ function light(item, isLit) {
   edgesAt.get(item)?.forEach(edge => edge.classList.toggle("lit", isLit));
 }
 
-const xOf = lane => lane * LANE + NODE;
+const xOf = column => column * COLUMN + NODE;
 
-// An edge that passes other nodes of its lane bows out, the further the more of them there are.
-function pathOf(from, fromLane, to, toLane, passed) {
-  const [x1, y1, x2, y2] = [xOf(fromLane), from.y, xOf(toLane), to.y];
-  const bow = passed ? Math.min(12 + 7 * Math.log2(passed), LANE / 2) : 0, turn = Math.min((y2 - y1) / 2, ROW);
+// An edge that passes other nodes of its column bows out, the further the more of them there are.
+function pathOf(from, fromColumn, to, toColumn, passed) {
+  const [x1, y1, x2, y2] = [xOf(fromColumn), from.y, xOf(toColumn), to.y];
+  const bow = passed ? Math.min(12 + 7 * Math.log2(passed), COLUMN / 2) : 0, turn = Math.min((y2 - y1) / 2, ROW);
   if (y1 === y2) return `M${x1} ${y1}Q${(x1 + x2) / 2} ${y1 + (x1 < x2 ? -10 : 10)} ${x2} ${y2}`;
   if (!passed && x1 === x2) return `M${x1} ${y1}V${y2}`;
   const leave = passed ? `Q${x1 + bow} ${y1} ${x1 + bow} ${y1 + turn}` : "";
@@ -98,34 +98,34 @@ function pathOf(from, fromLane, to, toLane, passed) {
 }
 
 function drawEdges(shown, rowOf) {
-  const counts = lanes.map(() => 0), drawn = new Set();
+  const counts = columns.map(() => 0), drawn = new Set();
   for (const item of shown) {
     item.above = [...counts];
-    item.lanes.forEach(lane => counts[lane]++);
+    item.columns.forEach(column => counts[column]++);
   }
   edgesAt = new Map(shown.map(item => [item, []]));
   events.forEach((event, number) => {
-    const to = rowOf[number], ends = event.inputs.map(input => [rowOf[input], events[input].lane]);
+    const to = rowOf[number], ends = event.inputs.map(input => [rowOf[input], events[input].column]);
     const isWeight = event.kind === "copy" && !ends.length;
     if (isWeight) ends.push([to, event.origin]);
-    for (const [from, lane] of ends) {
-      const key = [from.y, lane, to.y, event.lane].join();
-      if (drawn.has(key) || (from === to && lane === event.lane)) continue;
+    for (const [from, column] of ends) {
+      const key = [from.y, column, to.y, event.column].join();
+      if (drawn.has(key) || (from === to && column === event.column)) continue;
       drawn.add(key);
-      const passed = Math.max(to.above[lane] - from.above[lane] - 1, 0);
-      const d = pathOf(from, lane, to, event.lane, passed);
-      const edge = shape("path", { d, class: lane === event.lane ? lanes[lane][1] : "crossing" });
-      if (isWeight) shape("rect", { x: xOf(lane) - 5, y: to.y - 5, width: 10, height: 10, class: lanes[lane][1] });
+      const passed = Math.max(to.above[column] - from.above[column] - 1, 0);
+      const d = pathOf(from, column, to, event.column, passed);
+      const edge = shape("path", { d, class: column === event.column ? columns[column][1] : "crossing" });
+      if (isWeight) shape("rect", { x: xOf(column) - 5, y: to.y - 5, width: 10, height: 10, class: columns[column][1] });
       edgesAt.get(from).push(edge);
       edgesAt.get(to).push(edge);
     }
   });
 }
 
-function drawNode(item, lane) {
-  const kind = item.kind ?? "fold", x = xOf(lane);
+function drawNode(item, column) {
+  const kind = item.kind ?? "fold", x = xOf(column);
   const [width, height] = kind === "fold" ? [26, 14] : [11, 11];
-  const box = { x: x - width / 2, y: item.y - height / 2, width, height, class: `${kind} ${lanes[lane][1]}` };
+  const box = { x: x - width / 2, y: item.y - height / 2, width, height, class: `${kind} ${columns[column][1]}` };
   const corners = kind === "copy" ? { transform: `rotate(45 ${x} ${item.y})` } : { rx: kind === "fold" ? 4 : 6 };
   shape("rect", { ...box, ...corners });
 }
@@ -141,10 +141,10 @@ function draw() {
   });
   for (const item of shown) {
     rowOf.fill(item, item.first, item.end);
-    item.lanes = new Set(within(item).map(event => event.lane));
+    item.columns = new Set(within(item).map(event => event.column));
   }
   drawEdges(shown, rowOf);
-  shown.forEach(item => item.lanes.forEach(lane => drawNode(item, lane)));
+  shown.forEach(item => item.columns.forEach(column => drawNode(item, column)));
   light(chosen, true);
   byId("detail").textContent = describe(chosen);
   byId("graph").scrollTop = scrolled;
@@ -153,7 +153,7 @@ function draw() {
 function describe(item) {
   if (!item) return "Time runs downwards. Click a module to unfold it, or any other row for its details.";
   if (item.children) return item.module || item.label;
-  const device = lanes[item.lane][0];
+  const device = columns[item.column][0];
   const what = item.kind === "copy" ? `${item.bytes.toLocaleString("en")} bytes, ${route(item)}: ${item.reason}`
     : item.kind === "kernel" ? `${item.kernel} on ${device}: ${item.ops.join(", ")} → ${item.result}`
     : `${item.label} on ${device}: ${item.result}`;
@@ -190,10 +190,10 @@ function search() {
 }
 
 index(tree, null);
-for (const [name, size] of Object.entries({ row: ROW, lane: LANE, node: NODE, lanes: lanes.length * LANE })) {
+for (const [name, size] of Object.entries({ row: ROW, column: COLUMN, node: NODE, columns: columns.length * COLUMN })) {
   byId("graph").style.setProperty(`--${name}`, `${size}px`);
 }
-for (const [name, colour] of lanes) add(byId("lanes"), "span", `chip ${colour}`, name);
+for (const [name, colour] of columns) add(byId("columns"), "span", `chip ${colour}`, name);
 for (const row of document.querySelectorAll("[data-event]")) onActivate(row, () => choose(events[row.dataset.event]));
 byId("search").oninput = search;
 byId("show-copies").onclick = () => { reveal(ofKind(tree, "copy")); draw(); };

@@ -30,9 +30,9 @@ def render(title: str, remarks: Sequence[str], devices: Mapping[str, Usage], eve
     copies = [event for event in steps if event.kind == "copy"]
     root = outline(events)
     numbers = {event: number for number, event in enumerate(root.events())}
-    lanes = list(devices)
-    tree = {"open": True, "children": [_tree(child, numbers, lanes) for child in root.children]}
-    graph = {"lanes": list(colours.items()), "tree": tree}
+    columns = list(devices)
+    tree = {"open": True, "children": [_tree(child, numbers, columns) for child in root.children]}
+    graph = {"columns": list(colours.items()), "tree": tree}
     return string.Template(template).substitute(
         title=escaped(title),
         summary=summary(devices, copies),
@@ -83,16 +83,20 @@ def _copy_table(copies: Sequence[Event], numbers: Mapping[Event, int], colours: 
     return f'<div class="scroll"><table class="copies">{head}{"".join(rows)}</table></div>'
 
 
-def _tree(item: Fold | Event, numbers: Mapping[Event, int], lanes: list[str]) -> dict[str, Any]:
+def _tree(item: Fold | Event, numbers: Mapping[Event, int], columns: list[str]) -> dict[str, Any]:
     node: dict[str, Any] = {"label": printable(label_of(item)), "module": printable(item.module)}
     if isinstance(item, Fold) and len(item.children) == 1:
-        return _tree(item.children[0], numbers, lanes) | {"owner": node["label"]}
+        return _tree(item.children[0], numbers, columns) | {"owner": node["label"]}
     if isinstance(item, Fold):
-        children = [_tree(child, numbers, lanes) for child in item.children]
+        children = [_tree(child, numbers, columns) for child in item.children]
         return node | {"open": item.is_open, "children": children}
-    node |= {"kind": item.kind, "lane": lanes.index(item.device), "inputs": [numbers[e] for e in item.inputs]}
+    node |= {
+        "kind": item.kind,
+        "column": columns.index(item.device),
+        "inputs": [numbers[e] for e in item.inputs],
+    }
     if item.kind == "copy":
-        node |= {"origin": lanes.index(item.origin), "bytes": item.nbytes, "reason": printable(item.reason)}
+        node |= {"origin": columns.index(item.origin), "bytes": item.nbytes, "reason": printable(item.reason)}
     elif item.kind == "kernel":
         node |= {"kernel": printable(item.name), "ops": [printable(op) for op in item.ops]}
     return node | {"source": printable(item.source), "result": printable(item.result)}

@@ -5,16 +5,18 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Callable, Sequence
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from devir.runtime.call.mutation import with_copies
-from devir.runtime.device import CPU
-from devir.runtime.execute import steps
-from devir.runtime.execute.executor import Executor, devices
+from devir.runtime.device import Device
+from devir.runtime.execute.backend import Action
+from devir.runtime.execute.context import Runner
+from devir.runtime.execute.executor import Executor, guarded
 from devir.runtime.files import path_text, replacing
-from devir.runtime.plan import Allocate, Arena, Copy, CpuLaunch, CudaLaunch, Gemm, Stream
+from devir.runtime.plan import Allocate, Arena, Copy, Launch, LibraryCall, Plan, Step
 from devir.runtime.report.trace import trace_of
 
 
@@ -93,62 +95,61 @@ class Profile:
         return "\n".join(lines)
 
 
-def profile(executor: Executor, values: Sequence[Any]) -> Profile:
+def profile(executor: Executor, plan: Plan, values: Sequence[Any]) -> Profile:
     """Run twice, one step at a time: first to warm caches and map memory, then under the clock.
 
     The program's state and the arguments stay as they were.
     """
     with executor.states.borrowed() as restore:
+        if any(not device.is_cpu for device in plan.devices()):
+            executor.idle.clear()  # A GPU may have no room for a second arena.
+        context = executor.new_context()
+        runner = Runner(plan, context, executor.adapters[plan.name], one_by_one=True)
+        guarded(runner, context)(with_copies(plan, values))
+        (frame,) = runner.frames.values()
+        timings: list[tuple[Step, float]] = []
+        sessions = context.owners([step for _, steps in frame.actions for step in steps])
+        frame.actions = [
+            (functools.partial(_timed, next(sessions), action, steps[0], timings) if steps else action, steps)
+            for action, steps in frame.actions
+        ]
+        restore()
+        guarded(runner, context)(with_copies(plan, values))
+    is_emulated = any(session.is_emulated for session in context.sessions.values())
+    return _summed_up(plan, frame.words, timings, executor.resident_bytes, is_emulated)
 
-        def fresh_values() -> list[Any]:
-            restore()
-            return with_copies(executor.plan, values)
 
-        return _measure(executor, fresh_values)
+def _timed(session: Any, action: Action, step: Step, timings: list[tuple[Step, float]]) -> int | None:
+    failed, seconds = session.timed(action, step)
+    timings.append((step, seconds))
+    return failed
 
 
-def _measure(executor: Executor, fresh_values: Callable[[], Sequence[Any]]) -> Profile:
-    if any(not device.is_cpu for device in devices(executor.plan)):
-        executor.idle.clear()  # A GPU may have no room for a second arena.
-    lane = executor.new_lane(one_by_one=True)
-    lane.run(fresh_values())
-    (frame,) = lane.frames.values()
-    timings: list[tuple[Any, float]] = []
-
-    def timed(action: steps.Action, step: Any) -> int | None:
-        failed, seconds = lane.timed(action, step)
-        timings.append((step, seconds))
-        return failed
-
-    frame.actions = [
-        (functools.partial(timed, action, *group) if group else action, group)
-        for action, group in frame.actions
-    ]
-    try:
-        lane.run(fresh_values())
-    finally:
-        frame.actions = []  # They refer to the lane, whose memory would wait for the garbage collector.
-
-    plan, words = executor.plan, frame.words
-    peak_bytes = dict.fromkeys(["cpu", *map(str, devices(plan))], 0)
-    for device, nbytes in executor.resident_bytes.items():
-        peak_bytes[str(device)] += nbytes
-    for entry in (*plan.bindings, *plan.steps):
-        if isinstance(entry, Arena | Allocate):
-            peak_bytes[str(entry.device)] += words[entry.nbytes]
+def _summed_up(
+    plan: Plan,
+    words: array[int],
+    timings: list[tuple[Step, float]],
+    resident: dict[Device, int],
+    is_emulated: bool,
+) -> Profile:
+    peak_bytes = dict.fromkeys(["cpu", *map(str, plan.devices())], 0) | {
+        str(at): n for at, n in resident.items()
+    }
+    for part in (*plan.bindings, *plan.steps):
+        if isinstance(part, Arena | Allocate):
+            peak_bytes[str(part.device)] += words[part.nbytes]
     kernels, transfers, device_seconds = [], [], dict.fromkeys(peak_bytes, 0.0)
     for step, seconds in timings:
         start = sum(device_seconds.values())
         if isinstance(step, Copy):
-            device = Stream.of_copy(step.source_device, step.target_device).device
+            device = step.stream.device
             if step.source_device != step.target_device:
                 ends = str(step.source_device), str(step.target_device)
                 transfers.append(CopyTime(*ends, words[step.nbytes], step.location, seconds, start))
-        elif isinstance(step, CpuLaunch | CudaLaunch | Gemm):
-            device = CPU if isinstance(step, CpuLaunch) else step.device
-            name = "cublas_gemm" if isinstance(step, Gemm) else step.kernel
-            kernels.append(KernelTime(name, step.location, seconds, str(device), start))
+        elif isinstance(step, Launch | LibraryCall):
+            device = step.device
+            kernels.append(KernelTime(step.kernel, step.location, seconds, str(device), start))
         else:
             continue
         device_seconds[str(device)] += seconds
-    return Profile(tuple(kernels), tuple(transfers), peak_bytes, device_seconds, lane.is_emulated)
+    return Profile(tuple(kernels), tuple(transfers), peak_bytes, device_seconds, is_emulated)

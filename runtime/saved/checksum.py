@@ -1,66 +1,55 @@
-"""The CRC-32 of a file, on several threads, since summing is most of the time that loading takes."""
+"""The CRC-32s that end a file. There is one for each part, so that several threads can check them."""
 
 from __future__ import annotations
 
 import io
 import os
-import threading
+import struct
 import zlib
-from typing import BinaryIO
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, BinaryIO
 
 from devir.runtime.cpu.threads import thread_count
 
+PART = 8 << 20
 # Small enough to stay in the cache between being read and being summed.
 _CHUNK = 256 << 10
-_LEAST_PART, _MOST_PARTS = 8 << 20, 8
-# Polynomials have their constant term in the highest bit.
-_POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31
+_MOST_THREADS = 8
 
 
-def checksum_of(stream: BinaryIO, nbytes: int) -> int:
-    """Of the first `nbytes`. They are read, not mapped, so as not to count as this process's memory."""
-    if isinstance(stream, io.BytesIO):
-        return zlib.crc32(memoryview(stream.getvalue())[:nbytes])  # `getbuffer` would copy it all.
-    count = max(min(nbytes // _LEAST_PART, _MOST_PARTS, thread_count(None)), 1)
-    ends = [nbytes * part // count for part in range(count + 1)]
-    sums, errors = [0] * count, []
-
-    def sum_part(part: int) -> None:
-        try:
-            for start in range(ends[part], ends[part + 1], _CHUNK):
-                chunk = os.pread(stream.fileno(), min(_CHUNK, ends[part + 1] - start), start)
-                sums[part] = zlib.crc32(chunk, sums[part])
-        except OSError as error:
-            errors.append(error)
-
-    helpers = [threading.Thread(target=sum_part, args=(part,)) for part in range(1, count)]
-    for helper in helpers:
-        helper.start()
-    try:
-        sum_part(0)
-    finally:
-        for helper in helpers:
-            helper.join()
-    if errors:
-        raise errors[0]
-    total = 0
-    for part, checksum in enumerate(sums):
-        total = _shifted(total, ends[part + 1] - ends[part]) ^ checksum
-    return total
+def trailer_bytes(nbytes: int, part: int = PART) -> int:
+    return 4 * -(-nbytes // part)
 
 
-def _shifted(checksum: int, nbytes: int) -> int:
-    """What is left of a checksum in that of a text with `nbytes` more: its product with x^(8 nbytes)."""
-    power = _ONE >> 8
-    for bit in range(nbytes.bit_length()):
-        checksum = _product(checksum, power) if nbytes >> bit & 1 else checksum
-        power = _product(power, power)
-    return checksum
+def with_trailer(pieces: Iterable[Any]) -> Iterator[Any]:
+    """The pieces of a file, and then their sums."""
+    sums: list[int] = []
+    room = 0
+    for piece in pieces:
+        yield piece
+        rest = memoryview(piece)
+        while rest:
+            if room == 0:
+                sums, room = [*sums, 0], PART
+            taken, rest = rest[:room], rest[room:]
+            sums[-1], room = zlib.crc32(taken, sums[-1]), room - len(taken)
+    yield struct.pack(f"<{len(sums)}I", *sums)
 
 
-def _product(a: int, b: int) -> int:
-    result = 0
-    for degree in range(32):
-        result ^= b if a & _ONE >> degree else 0
-        b = b >> 1 ^ (_POLYNOMIAL if b & 1 else 0)
-    return result
+def trailer_of(stream: BinaryIO, nbytes: int, part: int = PART) -> bytes:
+    """For the first `nbytes`. They are read, not mapped, so as not to count as this process's memory."""
+
+    def read(start: int, count: int) -> bytes:
+        if isinstance(stream, io.BytesIO):
+            return stream.getvalue()[start : start + count]  # `getbuffer` would copy it all.
+        return os.pread(stream.fileno(), count, start)
+
+    def sum_part(first: int) -> bytes:
+        total, end = 0, min(first + part, nbytes)
+        for start in range(first, end, _CHUNK):
+            total = zlib.crc32(read(start, min(_CHUNK, end - start)), total)
+        return struct.pack("<I", total)
+
+    with ThreadPoolExecutor(min(thread_count(None), _MOST_THREADS)) as threads:
+        return b"".join(threads.map(sum_part, range(0, nbytes, part)))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import io
 import json
 import mmap
+import os
 import struct
-import zlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
-
-import numpy as np
 
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.device import CPU, Device
@@ -19,55 +19,56 @@ from devir.runtime.errors import ArgumentError
 from devir.runtime.execute.weights import Resident, padded
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import ALIGNMENT, Executable, Weight
-from devir.runtime.saved import json_codec
-from devir.runtime.saved.checksum import checksum_of
+from devir.runtime.plan.records import record
+from devir.runtime.saved import checksum, json_codec, version_1
 
 MAGIC = b"\x89DEVIR\r\n"
-VERSION = 1
+VERSION = 2
 
 # The magic, the version, and the sizes of the manifest and of the data.
 _HEADER = struct.Struct("<8sIQQ")
-_CHECKSUM = struct.Struct("<I")
 _PAGE = 4096
 
 
-@dataclass(frozen=True)
+@record("extent")
 class Extent:
-    """Where a weight lies in the data."""
+    """Where a weight, or the value of a piece of state, lies in the data."""
 
     offset: int
     nbytes: int
     sha256: str
 
 
-@dataclass(frozen=True)
+@record("manifest")
 class Manifest:
     executable: Executable  # without its weights
-    convention: CallingConvention
+    conventions: dict[str, CallingConvention]
     threads: int | None
     weights: dict[str, Extent]
+    states: dict[str, Extent]
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a program is made from. The executable's weights are `Resident`."""
+    """What a program is made from. In a file, the executable's weights are `Resident`."""
 
     executable: Executable
-    convention: CallingConvention
-    threads: int | None
+    # By entry. One that has none takes its plan's arguments and gives its results.
+    conventions: Mapping[str, CallingConvention] = field(default_factory=dict)
+    threads: int | None = None
+    # The state that may differ from its first value.
+    states: Mapping[str, Resident] = field(default_factory=dict)
 
 
 def write(stream: BinaryIO, contents: Contents) -> None:
     """Write from front to back, holding one weight at a time on the host."""
-    checksum = 0
-    for part in _parts(contents):
+    for part in checksum.with_trailer(_parts(contents)):
         stream.write(part)
-        checksum = zlib.crc32(part, checksum)
-    stream.write(_CHECKSUM.pack(checksum))
 
 
 def _parts(contents: Contents) -> Iterator[Any]:
     pieces: list[bytes | Resident] = []
+    extents: dict[str, Extent] = {}
     end = 0
 
     def append(piece: bytes | Resident, nbytes: int) -> int:
@@ -76,15 +77,20 @@ def _parts(contents: Contents) -> Iterator[Any]:
         end += padded(nbytes)
         return end - padded(nbytes)
 
-    residents: Mapping[str, Any] = contents.executable.weights
-    extents = {}
-    for digest, each in {each.digest: each for each in residents.values()}.items():
-        extents[digest] = Extent(append(each, each.storage.nbytes), each.storage.nbytes, digest)
+    def stored(named: Mapping[str, Any]) -> dict[str, Extent]:
+        for each in named.values():
+            if each.digest not in extents:
+                extents[each.digest] = Extent(
+                    append(each, each.storage.nbytes), each.storage.nbytes, each.digest
+                )
+        return {name: extents[each.digest] for name, each in named.items()}
+
     manifest = Manifest(
         replace(contents.executable, weights={}),
-        contents.convention,
+        dict(contents.conventions),
         contents.threads,
-        {name: extents[each.digest] for name, each in residents.items()},
+        stored(contents.executable.weights),
+        stored(contents.states),
     )
     encoded = json_codec.encode(manifest, lambda blob: [append(blob, len(blob)), len(blob)])
     text = json.dumps(encoded, separators=(",", ":")).encode()
@@ -99,7 +105,7 @@ def read(stream: BinaryIO, name: str, device: Callable[[str], Device] = Device.o
     """Check all of a file, which errors call `name`. Its weights are mapped if it is on disk."""
     if not stream.seekable():
         stream = io.BytesIO(stream.read())
-    text_bytes, data_bytes = _verify(stream, name)
+    version, text_bytes, data_bytes = _verify(stream, name)
     stream.seek(_HEADER.size)
     text = stream.read(text_bytes)
     data = _data(stream, _HEADER.size + text_bytes, data_bytes)
@@ -109,25 +115,26 @@ def read(stream: BinaryIO, name: str, device: Callable[[str], Device] = Device.o
             raise json_codec.Mismatch("a part of it lies outside its data")
         return Storage(data.address + offset, nbytes, CPU, owner=data, readonly=True)
 
+    def residents(extents: Mapping[str, Extent]) -> dict[str, Any]:
+        return {key: Resident(part(each.offset, each.nbytes), each.sha256) for key, each in extents.items()}
+
     try:
+        encoded = json.loads(text)
         decoder = json_codec.Decoder(lambda where: part(*where).bytes().tobytes(), device)
-        manifest = decoder.decode(json.loads(text), Manifest)
-        weights = {
-            key: Resident(part(extent.offset, extent.nbytes), extent.sha256)
-            for key, extent in manifest.weights.items()
-        }
-        for binding in manifest.executable.plan.bindings:
-            if isinstance(binding, Weight) and binding.name not in weights:
+        manifest = decoder.decode(version_1.upgraded(encoded) if version == 1 else encoded, Manifest)
+        for binding in (each for plan in manifest.executable.entries for each in plan.bindings):
+            if isinstance(binding, Weight) and binding.name not in manifest.weights:
                 raise json_codec.Mismatch(f"it lacks the weight '{binding.name}'")
-    except (ValueError, TypeError, RecursionError) as error:
+        executable = replace(manifest.executable, weights=residents(manifest.weights))
+        return Contents(executable, manifest.conventions, manifest.threads, residents(manifest.states))
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ArgumentError(
             f"cannot read '{name}': {error}; upgrade devir, or compile the program again"
         ) from None
-    return Contents(replace(manifest.executable, weights=weights), manifest.convention, manifest.threads)
 
 
-def _verify(stream: BinaryIO, name: str) -> tuple[int, int]:
-    """The sizes of the manifest and the data."""
+def _verify(stream: BinaryIO, name: str) -> tuple[int, int, int]:
+    """The version, and the sizes of the manifest and the data."""
     size, remedy = stream.seek(0, io.SEEK_END), "copy or save it again"
     stream.seek(0)
     header = stream.read(_HEADER.size)
@@ -141,15 +148,15 @@ def _verify(stream: BinaryIO, name: str) -> tuple[int, int]:
             f"'{name}' has format version {version}, which is newer than the {VERSION} that this release "
             "reads; upgrade devir, or compile the program again"
         )
-    expected = _HEADER.size + text_bytes + data_bytes + _CHECKSUM.size
-    if size != expected:
+    summed = _HEADER.size + text_bytes + data_bytes
+    part = summed if version == 1 else checksum.PART
+    if size != (expected := summed + checksum.trailer_bytes(summed, part)):
         problem = "cut short" if size < expected else "damaged"
         raise ArgumentError(f"'{name}' is {problem}: it has {size:,} bytes, not {expected:,}; {remedy}")
-    checksum = checksum_of(stream, size - _CHECKSUM.size)
-    stream.seek(size - _CHECKSUM.size)
-    if stream.read() != _CHECKSUM.pack(checksum):
+    stream.seek(summed)
+    if stream.read() != checksum.trailer_of(stream, summed, part):
         raise ArgumentError(f"'{name}' is damaged: its checksum does not match; {remedy}")
-    return text_bytes, data_bytes
+    return version, text_bytes, data_bytes
 
 
 def _data(stream: BinaryIO, start: int, nbytes: int) -> Storage:
@@ -157,5 +164,11 @@ def _data(stream: BinaryIO, start: int, nbytes: int) -> Storage:
         storage = Storage.allocate(nbytes, CPU)
         stream.readinto(storage.bytes().data)
         return storage
-    mapping = np.frombuffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-    return Storage(mapping.ctypes.data + start, nbytes, CPU, owner=mapping, readonly=True)
+    # Python's own `mmap` would keep a file descriptor for as long as the program lives.
+    system, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(start + nbytes)
+    system.mmap.restype = ctypes.c_ssize_t
+    address = system.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), ctypes.c_long(0))
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    unmap = functools.partial(system.munmap, ctypes.c_void_p(address), length)
+    return Storage(address + start, nbytes, CPU, release=unmap, readonly=True)

@@ -1,7 +1,7 @@
-"""Turns the runtime's dataclasses into JSON values and back, guided by their annotations.
+"""Turns records into JSON values and back, guided by their annotations.
 
-A dataclass is an object with its class's name under "@". A field that a file lacks takes its default, so a
-new field needs one and nothing else. A field with `compare=False` is not data, and is left out.
+A record is an object with its tag under "@". A field that a file lacks takes its default, so a new field
+needs one and nothing else. A field with `compare=False` is not data, and is left out.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from typing import Any
 
 from devir.runtime.call.pytree import Opaque
 from devir.runtime.device import Device
+from devir.runtime.plan.records import RECORDS, Located, without_folders
 
 _PLAIN = (type(None), bool, int, str)
 
@@ -37,12 +38,15 @@ def encode(value: Any, store: Callable[[bytes], Any], annotation: Any = None) ->
         return _encode_any(float(value))
     if isinstance(value, bytes):
         return {"bytes": store(value)}
+    if annotation == Located:
+        return without_folders(value)
     if dataclasses.is_dataclass(value):
         cls: Any = type(value)
-        return {"@": cls.__name__} | {
-            name: encode(getattr(value, name), store, hint) for name, hint in _fields(cls).items()
+        fields = _fields(cls, annotated=True)
+        return {"@": cls.tag} | {
+            name: encode(getattr(value, name), store, hint) for name, hint in fields.items()
         }
-    inner = Any if Any in typing.get_args(annotation) else None
+    inner = next((hint for hint in typing.get_args(annotation) if hint in (Any, Located)), None)
     if isinstance(value, tuple | list):
         return [encode(item, store, inner) for item in value]
     if isinstance(value, dict):
@@ -77,22 +81,15 @@ def _decode_any(data: Any) -> Any:
 
 
 @functools.cache
-def _fields(cls: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(cls)
+def _fields(cls: Any, annotated: bool = False) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=annotated)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.compare}
 
 
 @functools.cache
-def _choices(annotation: Any) -> tuple[dict[str, Any], tuple[Any, ...]]:
-    """The dataclasses that an annotation allows, by name, and the other types."""
+def _choices(annotation: Any) -> tuple[Any, ...]:
     is_union = typing.get_origin(annotation) in (typing.Union, types.UnionType)
-    choices = typing.get_args(annotation) if is_union else (annotation,)
-    records: dict[str, Any] = {
-        each.__name__: each
-        for each in choices
-        if hasattr(each, "__dataclass_fields__") and each is not Device
-    }
-    return records, tuple(each for each in choices if each not in records.values())
+    return typing.get_args(annotation) if is_union else (annotation,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,12 +102,13 @@ class Decoder:
             return data
         if annotation is Any:
             return _decode_any(data)
-        records, others = _choices(annotation)
+        choices = _choices(annotation)
         if isinstance(data, dict) and "@" in data:
-            if data["@"] not in records:
+            cls = RECORDS.get(data["@"])
+            if cls is None or not any(choice in cls.__mro__ for choice in choices):
                 raise Mismatch(f"it has a '{data['@']}' that this release does not know")
-            return self._record(data, records[data["@"]])
-        for choice in others:
+            return self._record(data, cls)
+        for choice in choices:
             origin, inner = typing.get_origin(choice), typing.get_args(choice)
             match data:
                 case list() if origin in (tuple, list, frozenset):
@@ -121,7 +119,7 @@ class Decoder:
                     return dict(self.decode(pair, types.GenericAlias(tuple, inner)) for pair in pairs)
                 case {"bytes": where} if choice is bytes:
                     return self.fetch(where)
-                case {"float": _} | int() if choice is float and int not in others:
+                case {"float": _} | int() if choice is float and int not in choices:
                     return float(_decode_any(data))
                 case {"float": _} if choice is float:
                     return _decode_any(data)
@@ -137,7 +135,7 @@ class Decoder:
     def _record(self, data: dict[str, Any], cls: Any) -> Any:
         hints = _fields(cls)
         if unknown := data.keys() - hints.keys() - {"@"}:
-            raise Mismatch(f"its {cls.__name__} has a field '{min(unknown)}' that this release does not know")
+            raise Mismatch(f"its {cls.tag} has a field '{min(unknown)}' that this release does not know")
         fields = {name: self.decode(item, hints[name]) for name, item in data.items() if name != "@"}
         try:
             return cls(**fields)

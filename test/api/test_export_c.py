@@ -15,8 +15,9 @@ from devir.c_export.bundle import write_bundle
 from devir.cli import main
 from devir.runtime import plan
 from devir.runtime.dtypes import DType
-from devir.runtime.execute.scalars import OPERATIONS
 from devir.runtime.interop.shim import TensorStruct
+from devir.runtime.plan.scalars import OPERATIONS
+from devir.runtime.saved.format import Contents
 
 from support.saved_programs import IDS, ROOT, SCORER, SCORES, TABLE, check_lookup
 
@@ -34,15 +35,15 @@ class Failure(Exception):
 class Exported:
     """Calls the header's functions, as a C application would."""
 
-    def __init__(self, executable, folder):
-        write_bundle(executable, folder, "m")
+    def __init__(self, contents, folder):
+        write_bundle(contents, folder, "m")
         source = '#include "m.h"\nvoid *entries[] = {m_open, m_run, devir_release};'
         command = ["cc", "-shared", "-fPIC", "-I", folder, folder / "m.o", "-o", folder / "m.so", "-xc", "-"]
         subprocess.run([*command, *ONLY_LIBC], input=source, text=True, check=True)
         entries = (ctypes.c_void_p * 3).in_dll(ctypes.CDLL(folder / "m.so"), "entries")
         self._open, self._run = map(ctypes.CFUNCTYPE(ctypes.c_int32), entries[:2])
         self._release = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(entries[2])
-        self.results, self.weights = executable.plan.results, folder / "m.weights"
+        self.results, self.weights = contents.executable.entries[0].results, folder / "m.weights"
         self.model = self.open(self.weights)
 
     def checked(self, function, *arguments):
@@ -80,7 +81,7 @@ def to_c(value):
 
 @pytest.fixture(scope="module")
 def exported(program, tmp_path_factory):
-    return Exported(program._contents().executable, tmp_path_factory.mktemp("c"))
+    return Exported(program._contents(), tmp_path_factory.mktemp("c"))
 
 
 def test_the_example_links_with_only_libc_beside_another_program(tmp_path, saved):
@@ -150,7 +151,7 @@ def test_bad_weights_are_refused(exported, tmp_path):
 def test_sizes_are_checked_as_in_python_and_names_stay_text(tmp_path):
     b = devir.Builder()
     program = devir.compile(b.finish(b.input("int */ %s", ("n", 8)) + b.input("int\n s", ("n", 8))))
-    add = Exported(program._contents().executable, tmp_path)
+    add = Exported(program._contents(), tmp_path)
     with pytest.raises(devir.Error) as expected:
         program(TABLE, TABLE[:2])
     with pytest.raises(Failure) as failure:
@@ -172,7 +173,7 @@ def test_scalar_arithmetic_is_the_same_as_pythons(program, tmp_path):
         bindings.append(plan.Arithmetic(next(slots), name, operands))
         results.append(plan.Result(bindings[-1].slot, DType.float64 if name == "sitofp" else kind, (), None))
     host = plan.Plan("main", next(slots), tuple(arguments), tuple(results), tuple(bindings), ())
-    compute = Exported(replace(program._code, plan=host), tmp_path)
+    compute = Exported(Contents(replace(program._executor.executable, entries=(host,))), tmp_path)
 
     def operands(values):
         return {

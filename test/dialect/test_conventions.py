@@ -7,8 +7,8 @@ import pytest
 from devir.dialect.definition.codec import CODECS
 from devir.dialect.definition.op import OPS, Composite, fields_of
 from devir.dialect.definition.registration import new_context
+from devir.dialect.definition.structural import STRUCTURAL_OPS
 from devir.dialect.ops.pointwise.base import Pointwise
-from devir.dialect.ops.structure import FORMS
 from devir.lowering.framework.passes import all_passes
 
 
@@ -33,11 +33,11 @@ def test_op(name):
 
 def test_every_op_is_registered_with_mlir():
     context = new_context()
-    assert all(context.is_registered_operation(name) for name in [*OPS, *FORMS])
+    assert all(context.is_registered_operation(name) for name in [*OPS, *STRUCTURAL_OPS])
 
 
 @pytest.mark.parametrize("name", all_passes())
 def test_pass(name):
     declaration = all_passes()[name]
     assert_documented(declaration.__doc__)
-    assert declaration.__module__ == f"devir.lowering.passes.{name.replace('-', '_')}"
+    assert re.fullmatch(rf"devir\.lowering\.passes\.(\w+\.)?{name.replace('-', '_')}", declaration.__module__)

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from devir.dialect.definition.op import OPS, fields_of
+from devir.dialect.definition.structural import STRUCTURAL_OPS
 from devir.dialect.diagnostics import CompileError
-from devir.dialect.ops.structure import FORMS
 from devir.dialect.parse import reader
 
 TENSORS = [
@@ -51,7 +51,7 @@ def random_op(rng, name):
         keys = [field.name for field in fields_of(OPS[name]) if field.name not in ("shape", "dtype")]
         arity = OPS[name].arity
     else:
-        keys, arity = list(FORMS[name].attributes), rng.randrange(3)
+        keys, arity = [field.name for field in STRUCTURAL_OPS[name].attribute_fields()], rng.randrange(3)
     arguments = types(arity) + ["index"] * rng.choice([0, 0, 1, 2]) + types(rng.random() < 0.1)
     attributes = ", ".join(f"{key} = {rng.choice(VALUES)}" for key in keys if rng.random() < 0.9)
     region = rng.choice(REGIONS) if name == "devir.fused" or rng.random() < 0.05 else ""
@@ -77,7 +77,7 @@ def test_no_verifier_raises(monkeypatch):
     context = reader.new_context()
     monkeypatch.setattr(reader, "new_context", lambda: context)
     rng = random.Random(0)
-    answers = [outcome(random_op(rng, name)) for name in [*OPS, *FORMS] for _ in range(50)]
+    answers = [outcome(random_op(rng, name)) for name in [*OPS, *STRUCTURAL_OPS] for _ in range(50)]
     assert sum("' op " in answer for answer in answers) > len(answers) / 2
 
 

@@ -103,7 +103,11 @@ def test_options(programs):
         assert_close(
             compiled(model, options={"device": "cuda", "threads": 1, "pack_weights": False})(x), model(x)
         )
-    assert programs[0].threads == 1 and programs[0]._code.cuda and len(programs[0].plan.arguments) == 7
+    assert (
+        programs[0].threads == 1
+        and programs[0]._executor.executable.code["cuda"]
+        and len(programs[0].plan.arguments) == 7
+    )
     with pytest.raises(Exception, match="no option 'fast'; the options are device"):
         compiled(torch.sin, options={"fast": True})(x)
 

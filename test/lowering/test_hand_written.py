@@ -39,7 +39,7 @@ def function(body, arguments="%x: !t", before="", attributes=""):
             "overflows 64 bits",
         ),
         (function(NEGATE, before="func.func private @cpu_kernels()"), "@cpu_kernels is kept for the kernels"),
-        (function("", "%r: !t", attributes="attributes {devir.lowered}"), "with 'devir_host.export'"),
+        (function("", "%r: !t", attributes="attributes {devir.lowered}"), "with 'devir_host.to_tensor'"),
         (
             function(NEGATE, '%y: !t {devir.sizes = ["n"]}, %x: !t {devir.sizes = ["(n - 8) // (n - 6)"]}'),
             "divided by n - 6, which may be negative",
@@ -97,16 +97,16 @@ def test_a_launch_needs_its_faults_as_strings(faults):
     with module.editing():
         run_passes(module, [Fuse(), LowerToHost()])
     with pytest.raises(devir.Error, match="list of strings"):
-        devir.compile(str(module).replace("faults = []", f"faults = {faults}"))
+        devir.compile(str(module).replace("{devir.ops", f"{{faults = {faults}, devir.ops"))
 
 
 @pytest.mark.parametrize(
     ("device", "old", "new", "message"),
     [
-        ("cpu", '"k0_neg"', '"k0_net"', "'k0_net', which is not a kernel of @cpu_kernels; .* 'k0_neg'"),
-        ("cpu", '"k0_neg"', '"k0_neg_items"', "'k0_neg_items', which is not a kernel of @cpu_kernels"),
+        ("cpu", "::@k0_neg", "::@k0_net", "@k0_net, which is not a kernel of @cpu_kernels; .* 'k0_neg'"),
+        ("cpu", "::@k0_neg", "::@k0_neg_items", "@k0_neg_items, which is not a kernel of @cpu_kernels"),
         ("cpu", "@cpu_kernels", "@other", "@cpu_kernels; lower the source again"),
-        ("cuda:0", '"k0_neg"', '"k0_net"', "'k0_net', which is not a kernel of @cuda_kernels; .* 'k0_neg'"),
+        ("cuda:0", "::@k0_neg", "::@k0_net", "@k0_net, which is not a kernel of @cuda_kernels; .* 'k0_neg'"),
     ],
 )
 def test_a_launch_needs_a_kernel_of_the_module(device, old, new, message):

@@ -3,7 +3,7 @@ import collections
 import pytest
 
 from devir.runtime.device import DeviceType
-from devir.runtime.memory.allocator import CpuAllocator, register_allocator
+from devir.runtime.memory.allocator import CpuAllocator
 
 
 class CountingAllocator(CpuAllocator):
@@ -25,9 +25,8 @@ class CountingAllocator(CpuAllocator):
 
 
 @pytest.fixture
-def cuda():
+def cuda(monkeypatch):
     """The counting allocator of each CUDA ordinal."""
     allocators = collections.defaultdict(CountingAllocator)
-    previous = register_allocator(DeviceType.CUDA, lambda device: allocators[device.index])
-    yield allocators
-    register_allocator(DeviceType.CUDA, previous)
+    monkeypatch.setattr(DeviceType.CUDA.backend, "allocator", lambda device: allocators[device.index])
+    return allocators

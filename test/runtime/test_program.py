@@ -161,7 +161,7 @@ def test_a_dropped_result_is_recycled(add):
 def test_a_dropped_program_unloads_its_code_and_its_results_survive():
     program = devir.compile(add_source("tensor<?xf32>"))
     x = np.ones(RECYCLED_BYTES, np.float32)
-    result, library = program(x, x), weakref.ref(program._executor.library)
+    result, library = program(x, x), weakref.ref(program._executor._installation.kernels[0])
     del program
     gc.collect()
     assert library() is None

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, basic_indices
 
 import devir
-from devir.runtime.device import CPU, DeviceType
+from devir.runtime.device import CPU
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import DeviceError
-from devir.runtime.memory.allocator import HUGE_PAGE, register_allocator
+from devir.runtime.memory.allocator import HUGE_PAGE
 from devir.runtime.memory.storage import Recycler, Storage
 from devir.runtime.plan import ALIGNMENT
 
@@ -176,9 +176,8 @@ def test_to_copies_only_between_devices(cuda):
     assert (cuda[2].sizes, cuda[0].sizes) == ([48], [36])
 
 
-def test_a_device_without_a_back_end_is_an_error(cuda):
-    register_allocator(DeviceType.CUDA, None)
-    with pytest.raises(DeviceError, match="cannot use cuda:1"):
+def test_a_missing_device_is_an_error():
+    with devir.emulate_cuda(1), pytest.raises(DeviceError, match="cannot use cuda:1"):
         devir.tensor(GRID, device="cuda:1")
 
 

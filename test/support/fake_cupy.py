@@ -16,17 +16,19 @@ import numpy as np
 
 import devir
 from devir.runtime.cuda import machines
-from devir.runtime.cuda.driver import cublas, gather
+from devir.runtime.cuda.driver import gather
 from devir.runtime.cuda.driver.cupy_driver import CupyDriver
-from devir.runtime.cuda.driver.interface import Direction
+from devir.runtime.cuda.driver.interface import Direction, Geometry
 from devir.runtime.cuda.emulator.driver import EmulatedDriver, _Graph
 from devir.runtime.cuda.emulator.streams import Task
+from devir.runtime.cuda.libraries import cublas
+from devir.runtime.cuda.libraries.gemm import Gemm
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.memory.allocator import CpuAllocator
 from devir.runtime.memory.layout import View
 from devir.runtime.memory.storage import Storage
-from devir.runtime.plan import Gemm, Matrices
+from devir.runtime.plan.routine import Span
 from devir.runtime.tensor import Tensor
 
 CONTEXTS = 1000  # A device's context is this plus its ordinal.
@@ -241,9 +243,11 @@ class Driver:
         names = re.findall(r"\.param \.[ubf]64[^,)]*?(\w+)\s*(?:,|$)", _parameter_list(text, kernel.name))
         assert (shared_mem_bytes, extra) == (0, 0)
         pointers = array("q", ctypes.string_at(kernel_params, 8 * len(names)))
-        grid, block = (grid_dim_x, grid_dim_y, grid_dim_z), (block_dim_x, block_dim_y, block_dim_z)
+        assert (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z) == (1, 1, 1, 1)
         if kernel.name != gather.NAME:
-            return self._emulator.launch(kernel, grid, block, pointers, self._gpus.told.extents, stream)
+            return self._emulator.launch(
+                kernel, Geometry(grid_dim_x, block_dim_x), pointers, self._gpus.told.extents, stream
+            )
         values = {
             name: ctypes.c_int64.from_address(at).value for name, at in zip(names, pointers, strict=True)
         }
@@ -297,22 +301,20 @@ def fake_cublas(gpus):
     def create(out):
         ctypes.c_int64.from_address(out).value = gpus.add("blas", {"ordinal": gpus.ordinal(), "stream": 0})
 
-    def matrices(address, code, leading, stride):
+    def span(address):
         block = gpus.emulator.memory.find(address).storage
-        dtype = next(dtype for dtype in cublas.DATA_TYPES if dtype.name == dtypes[code])
-        return Matrices(address, block.address + block.nbytes - address, dtype, 0, leading, stride)
+        return Span(address, block.address + block.nbytes - address)
 
     def gemm(handle, transa, transb, m, n, k, alpha, *rest):
         a, b, beta, c, (batch, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
         state, scalar = gpus.get("blas", handle), {68: ctypes.c_float, 70: ctypes.c_double}[compute]
         assert state["workspace"] and algorithm == -1 and scalar.from_address(alpha).value == 1
         assert (compute == 70) == (a[1] == 1)
-        described = (matrices(*each) for each in (a, b, c))
-        accumulate = {0: False, 1: True}[scalar.from_address(beta).value]
-        product = Gemm(
-            Device.of("cuda"), m, n, k, batch, *described, transa == 1, transb == 1, "", accumulate
-        )
-        gpus.emulator.gemm(state["ordinal"], product, state["stream"])
+        assert a[1] == b[1] and scalar.from_address(beta).value == 0
+        spans, layouts = (span(each[0]) for each in (c, a, b)), (0, *a[2:], 0, *b[2:], 0, *c[2:])
+        types = DType[dtypes[a[1]]], DType[dtypes[c[1]]]
+        routine = Gemm(*spans, m, n, k, batch, *layouts, *types, transa == 1, transb == 1)
+        gpus.emulator.call(routine, state["ordinal"], state["stream"])
 
     functions = {
         "cublasCreate_v2": create,
@@ -453,7 +455,7 @@ def install(monkeypatch, modules, count=2, memory=1 << 30):
     monkeypatch.setattr(machines, "_default", None)
     monkeypatch.setitem(modules, "cupy", fake_cupy(gpus))
     monkeypatch.setattr(cublas, "library", functools.cache(lambda: fake_cublas(gpus)))
-    for method, name, position in (("load", "code", 0), ("launch", "extents", 4)):
+    for method, name, position in (("load", "code", 0), ("launch", "extents", 3)):
 
         def telling(self, *args, real=getattr(CupyDriver, method), name=name, position=position):  # noqa: B008
             setattr(gpus.told, name, args[position])

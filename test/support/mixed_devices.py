@@ -7,6 +7,7 @@ import numpy as np
 
 import devir
 from devir.runtime.program import Program
+from devir.runtime.saved.format import Contents
 
 WIDTH = 8
 WEIGHTS = np.random.default_rng(0).normal(size=(8, WIDTH, WIDTH)).astype(np.float32) / 2
@@ -37,8 +38,8 @@ def layers_reference(x, count):
 
 def rebuilt(program, **changes):
     """The program with other fields in its plan."""
-    executable = program._contents().executable
-    return Program(dataclasses.replace(executable, plan=dataclasses.replace(program.plan, **changes)))
+    entries = (dataclasses.replace(program.plan, **changes),)
+    return Program(Contents(dataclasses.replace(program._contents().executable, entries=entries)))
 
 
 @functools.cache

@@ -49,12 +49,16 @@ def python(code, *arguments, timeout=300, **options):
     return done.stdout
 
 
-def rewrite(path, change=lambda manifest: None, version=1):
+def rewrite(path, change=lambda manifest: None, version=None):
     """As another release might have written it."""
     whole = path.read_bytes()
-    magic, _, text_bytes, data_bytes = HEADER.unpack_from(whole)
+    magic, stated, text_bytes, data_bytes = HEADER.unpack_from(whole)
     manifest = json.loads(whole[HEADER.size : HEADER.size + text_bytes])
     change(manifest)
     text = json.dumps(manifest).encode().ljust(text_bytes + 8192)
-    body = HEADER.pack(magic, version, len(text), data_bytes) + text + whole[HEADER.size + text_bytes : -4]
+    body = (
+        HEADER.pack(magic, version or stated, len(text), data_bytes)
+        + text
+        + whole[HEADER.size + text_bytes : -4]
+    )
     path.write_bytes(body + struct.pack("<I", zlib.crc32(body)))

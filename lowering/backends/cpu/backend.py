@@ -65,7 +65,7 @@ class CpuBackend(Backend):
         return CpuLauncher(host)
 
     def compile(self, module: Module) -> CpuCode:
-        target, kernels = target_of(module.entry()), find_kernels(module, "cpu")
+        target, kernels = target_of(module.entries()[0]), find_kernels(module, "cpu")
         objects = () if kernels is None else (_kernels(kernels, target),)
         return CpuCode(objects, _pool(target), target.triple, target.features)
 

@@ -66,13 +66,13 @@ class CpuLauncher:
         self.module = KernelModule(host.kernels("cpu"), target_of(host.graph.function))
         self.defined: dict[Hashable, _Defined] = {}
 
-    def launch(self, fusion: Fusion, output: ir.Value) -> None:
+    def launch(self, fusion: Fusion, output: ir.Value) -> ir.Operation:
         key = fusion.key()
         if key not in self.defined:
             self.defined[key] = self._define(fusion)
         kernel = self.defined[key]
-        counts = [kernel.work.items, kernel.work.grain]
-        self.host.launch("devir_host.launch", kernel.name, counts, fusion, output, kernel.faults)
+        geometry, writes = [kernel.work.items, kernel.work.grain], [(output, fusion.root.type.nbytes)]
+        return self.host.launch(kernel.name, geometry, fusion, writes, kernel.faults)
 
     def _kernel(self, fusion: Fusion) -> Kernel:
         anchor = next(filter(is_anchor, fusion.nodes), None)

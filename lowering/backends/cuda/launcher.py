@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from devir.dialect.definition.codec import integer_attribute
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.mlir import ir
 from devir.dialect.symbolic import sizes
@@ -21,7 +20,7 @@ from devir.lowering.codegen.function import Buffer
 from devir.lowering.codegen.loop_nest import LoopNest
 from devir.lowering.fusion.fusion import Fusion
 from devir.lowering.fusion.grouping import is_anchor
-from devir.lowering.host.builder import HostBuilder, fault_messages, kernel_name
+from devir.lowering.host.builder import HostBuilder, kernel_name
 
 # CUDA's limit on the first dimension of a grid.
 MAX_BLOCKS = 2**31 - 1
@@ -40,25 +39,25 @@ class CudaLauncher:
         self.module = host.kernels("cuda", "gpu.module")
         self.defined: dict[Hashable, list[_Defined]] = {}
 
-    def launch(self, fusion: Fusion, output: ir.Value) -> None:
-        if gemm.multiply(self.host, fusion, output):
-            return
+    def launch(self, fusion: Fusion, output: ir.Value) -> ir.Operation:
+        if (call := gemm.multiply(self.host, fusion, output)) is not None:
+            return call
         key = fusion.key()
         if key not in self.defined:
             with fusion.root.location:
                 self.defined[key] = [self._define(fusion, stage) for stage in _stages(fusion)]
         host, device = self.host, fusion.root.type.device
         assert device is not None
-        inputs = [(host.buffers[value], fusion.graph.type_of(value).nbytes) for value in fusion.buffers]
         written: dict[Scratch | None, tuple[ir.Value, Size]] = {None: (output, fusion.root.type.nbytes)}
         for kernel in self.defined[key]:
             target = kernel.stage.writes
             if target and target not in written:
                 nbytes = target.count * target.dtype.itemsize
                 written[target] = host.allocate(nbytes, device), nbytes
-            self._launch(
-                fusion, kernel, [written[target], *map(written.__getitem__, kernel.stage.reads), *inputs]
-            )
+            geometry = sizes.minimum(kernel.stage.blocks, MAX_BLOCKS), THREADS
+            scratch = [written[each] for each in kernel.stage.reads]
+            launch = host.launch(kernel.name, geometry, fusion, [written[target]], kernel.faults, scratch)
+        return launch
 
     def _define(self, fusion: Fusion, stage: Stage) -> _Defined:
         fault_word, _, *own = parameters_of(fusion)
@@ -71,23 +70,6 @@ class CudaLauncher:
             emitter = GpuEmitter(fusion, code, code.arguments[:2] + code.arguments[end:])
             stage.emit(emitter, code.arguments[2:end])
         return _Defined(name, stage, emitter.faults)
-
-    def _launch(self, fusion: Fusion, kernel: _Defined, buffers: list[tuple[ir.Value, Size]]) -> None:
-        host = self.host
-        blocks = host.index(sizes.minimum(kernel.stage.blocks, MAX_BLOCKS))
-        extents = [host.index(nbytes) for _, nbytes in buffers]
-        integers, floats = host.scalar_arguments(fusion)
-        host.create(
-            "devir_host.gpu_launch",
-            [],
-            [blocks, *(buffer for buffer, _ in buffers), *extents, *integers, *floats],
-            kernel=ir.StringAttr.get(kernel.name),
-            threads=integer_attribute(THREADS),
-            faults=fault_messages(fusion, kernel.faults),
-            operandSegmentSizes=ir.DenseI32ArrayAttr.get(
-                [1, len(buffers), len(extents) + len(integers), len(floats)]
-            ),
-        )
 
 
 def _stages(fusion: Fusion) -> list[Stage]:

@@ -6,6 +6,7 @@ from devir.dialect.definition.op import OPS, Constraints
 from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.function.state import writes_of
 from devir.dialect.graph import Graph
+from devir.dialect.host import ops
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Constant, Copy, Weight
@@ -21,7 +22,7 @@ from devir.lowering.fusion.fusion import Fusion, by_value
 from devir.lowering.fusion.verify import verify_fusion
 from devir.lowering.host.builder import LOWERED, HostBuilder, is_lowered
 from devir.lowering.host.in_place import arrange_in_place
-from devir.lowering.host.provenance import note_kernel
+from devir.lowering.host.provenance import describe_launch
 from devir.lowering.passes.normalize.resolve_sizes import add_checks, detach_sizes
 from devir.runtime.device import Device, DeviceType
 
@@ -47,7 +48,7 @@ class LowerToHost(Pass, name="lower-to-host"):
         _check_arguments(host)
         launchers: dict[DeviceType, Launcher] = {}
         for argument in filter(is_tensor, function.arguments):
-            host.buffers[argument] = host.buffer("import", _device(host, argument), argument)
+            host.buffers[argument] = host.buffer(ops.ToBuffer(argument), _device(host, argument))
         for operation in operations:
             host.position, host.location = operation, operation.location
             if operation.name == "devir.fused":
@@ -55,7 +56,7 @@ class LowerToHost(Pass, name="lower-to-host"):
             elif operation.name in OPS:
                 _lower_standalone(host, operation)
             elif operation.name == "func.return":
-                _export_results(host, operation)
+                _return_results(host, operation)
             elif operation.name not in ("devir.dim", "tensor.dim", "devir.check"):
                 scalar_operation(operation)
         function.attributes[LOWERED] = ir.UnitAttr.get()
@@ -136,8 +137,7 @@ def _lower_kernel(
     if device.type not in launchers:
         launchers[device.type] = backend_of(fusion.root).launcher(host)
     if fusion.root.type.numel != 0:
-        launchers[device.type].launch(fusion, host.buffers[result])
-        note_kernel(host.latest, fusion)
+        describe_launch(launchers[device.type].launch(fusion, host.buffers[result]), fusion)
 
 
 def _only_renames(fusion: Fusion) -> bool:
@@ -157,25 +157,20 @@ def _lower_standalone(host: HostBuilder, operation: ir.Operation) -> None:
         if all(use.owner.operation.parent.name == "devir.fused" for use in node.result.uses):
             return
     if isinstance(node.op, Constant):
-        buffer = host.buffer("constant", device, value=operation.attributes["value"])
+        buffer = host.buffer(ops.Constant(node.op.value), device)
     elif isinstance(node.op, Weight):
-        described = {"key": operation.attributes["key"], "type": ir.TypeAttr.get(operation.result.type)}
-        buffer = host.buffer("weight", device, **described)
+        buffer = host.buffer(ops.Weight(node.op.key, node.type), device)
     elif isinstance(node.op, Copy):
         buffer = host.allocate(node.type.nbytes, device)
-        operands = [host.buffers[node.inputs[0]], buffer, host.index(node.type.nbytes)]
-        host.create(
-            "devir_host.copy",
-            [],
-            operands,
-            **{name: operation.attributes[name] for name in operation.attributes},
-        )
+        copy = host.copy(host.buffers[node.inputs[0]], buffer, node.type.nbytes)
+        for name in operation.attributes:
+            copy.attributes[name] = operation.attributes[name]
     else:
         raise CompileError.at(node.location, f"'{operation.name}' op is not in a kernel; run --fuse first")
     host.buffers[node.result] = buffer
 
 
-def _export_results(host: HostBuilder, terminator: ir.Operation) -> None:
+def _return_results(host: HostBuilder, terminator: ir.Operation) -> None:
     function, results = host.graph.function, []
     writes = writes_of(function)
     _write_back(host, {function.arguments[to]: terminator.operands[at] for at, to in writes.items()})
@@ -184,7 +179,7 @@ def _export_results(host: HostBuilder, terminator: ir.Operation) -> None:
             continue
         if is_tensor(value):
             shape = [host.index(size) for size in host.graph.type_of(value).shape]
-            value = host.create("devir_host.export", [value.type], [host.buffers[value], *shape]).result
+            value = host.add(ops.ToTensor(host.buffers[value], shape), value.type).result
         results.append(value)
     host.position = host.create("func.return", [], results).operation
     terminator.erase()
@@ -199,8 +194,8 @@ def _write_back(host: HostBuilder, new_values: dict[ir.Value, ir.Value]) -> None
         source, nbytes = host.buffers[value], host.graph.type_of(argument).nbytes
         if _device(host, value) != _device(host, argument):
             source = host.allocate(nbytes, _device(host, argument))
-            host.create("devir_host.copy", [], [host.buffers[value], source, host.index(nbytes)])
+            host.copy(host.buffers[value], source, nbytes)
         if source != host.buffers[argument]:
-            copies.append([source, host.buffers[argument], host.index(nbytes)])
+            copies.append((source, host.buffers[argument], nbytes))
     for operands in copies:
-        host.create("devir_host.copy", [], operands)
+        host.copy(*operands)

@@ -1,16 +1,19 @@
 from __future__ import annotations
 
+from dataclasses import replace
+
+from devir.dialect.host import ops
+from devir.dialect.host.ops import device_holding, host_op, maker_of
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.lowering.framework.passes import Pass
 from devir.lowering.host.effects import (
     SCHEDULED,
-    effects_of,
     hoist_scalars,
     host_operations,
-    is_background_copy,
-    maker_of,
-    place_of,
+    host_ops,
+    is_asynchronous,
+    ops_of,
 )
 
 
@@ -32,62 +35,48 @@ class OverlapCopies(Pass, name="overlap-copies"):
     """
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
-        operations = host_operations(function)
-        is_planned = any(operation.name == "devir_host.arena" for operation in operations)
-        if is_planned or SCHEDULED in function.attributes or not any(map(is_background_copy, operations)):
-            return
-        hoist_scalars(function)
-        _stage(host_operations(function))
-        _start_early(host_operations(function))
+        has_work = any(is_asynchronous(copy) for _, copy in ops_of(function, ops.Copy))
+        if has_work and not ops_of(function, ops.Arena) and SCHEDULED not in function.attributes:
+            hoist_scalars(function)
+            _stage(function)
+            _start_early(function)
 
 
-def _copy_before(position: ir.Operation, source: ir.Value, target: ir.Value, like: ir.Operation) -> None:
-    operands = [source, target, like.operands[2]]
-    ir.Operation.create("devir_host.copy", [], operands, loc=like.location, ip=ir.InsertionPoint(position))
-
-
-def _stage(operations: list[ir.Operation]) -> None:
-    callers = {op.operands[0] for op in operations if op.name == "devir_host.export"}
-    callers |= {op.result for op in operations if op.name == "devir_host.import"}
-    # The results that are still in their pinned buffers, and the download of each.
-    waiting: dict[ir.Value, ir.Operation] = {}
-    for operation in operations:
-        for value in operation.operands:
-            if (download := waiting.pop(value, None)) is not None:
-                _copy_before(operation, download.operands[1], value, download)
-        if not is_background_copy(operation):
-            continue
-        for position in (0, 1):
-            buffer = operation.operands[position]
-            if buffer not in callers or not place_of(buffer).is_cpu:
+def _stage(function: func.FuncOp) -> None:
+    callers = {op.buffer for _, op in ops_of(function, ops.ToTensor)}
+    callers |= {operation.result for operation, _ in ops_of(function, ops.ToBuffer)}
+    on_host = {buffer for buffer in callers if device_holding(buffer).is_cpu}
+    # For each result that is still in its pinned buffer, the copy that takes it out.
+    waiting: dict[ir.Value, tuple[ops.Copy, ir.Location]] = {}
+    for operation in host_operations(function):
+        with operation.location, ir.InsertionPoint(operation):
+            for copy, location in filter(None, [waiting.pop(value, None) for value in operation.operands]):
+                with location:
+                    copy.create()
+            op = host_op(operation)
+            if not isinstance(op, ops.Copy) or not is_asynchronous(op):
                 continue
-            with operation.location, ir.InsertionPoint(operation):
-                pinned = ir.Operation.create(
-                    "devir_host.alloc", [buffer.type], [operation.operands[2]]
-                ).result
-            operation.operands[position] = pinned
-            if position == 0:
-                _copy_before(operation, buffer, pinned, operation)
-            else:
-                waiting[buffer] = operation
+            if op.source in on_host:
+                pinned = ops.Alloc(op.nbytes).create(op.source.type).result
+                replace(op, target=pinned).create()
+                replace(op, source=pinned).set_operands(operation)
+            elif op.target in on_host:
+                pinned = ops.Alloc(op.nbytes).create(op.target.type).result
+                replace(op, target=pinned).set_operands(operation)
+                waiting[op.target] = replace(op, source=pinned), operation.location
 
 
-def _start_early(operations: list[ir.Operation]) -> None:
+def _start_early(function: func.FuncOp) -> None:
     # For each buffer, the op after which the next copy of it goes.
-    ready: dict[ir.Value, ir.Operation] = {
-        op.result: op for op in operations if op.name == "devir_host.import"
-    }
-    uploaded = {op.operands[0] for op in operations if is_background_copy(op)}
+    ready = {operation.result: operation for operation, _ in ops_of(function, ops.ToBuffer)}
+    uploaded = {copy.source for _, copy in ops_of(function, ops.Copy) if is_asynchronous(copy)}
     touched: set[ir.Value] = set()
-    for operation in operations:
-        if (effects := effects_of(operation)) is None:
-            continue
-        if operation.name == "devir_host.copy":
-            (source,), (target,) = effects.reads, effects.writes
-            is_fresh = maker_of(target) == "devir_host.alloc" and target not in touched
-            if (target in uploaded or is_background_copy(operation)) and is_fresh and source in ready:
-                operation.move_after(ready[source])
-                target.owner.move_before(operation)
-                ready[source] = operation
-        touched.update(effects.reads, effects.writes)
-        ready |= dict.fromkeys(effects.writes, operation)
+    for operation, op in host_ops(function):
+        if isinstance(op, ops.Copy) and (op.target in uploaded or is_asynchronous(op)):
+            is_fresh = isinstance(maker_of(op.target), ops.Alloc) and op.target not in touched
+            if is_fresh and op.source in ready:
+                operation.move_after(ready[op.source])
+                op.target.owner.move_before(operation)
+                ready[op.source] = operation
+        touched.update(op.read_buffers(), op.written_buffers())
+        ready |= dict.fromkeys(op.written_buffers(), operation)

@@ -5,19 +5,19 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from devir.dialect.graph import Graph
+from devir.dialect.host import ops
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
-from devir.dialect.types import device_of
 from devir.lowering.framework.passes import Pass
 from devir.lowering.host.builder import HostBuilder
-from devir.lowering.host.effects import SCHEDULED, hoist_scalars, host_operations, is_background_copy
-from devir.lowering.host.provenance import note_size
+from devir.lowering.host.effects import SCHEDULED, hoist_scalars, host_ops, is_asynchronous
+from devir.lowering.host.provenance import describe_view
 from devir.runtime.device import Device
 from devir.runtime.plan import ALIGNMENT
 
-# For how many ops a copy's source is kept beyond the copy, at most.
+# For how many host ops a copy's source is kept beyond the copy, at most.
 _COPY_SHADOW = 16
 
 
@@ -67,21 +67,19 @@ class _Arena:
         bisect.insort_left(self.free, slot, key=lambda slot: slot.example)
 
 
-def _ends_of_lifetimes(operations: list[ir.Operation]) -> dict[int, list[ir.Value]]:
+def _ends_of_lifetimes(listed: list[ops.HostOp]) -> dict[int, list[ir.Value]]:
     """The values that are free after each position.
 
     A GPU's copy runs in the background, and whoever took over its source at once would have to wait for it.
     So the source lives on towards the target's next use, where that wait is due anyway.
     """
-    last_use = {value: position for position, op in enumerate(operations) for value in op.operands}
-    if any(map(is_background_copy, operations)):
-        next_use: dict[ir.Value, int] = {}
-        for position, operation in reversed(list(enumerate(operations))):
-            if is_background_copy(operation):
-                source, target, _ = operation.operands
-                held = min(next_use.get(target, position), position + _COPY_SHADOW)
-                last_use[source] = max(last_use[source], held)
-            next_use |= dict.fromkeys(operation.operands, position)
+    last_use = {value: position for position, op in enumerate(listed) for value in op.operands()}
+    next_use: dict[ir.Value, int] = {}
+    for position, op in reversed(list(enumerate(listed))):
+        if isinstance(op, ops.Copy) and is_asynchronous(op):
+            held = min(next_use.get(op.target, position), position + _COPY_SHADOW)
+            last_use[op.source] = max(last_use[op.source], held)
+        next_use |= dict.fromkeys(op.operands(), position)
     ending = defaultdict(list)
     for value, position in last_use.items():
         ending[position].append(value)
@@ -89,15 +87,14 @@ def _ends_of_lifetimes(operations: list[ir.Operation]) -> dict[int, list[ir.Valu
 
 
 def _assign_slots(graph: Graph) -> dict[Device, _Arena]:
-    operations = host_operations(graph.function)
-    ending = _ends_of_lifetimes(operations)
-    exported = {operation.operands[0] for operation in operations if operation.name == "devir_host.export"}
+    found = host_ops(graph.function)
+    ending = _ends_of_lifetimes([op for _, op in found])
+    returned = {op.buffer for _, op in found if isinstance(op, ops.ToTensor)}
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
     live: dict[ir.Value, tuple[_Arena, _Slot]] = {}
-    for position, operation in enumerate(operations):
-        if operation.name == "devir_host.alloc" and operation.result not in exported:
-            nbytes, device = graph.size_of(operation.operands[0]), device_of(operation.result.type)
-            assert device is not None
+    for position, (operation, op) in enumerate(found):
+        if isinstance(op, ops.Alloc) and operation.result not in returned:
+            nbytes, device = graph.size_of(op.nbytes), ops.device_holding(operation.result)
             live[operation.result] = arenas[device], arenas[device].take(operation.result, nbytes)
         for value in ending.get(position, ()):
             if value in live:
@@ -122,11 +119,11 @@ def _write_arena(host: HostBuilder, device: Device, slots: list[_Slot]) -> None:
             if isinstance(known, int)
             else host.create("arith.addi", index, [end, padded]).result
         )
-    arena = host.buffer("arena", device, end)
+    arena = host.buffer(ops.Arena(end), device)
     for slot, offset in zip(slots, offsets, strict=True):
         for buffer in slot.buffers:
             host.position, host.location = buffer.owner.operation, buffer.owner.location
-            view = host.buffer("view", device, arena, offset)
-            note_size(view, host.graph.size_of(buffer.owner.operands[0]))
+            view = host.buffer(ops.View(arena, offset), device)
+            describe_view(view, host.graph.size_of(ops.Alloc.of(buffer.owner).nbytes))
             buffer.replace_all_uses_with(view)
             buffer.owner.erase()

@@ -4,18 +4,17 @@ from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from devir.dialect.definition.codec import integer_attribute
-from devir.dialect.mlir import func, ir
+from devir.dialect.host import ops
+from devir.dialect.host.ops import HostOp, device_holding, maker_of
+from devir.dialect.mlir import arith, func, ir
 from devir.dialect.module import Module
 from devir.lowering.framework.passes import Pass
 from devir.lowering.host.effects import (
     SCHEDULED,
-    effects_of,
     hoist_scalars,
     host_operations,
+    host_ops,
     is_read_only,
-    maker_of,
-    place_of,
 )
 from devir.runtime.device import CPU
 from devir.runtime.plan import Stream
@@ -36,24 +35,23 @@ class ScheduleStreams(Pass, name="schedule-streams"):
         "devir_host.record"() {event = 1, stream = "cuda:0/upload"}
         ...
         "devir_host.wait"() {event = 1, stream = "cuda:0"}
-        "devir_host.gpu_launch"(%blocks, %result, %on_gpu, ...)
+        "devir_host.launch"(%result, %on_gpu, ...)
     """
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
-        operations = host_operations(function)
-        buffers = (op.result for op in operations if op.name.startswith("devir_host.") and _gives_buffer(op))
-        if SCHEDULED in function.attributes or all(place_of(buffer).is_cpu for buffer in buffers):
+        found = host_ops(function)
+        buffers = (buffer for _, op in found for buffer in (*op.read_buffers(), *op.written_buffers()))
+        if SCHEDULED in function.attributes or not any(
+            device_holding(each).type.has_streams for each in buffers
+        ):
             return
         hoist_scalars(function)
         scheduler = _Scheduler()
-        for operation in host_operations(function):
-            scheduler.visit(operation)
-        scheduler.hand_back(operations[-1])
+        for operation, op in found:
+            if (stream := op.runs_in()) is not None:
+                scheduler.visit(operation, op, stream)
+        scheduler.hand_back(host_operations(function)[-1])
         function.attributes[SCHEDULED] = ir.UnitAttr.get()
-
-
-def _gives_buffer(operation: ir.Operation) -> bool:
-    return len(operation.results) == 1 and isinstance(operation.result.type, ir.MemRefType)
 
 
 @dataclass(eq=False)
@@ -85,20 +83,18 @@ class _Scheduler:
         self._first: ir.Operation | None = None
         self._events = 0
 
-    def visit(self, operation: ir.Operation) -> None:
-        if (effects := effects_of(operation)) is None:
-            return
+    def visit(self, operation: ir.Operation, op: HostOp, stream: Stream) -> None:
         self._first = self._first or operation
-        reads = [self._memory_of(buffer) for buffer in effects.reads if not is_read_only(buffer)]
-        writes = [self._memory_of(buffer) for buffer in effects.writes]
+        reads = [self._memory_of(buffer) for buffer in op.read_buffers() if not is_read_only(buffer)]
+        writes = [self._memory_of(buffer) for buffer in op.written_buffers()]
         earlier = [memory.writer for memory in reads + writes]
         earlier += [reader for memory in writes for reader in memory.readers.values()]
-        self._order(effects.stream, earlier, operation)
-        clock = self._clocks[effects.stream]
-        clock[effects.stream] = clock.get(effects.stream, 1) + 1  # The start of the call is 1.
-        point = _Point(effects.stream, dict(clock), operation)
+        self._order(stream, earlier, operation)
+        clock = self._clocks[stream]
+        clock[stream] = clock.get(stream, 1) + 1  # The start of the call is 1.
+        point = _Point(stream, dict(clock), operation)
         for memory in reads:
-            memory.readers[effects.stream] = point
+            memory.readers[stream] = point
         for memory in writes:
             memory.writer, memory.readers = point, {}
 
@@ -111,11 +107,11 @@ class _Scheduler:
 
     def _memory_of(self, buffer: ir.Value) -> _Memory:
         key: Hashable = buffer
-        if maker_of(buffer) == "devir_host.view":
-            arena, offset = buffer.owner.operands
-            key = arena, offset.owner.attributes["value"] if maker_of(offset) == "arith.constant" else offset
+        if isinstance(view := maker_of(buffer), ops.View):
+            is_constant = isinstance(view.offset.owner, arith.ConstantOp)
+            key = view.arena, view.offset.owner.attributes["value"] if is_constant else view.offset
         if key not in self._memory:
-            home = Stream(place_of(buffer))
+            home = Stream.of(device_holding(buffer))
             self._memory[key] = _Memory(home, self._starts.setdefault(home, _Point(home, {home: 1}, None)))
         return self._memory[key]
 
@@ -128,14 +124,14 @@ class _Scheduler:
         # A point that comes after another has the greater sum, and waiting for it covers both.
         for point in sorted(foreign, key=lambda point: -sum(point.clock.values())):
             if clock.get(point.stream, 0) < point.count:
-                _event_op("wait", self._event_at(point), stream, position)
+                _insert(ops.Wait(self._event_at(point), stream), position)
                 _merge(clock, point.clock)
 
     def _event_at(self, point: _Point) -> int:
         if point.event is None:
             point.event, self._events = self._events, self._events + 1
             beside = point.operation or self._first
-            record = _event_op("record", point.event, point.stream, beside)
+            record = _insert(ops.Record(point.event, point.stream), beside)
             if point.operation is not None:
                 record.move_after(point.operation)
         return point.event
@@ -145,7 +141,6 @@ def _merge(clock: dict[Stream, int], other: dict[Stream, int]) -> None:
     clock |= {stream: count for stream, count in other.items() if count > clock.get(stream, 0)}
 
 
-def _event_op(name: str, event: int, stream: Stream, position: ir.Operation) -> ir.Operation:
-    attributes = {"event": integer_attribute(event), "stream": ir.StringAttr.get(str(stream))}
+def _insert(op: HostOp, position: ir.Operation) -> ir.Operation:
     with position.location, ir.InsertionPoint(position):
-        return ir.Operation.create(f"devir_host.{name}", attributes=attributes).operation
+        return op.create()

@@ -7,18 +7,19 @@ from dataclasses import dataclass, field
 
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph
-from devir.dialect.mlir import func, ir
+from devir.dialect.host import ops
+from devir.dialect.mlir import ir
 from devir.dialect.module import Module
-from devir.dialect.types import TensorType, to_mlir
+from devir.dialect.types import TensorType
 from devir.lowering.budget import gemm_split, staging
 from devir.lowering.budget.demand import LEAST_WORKSPACE, Demand
 from devir.lowering.budget.request import parse_budgets, write_budgets
-from devir.lowering.budget.staging import Piece, Staging
+from devir.lowering.budget.staging import Held, Piece, Staging
 from devir.lowering.framework.passes import Pass
 from devir.lowering.framework.rewrite import drop_unused_weights
 from devir.lowering.host.builder import HostBuilder
-from devir.lowering.host.effects import SCHEDULED, host_operations
-from devir.lowering.host.provenance import note_size
+from devir.lowering.host.effects import SCHEDULED, host_operations, host_ops
+from devir.lowering.host.provenance import describe_view
 from devir.lowering.placement.copies.attributes import REASON
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
@@ -40,31 +41,36 @@ class StreamWeights(Pass, name="stream-weights"):
     budgets: Mapping[str, str] = field(default_factory=dict)
 
     def run(self, module: Module) -> None:
-        super().run(module)
-        drop_unused_weights(module)
-
-    def run_on(self, function: func.FuncOp, module: Module) -> None:
-        host = HostBuilder(Graph(function), module)
-        budgets = parse_budgets(self.budgets)
-        demands = {device: Demand(host.graph, module, device) for device in budgets}
-        is_scheduled = SCHEDULED in function.attributes
+        hosts = [HostBuilder(Graph(function), module) for function in module.entries()]
+        functions, budgets = [host.graph.function for host in hosts], parse_budgets(self.budgets)
+        demands = {
+            device: Demand([host.graph for host in hosts], module.weights, device) for device in budgets
+        }
+        is_scheduled = any(SCHEDULED in function.attributes for function in functions)
         least = {device: each.whole if is_scheduled else each.least for device, each in demands.items()}
         if short := [device for device in budgets if budgets[device] < least[device]]:
             message = "\n".join(_refusal(demands[device], budgets[device], least[device]) for device in short)
             if is_scheduled:
                 message += "; to stream weights, start from IR before --schedule-streams"
-            raise CompileError.at(function.location, message)
+            raise CompileError.at(functions[0].location, message)
         kept = {}
         for device, demand in demands.items():
             budget = budgets[device]
             spare = budget - demand.whole
             if spare < 0:
                 spare = (budget - demand.least) // _WORKSPACE_SHARE
-                chosen = staging.choose(list(demand.uses.values()), budget - demand.fixed - spare)
-                _Streamer(host, demand, chosen).rewrite()
+                chosen = staging.choose(demand.all_uses, budget - demand.fixed - spare)
+                for host, uses in zip(hosts, demand.uses, strict=True):
+                    if uses:
+                        _Uploader(host, demand, chosen).rewrite(uses)
+                for buffer in demand.keys:
+                    if next(iter(buffer.uses), None) is None:
+                        buffer.owner.erase()
             kept[device] = Budget(budget, LEAST_WORKSPACE + spare // ALIGNMENT * ALIGNMENT)
-        write_budgets(function, kept)
-        host.finish()
+        for host in hosts:
+            write_budgets(host.graph.function, kept)
+            host.finish()
+        drop_unused_weights(module)
 
 
 def _refusal(demand: Demand, budget: int, least: int) -> str:
@@ -83,15 +89,17 @@ class _Slot:
     view: ir.Value | None = None
 
 
-class _Streamer:
+class _Uploader:
+    """Gives one function the uploads of the weights that do not stay."""
+
     def __init__(self, host: HostBuilder, demand: Demand, chosen: Staging) -> None:
         self._host, self._demand, self._staging, self._device = host, demand, chosen, demand.device
-        self._top = next(op for op in host_operations(host.graph.function) if "_host." in op.name)
+        self._top = host_ops(host.graph.function)[0][0]
         host.position, host.location = self._top, host.graph.function.location
         self._buffers: dict[tuple[Piece, Device], ir.Value] = {}
 
-    def rewrite(self) -> None:
-        host, steps = self._host, self._cut_products()
+    def rewrite(self, uses: Mapping[ir.Operation, list[Held]]) -> None:
+        host, steps = self._host, self._cut_gemms(uses)
         operations = host_operations(host.graph.function)
         following = dict(itertools.pairwise(operations))
         # The first uploads queue behind those of the inputs, which are needed sooner.
@@ -101,7 +109,7 @@ class _Streamer:
             offsets = range(end, end + self._staging.depth * nbytes, nbytes)
             ranks.append(collections.deque(_Slot(offset, first) for offset in offsets))
             end = offsets.stop
-        arena = host.buffer("arena", self._device, host.index(end)) if end else None
+        arena = host.buffer(ops.Arena(host.index(end)), self._device) if end else None
         for operation, pieces in steps.items():
             # An op's hash follows its operands, so it is looked up before they change.
             host.location, after = operation.location, following[operation]
@@ -115,16 +123,13 @@ class _Streamer:
                 slots.append(slot)
                 self._redirect(operation, piece, slot.view)
             for piece in pieces:
-                if piece not in streamed and piece.lines < piece.weight.lines:
+                if piece not in streamed and piece.channels < piece.weight.channels:
                     self._redirect(operation, piece, self._buffer(piece, self._device))
-        for buffer in self._demand.keys:
-            if next(iter(buffer.uses), None) is None:
-                buffer.owner.erase()
 
-    def _cut_products(self) -> dict[ir.Operation, list[Piece]]:
+    def _cut_gemms(self, uses: Mapping[ir.Operation, list[Held]]) -> dict[ir.Operation, list[Piece]]:
         """What each op reads afterwards, leaving out weights that stay whole and where they are."""
         steps = {}
-        for operation, weights in self._demand.uses.items():
+        for operation, weights in uses.items():
             pieces = [piece for weight in weights for piece in staging.cut(weight, self._staging.limit)]
             if len(pieces) == len(weights):
                 steps[operation] = pieces
@@ -134,7 +139,9 @@ class _Streamer:
                 buffer = next(value for value in operation.operands if value in self._demand.keys)
                 for piece in pieces:
                     part = operation.clone(ir.InsertionPoint(operation)).operation
-                    gemm_split.narrow(self._host, part, buffer, self._demand.lines[piece.weight.key], piece)
+                    gemm_split.narrow(
+                        self._host, part, buffer, self._demand.channels[piece.weight.key], piece
+                    )
                     steps[part] = [piece]
                 operation.erase()
         return steps
@@ -148,22 +155,23 @@ class _Streamer:
         if (piece, device) not in self._buffers:
             host, key = self._host, piece.weight.key
             data = self._demand.data[key]
-            if piece.lines < piece.weight.lines:
-                key, data = f"{key}#{piece.start}", self._demand.lines[key].take(data, piece)
-            stated = ir.TypeAttr.get(to_mlir(TensorType(data.shape, DType.of(data.dtype), device)))
-            host.position, name = self._top, ir.StringAttr.get(host.weights.add(key, data))
-            self._buffers[piece, device] = host.buffer("weight", device, key=name, type=stated)
+            if piece.channels < piece.weight.channels:
+                key, data = f"{key}#{piece.start}", self._demand.channels[key].take(data, piece)
+            host.position, stated = self._top, TensorType(data.shape, DType.of(data.dtype), device)
+            self._buffers[piece, device] = host.buffer(
+                ops.Weight(host.weights.add(key, data), stated), device
+            )
         return self._buffers[piece, device]
 
     def _upload(self, piece: Piece, arena: ir.Value, slot: _Slot) -> ir.Value:
         host, source = self._host, self._buffer(piece, CPU)
         host.position = slot.free_from
-        view = host.buffer("view", self._device, arena, host.index(slot.offset))
-        note_size(view, piece.nbytes)
+        view = host.buffer(ops.View(arena, host.index(slot.offset)), self._device)
+        describe_view(view, piece.nbytes)
         name = piece.weight.key.partition("#")[0]
         what = f"the weight {name}" if name else "a constant"
-        if piece.lines < piece.weight.lines:
-            what = f"part {piece.start}:{piece.start + piece.lines} of {what}"
-        reason = {REASON: ir.StringAttr.get(f"memory_budget leaves no room on {self._device} for {what}")}
-        host.create("devir_host.copy", [], [source, view, host.index(piece.nbytes)], **reason)
+        if piece.channels < piece.weight.channels:
+            what = f"part {piece.start}:{piece.start + piece.channels} of {what}"
+        reason = f"memory_budget leaves no room on {self._device} for {what}"
+        host.copy(source, view, piece.nbytes).attributes[REASON] = ir.StringAttr.get(reason)
         return view

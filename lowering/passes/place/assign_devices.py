@@ -3,11 +3,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
+from devir.dialect.function.state import state_names, writes_of
 from devir.dialect.mlir import func
 from devir.dialect.module import Module
 from devir.lowering.framework.passes import Pass
 from devir.lowering.placement.defaults import close_boundaries, sync_open_boundaries
-from devir.lowering.placement.flow import Site, sites_of
+from devir.lowering.placement.flow import Site, device_in, sites_of
 from devir.lowering.placement.solver.cost_model import CostModel
 from devir.lowering.placement.solver.objective import fewest_bytes, is_free, least_time
 from devir.lowering.placement.solver.propagation import follow_users, propagate
@@ -37,13 +38,21 @@ class AssignDevices(Pass, name="assign-devices"):
     def run(self, module: Module) -> None:
         model = CostModel.load(self.calibration) if self.calibration else CostModel()
         close_boundaries(module, get_default_device())
-        for function in module.functions():
+        homes = _stated_homes(module)
+        # The first function to place a piece of state decides for all, so those that write come first.
+        for function in sorted(module.functions(), key=lambda function: not writes_of(function)):
             sites = sites_of(function)
+            names = {function.arguments[position]: name for position, name in state_names(function).items()}
+            states = {site: names[site.value] for site in sites if site.value in names}
+            for site, name in states.items():
+                if site.device is None and name in homes:
+                    site.place(homes[name])
             chosen = self._choose(function, sites, model)
             follow_users(sites, chosen)
             for site in sites:
                 if site.device is None:
                     site.place(chosen[site])
+            homes |= {name: site.device for site, name in states.items() if site.device}
         sync_open_boundaries(module)
 
     def _choose(self, function: func.FuncOp, sites: Sequence[Site], model: CostModel) -> dict[Site, Device]:
@@ -71,3 +80,12 @@ class AssignDevices(Pass, name="assign-devices"):
         # A device that nothing is on can only add copies, but it may save time.
         unnamed = [CPU] if self.objective == "time" and CPU not in named else []
         return named + unnamed or [get_default_device()]
+
+
+def _stated_homes(module: Module) -> dict[str, Device]:
+    return {
+        name: device
+        for function in module.functions()
+        for position, name in state_names(function).items()
+        if (device := device_in(function.arguments[position].type))
+    }

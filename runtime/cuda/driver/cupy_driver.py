@@ -12,11 +12,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from devir.runtime.cuda.driver import cublas, gather
-from devir.runtime.cuda.driver.interface import Direction, Driver, Handle, Properties, Triple
+from devir.runtime.cuda.driver import gather
+from devir.runtime.cuda.driver.interface import Direction, Driver, Extents, Geometry, Handle, Properties
+from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.errors import DeviceError, Error, install_hint
 from devir.runtime.memory.layout import View
-from devir.runtime.plan import CudaCode, Gemm
+from devir.runtime.plan import CudaCode
 
 # CUDA's error numbers, which are the same in its runtime and its driver.
 _OUT_OF_MEMORY, _NO_DEVICE, _PEER_ALREADY_ENABLED, _TOO_MANY_PEERS = 2, 100, 704, 711
@@ -215,7 +216,7 @@ class CupyDriver(Driver):
         self._runtime.memsetAsync(address, 0, nbytes, stream)
 
     def gather(self, target: int, source: int, view: View, stream: int) -> None:
-        rank, word, parameters, grid = gather.arguments(target, source, view)
+        rank, word, parameters, geometry = gather.arguments(target, source, view)
         key = self.selection(), rank, word
         if key not in self._gathers:
             self._gathers[key] = self.load(CudaCode((gather.ptx(rank, word),), "", ()), [gather.NAME])[
@@ -223,7 +224,7 @@ class CupyDriver(Driver):
             ]
         first = parameters.buffer_info()[0]
         pointers = array("q", range(first, first + 8 * len(parameters), 8))
-        self.launch(self._gathers[key], grid, gather.BLOCK, pointers, (), stream)
+        self.launch(self._gathers[key], geometry, pointers, Extents(), stream)
 
     @_reporting
     def load(self, code: CudaCode, names: Sequence[str]) -> dict[str, Any]:
@@ -241,27 +242,21 @@ class CupyDriver(Driver):
 
     @_reporting
     def launch(
-        self,
-        kernel: _Kernel,
-        grid: Triple,
-        block: Triple,
-        pointers: array[int],
-        extents: Sequence[int],
-        stream: int,
+        self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents, stream: int
     ) -> None:
+        grid, block = (geometry.blocks, 1, 1), (geometry.threads, 1, 1)
         self._driver.launchKernel(kernel.function, *grid, *block, 0, stream, pointers.buffer_info()[0], 0)
 
     @_reporting
-    def new_blas(self, most: int | None = None) -> cublas.Blas:
+    def open_library(self, library: Any, most: int | None = None) -> Any:
         runtime = self._runtime
-        major = runtime.getDeviceProperties(runtime.getDevice())["major"]
-        nbytes = cublas.workspace_bytes(major)
+        nbytes = library.workspace_bytes(runtime.getDeviceProperties(runtime.getDevice())["major"])
         nbytes = nbytes if most is None else min(nbytes, most)
         workspace = self._owned(runtime.malloc(nbytes), runtime.free, True)
-        return cublas.Blas(lambda handle, destroy: self._owned(handle, destroy, True), workspace, nbytes)
+        return library(lambda handle, destroy: self._owned(handle, destroy, True), workspace, nbytes)
 
-    def gemm(self, blas: cublas.Blas, product: Gemm, stream: int) -> None:
-        blas.gemm(product, stream)
+    def call(self, routine: CudaRoutine, opened: Any, stream: int) -> None:
+        routine.call(opened, stream)
 
     @_reporting
     def capture(self, enqueue: Callable[[int], object]) -> Handle:

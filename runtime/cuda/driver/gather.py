@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 from array import array
 
-from devir.runtime.cuda.driver.interface import Triple
+from devir.runtime.cuda.driver.interface import Geometry
 from devir.runtime.memory.layout import View
 
 NAME = "devir_gather"
-BLOCK = (256, 1, 1)
+THREADS = 256
 
 
-def arguments(target: int, source: int, view: View) -> tuple[int, int, array[int], Triple]:
-    """The kernel's rank and word size, its parameters, and its grid. Each thread moves one word."""
+def arguments(target: int, source: int, view: View) -> tuple[int, int, array[int], Geometry]:
+    """The kernel's rank and word size, its parameters, and its geometry. Each thread moves one word."""
     dimensions = [
         (size, stride * view.itemsize)
         for size, stride in zip(reversed(view.shape), reversed(view.strides), strict=True)
@@ -24,7 +24,7 @@ def arguments(target: int, source: int, view: View) -> tuple[int, int, array[int
         dimensions.insert(0, (view.itemsize // word, word))
     count = math.prod(size for size, _ in dimensions)
     parameters = array("q", [target, source, count, *(number for pair in dimensions for number in pair)])
-    return len(dimensions), word, parameters, (-(-count // BLOCK[0]), 1, 1)
+    return len(dimensions), word, parameters, Geometry(-(-count // THREADS), THREADS)
 
 
 def ptx(rank: int, word: int) -> str:
@@ -55,7 +55,7 @@ def ptx(rank: int, word: int) -> str:
   mov.u32 %block, %ctaid.x;
   mov.u32 %thread, %tid.x;
   cvt.u64.u32 %index, %thread;
-  mad.wide.u32 %index, %block, {BLOCK[0]}, %index;
+  mad.wide.u32 %index, %block, {THREADS}, %index;
   ld.param.u64 %count, [count];
   setp.ge.u64 %beyond, %index, %count;
   @%beyond ret;

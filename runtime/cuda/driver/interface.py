@@ -8,15 +8,28 @@ import enum
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devir.runtime.memory.layout import View
-from devir.runtime.plan import CudaCode, Gemm
+from devir.runtime.plan import CudaCode
+
+if TYPE_CHECKING:
+    from devir.runtime.cuda.libraries.routine import CudaRoutine
 
 # CUDA's legacy default stream, of whichever device is current.
 DEFAULT_STREAM = 0
 
-Triple = tuple[int, int, int]
+
+class Geometry(NamedTuple):
+    blocks: int
+    threads: int  # in each block
+
+
+class Extents(NamedTuple):
+    """The bytes of the buffers that follow a kernel's fault word. Only the emulator looks at them."""
+
+    written: Sequence[int] = ()
+    read: Sequence[int] = ()
 
 
 class Direction(enum.IntEnum):
@@ -134,26 +147,20 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def launch(
-        self,
-        kernel: Any,
-        grid: Triple,
-        block: Triple,
-        pointers: array[int],
-        extents: Sequence[int],
-        stream: int,
+        self, kernel: Any, geometry: Geometry, pointers: array[int], extents: Extents, stream: int
     ) -> None:
-        """`pointers` lead to the parameters, which are read at once.
+        """`pointers` lead to the parameters, which are read at once."""
 
-        `extents` are the bytes of the buffers that follow the fault word, of which the first is written.
+    @abc.abstractmethod
+    def open_library(self, library: Any, most: int | None = None) -> Any:
+        """What `call` needs for a routine's `library`, with at most so many bytes of workspace.
+
+        One call of a program at a time may use it.
         """
 
     @abc.abstractmethod
-    def new_blas(self, most: int | None = None) -> Any:
-        """What `gemm` needs, with at most so many bytes of workspace. One call at a time may use it."""
-
-    @abc.abstractmethod
-    def gemm(self, blas: Any, product: Gemm, stream: int) -> None:
-        """`product` holds values in place of slots."""
+    def call(self, routine: CudaRoutine, opened: Any, stream: int) -> None:
+        """The routine holds addresses and numbers."""
 
     @abc.abstractmethod
     def capture(self, enqueue: Callable[[int], object]) -> Any:

@@ -11,18 +11,28 @@ import time
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from devir.runtime.cuda.driver.interface import DEFAULT_STREAM, Direction, Driver, Handle, Properties, Triple
-from devir.runtime.cuda.emulator import blas
-from devir.runtime.cuda.emulator.interface import KernelRunner
+from devir.runtime.cuda.driver.interface import (
+    DEFAULT_STREAM,
+    Direction,
+    Driver,
+    Extents,
+    Geometry,
+    Handle,
+    Properties,
+)
 from devir.runtime.cuda.emulator.memory import PINNED, Memory, violation
 from devir.runtime.cuda.emulator.streams import Mark, Stream, Task, Timeline
+from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.memory.allocator import CpuAllocator
 from devir.runtime.memory.layout import View
-from devir.runtime.plan import GPU_ALIGNMENT, CudaCode, Gemm
+from devir.runtime.plan import GPU_ALIGNMENT, CudaCode
 
-MAX_GRID, MAX_BLOCK, MAX_THREADS = (2**31 - 1, 65535, 65535), (1024, 1024, 64), 1024
+if TYPE_CHECKING:
+    from devir.runtime.cuda.emulator.kernels import Kernels
+
+MAX_BLOCKS, MAX_THREADS = 2**31 - 1, 1024
 MAX_PARAMETER_BYTES = 4096
 
 
@@ -37,7 +47,7 @@ class _Event:
 class _Kernel(NamedTuple):
     ordinal: int
     name: str
-    runner: KernelRunner
+    runner: Kernels
 
 
 class _Graph(NamedTuple):
@@ -61,7 +71,7 @@ def _locked(method: Any) -> Any:
     return call
 
 
-def _kernel_runner(code: CudaCode) -> KernelRunner:
+def _kernel_runner(code: CudaCode) -> Kernels:
     from devir.runtime.cuda.emulator.kernels import Kernels  # It needs LLVM, which tensors alone do not.
 
     return Kernels(code)
@@ -214,34 +224,37 @@ class EmulatedDriver(Driver):
 
     @_locked
     def launch(
-        self,
-        kernel: _Kernel,
-        grid: Triple,
-        block: Triple,
-        pointers: array[int],
-        extents: Sequence[int],
-        stream: int,
+        self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents, stream: int
     ) -> None:
         what = f"kernel {kernel.name}"
         ordinal = self._current(what, kernel.ordinal)
-        _check_launch(what, grid, block, 8 * len(pointers))
+        _check_launch(what, geometry, 8 * len(pointers))
         parameters = [ctypes.c_int64.from_address(pointer).value for pointer in pointers]
-        buffers = list(zip(parameters, (8, *extents), strict=False))
-        accesses = []
+        buffers = list(zip(parameters, (8, *extents.written, *extents.read), strict=False))
+        accesses, written = [], len(extents.written)
         for position, (address, nbytes) in enumerate(buffers):
-            accesses += self.memory.access(what, ordinal, address, nbytes, writes=position < 2)
+            accesses += self.memory.access(what, ordinal, address, nbytes, writes=position <= written)
             if nbytes and address % (GPU_ALIGNMENT if position else 8):
                 raise violation(f"{what} was given the address {address:#x}, which is not aligned")
-        run = functools.partial(kernel.runner.launch, kernel.name, grid, block, parameters, buffers)
+        run = functools.partial(kernel.runner.launch, kernel.name, geometry, parameters, buffers, written)
         self._enqueue(stream, Task(what, accesses, run))
 
-    def new_blas(self, most: int | None = None) -> int:
-        self._refuse_in_capture("starting cuBLAS")
+    def open_library(self, library: Any, most: int | None = None) -> int:
+        self._refuse_in_capture("starting a library")
         return self._current()
 
     @_locked
-    def gemm(self, ordinal: int, product: Gemm, stream: int) -> None:
-        self._enqueue(stream, blas.gemm(self.memory, self._current("a cuBLAS handle", ordinal), product))
+    def call(self, routine: CudaRoutine, opened: int, stream: int) -> None:
+        what, ordinal = f"a call of {routine.tag}", self._current("a library's handle", opened)
+        try:
+            touched = routine.touched()
+        except ValueError as error:
+            raise violation(f"{what} {error}") from None
+        writes, reads, extents, _ = routine.flattened()
+        for address, nbytes in zip(writes + reads, extents, strict=True):
+            self.memory.access(what, ordinal, address, nbytes)
+        accesses = [access for part in touched for access in self.memory.access(what, ordinal, *part)]
+        self._enqueue(stream, Task(what, accesses, routine.emulate))
 
     def capture(self, enqueue: Callable[[int], object]) -> _Graph:
         self._refuse_in_capture("another capture")
@@ -264,12 +277,13 @@ class EmulatedDriver(Driver):
             self._enqueue(stream, task)
 
 
-def _check_launch(what: str, grid: Triple, block: Triple, parameter_bytes: int) -> None:
-    for name, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
-        if not all(1 <= size <= limit for size, limit in zip(sizes, limits, strict=True)):
-            raise violation(f"{what} has the {name} {sizes}, but CUDA allows from (1, 1, 1) to {limits}")
-    if math.prod(block) > MAX_THREADS:
-        raise violation(f"{what} has {math.prod(block)} threads in a block, but CUDA allows {MAX_THREADS}")
+def _check_launch(what: str, geometry: Geometry, parameter_bytes: int) -> None:
+    for name, count, limit in (
+        ("blocks", geometry.blocks, MAX_BLOCKS),
+        ("threads in a block", geometry.threads, MAX_THREADS),
+    ):
+        if not 1 <= count <= limit:
+            raise violation(f"{what} has {count} {name}, but CUDA allows from 1 to {limit}")
     if parameter_bytes > MAX_PARAMETER_BYTES:
         raise violation(
             f"{what} has {parameter_bytes} bytes of parameters, but CUDA allows {MAX_PARAMETER_BYTES}"

@@ -14,7 +14,7 @@ import numpy as np
 
 from devir.runtime.cpu.linker import link
 from devir.runtime.cpu.llvm import binding as llvm
-from devir.runtime.cuda.driver.interface import Triple
+from devir.runtime.cuda.driver.interface import Geometry
 from devir.runtime.cuda.emulator.instrument import BIAS, TAG_SHIFT, HostKernel, instrument, tagged
 from devir.runtime.errors import ExecutionError
 from devir.runtime.plan import CudaCode
@@ -34,6 +34,7 @@ class _Launch(ctypes.Structure):
         *((name, ctypes.c_int64) for name in ("threads", "blocks", "parameters", "region_count", "regions")),
         *((name, ctypes.c_int64) for name in ("histories", "epoch", "site", "frames")),
         ("scratch", ctypes.c_char * 384),
+        ("first_input", ctypes.c_int64),
     )
 
 
@@ -72,15 +73,18 @@ class Kernels:
     def launch(
         self,
         kernel: str,
-        grid: Triple,
-        block: Triple,
+        geometry: Geometry,
         parameters: Sequence[int],
         buffers: Sequence[tuple[int, int]],
+        written: int = 1,
     ) -> None:
-        """See `KernelRunner`."""
-        if (*grid[1:], *block[1:]) != (1, 1, 1, 1):
-            raise ExecutionError(f"kernel {kernel} needs a grid and a block of one dimension")
-        is_small = grid[0] <= _FEW_BLOCKS and sum(size for _, size in buffers) <= _FEW_BYTES
+        """Run every thread to its end. `parameters` are 64-bit words, and the fault word's address is first.
+
+        `buffers` are the address and size in bytes of the leading parameters: the fault word, the `written`
+        results, then the inputs. Raises ExecutionError for an access outside them, or anything else that a
+        GPU forbids.
+        """
+        is_small = geometry.blocks <= _FEW_BLOCKS and sum(size for _, size in buffers) <= _FEW_BYTES
         library, shared_bytes = (
             self._library(kernel, 0 if is_small else 1),
             self._kernels[kernel].shared_bytes,
@@ -94,7 +98,9 @@ class Kernels:
             "histories": np.zeros((shared_bytes, 2), np.int64),
         }
         addresses = {name: array.ctypes.data for name, array in arrays.items()}
-        launch = _Launch(threads=block[0], blocks=grid[0], region_count=len(regions), **addresses)
+        launch = _Launch(
+            **geometry._asdict(), region_count=len(regions), first_input=2 + written, **addresses
+        )
         _RUN_GRID(library["devir_run_grid"])(ctypes.addressof(launch), library[kernel])
         if launch.error:
             where = f"kernel {kernel}, block {launch.block}, thread {launch.thread}"
@@ -117,7 +123,8 @@ def _describe(launch: _Launch, regions: Sequence[tuple[int, int]]) -> str:
     if not 1 <= tag <= len(regions):
         return f"{access} at {launch.detail % 2**64:#x} is out of bounds of all its buffers"
     (base, size), offset = regions[tag - 1], offset - BIAS
-    name = ["shared memory", "the fault word", "its result"][tag - 1] if tag <= 3 else f"its input {tag - 4}"
+    names = ["shared memory", "the fault word", *["its result"] * (launch.first_input - 2)]
+    name = names[tag - 1] if tag <= len(names) else f"its input {tag - 1 - len(names)}"
     problem = {
         _Failure.OUT_OF_BOUNDS: "is out of bounds",
         _Failure.MISALIGNED: "is misaligned",

@@ -14,9 +14,10 @@
   ptr,          ; 13 the threads' frames
   [32 x i32],   ; 14 what each lane gives to this shuffle
   [32 x i32],   ; 15 what each gave to the last one
-  [128 x i8]    ; 16 where a forbidden access goes instead
+  [128 x i8],   ; 16 where a forbidden access goes instead
+  i64           ; 17 the first region that may only be read
 }
-; The regions are shared memory, the fault word, the result and then the inputs. A kernel's pointer is its
+; The regions are shared memory, the fault word, the results and then the inputs. A kernel's pointer is its
 ; region's number plus 1, shifted by 48 bits, plus 2^47, plus an offset. So no overrun can pass for an access
 ; to another region.
 %Region = type { i64, i64 }   ; address, bytes
@@ -91,7 +92,9 @@ aligned:
   %is_aligned = icmp eq i64 %misfit, 0
   br i1 %is_aligned, label %writable, label %refuse
 writable:
-  %is_input = icmp ugt i64 %region, 2
+  %first_input_at = getelementptr %Launch, ptr %launch, i32 0, i32 17
+  %first_input = load i64, ptr %first_input_at
+  %is_input = icmp uge i64 %region, %first_input
   %writes_input = and i1 %writes, %is_input
   br i1 %writes_input, label %refuse, label %allowed
 allowed:

@@ -51,7 +51,7 @@ static inline void devir_release(DevirTensor *result) {
 
 /* The host function is a list of instructions: an opcode, a count, and so many operands. Operands are slots
  * of the frame, except for `text`, an offset into the program's text, and those in <brackets>.
- * The exporter reads the opcodes from here. */
+ * An opcode never changes its number, so that programs from earlier releases run with this header. */
 enum {
   DEVIR_OP_END,
   DEVIR_OP_TENSOR,        /* slot <argument> text:name text:expected <dtype> <size or -1>... */
@@ -66,15 +66,18 @@ enum {
   DEVIR_OP_SCALAR_RESULT, /* slot <result> */
   DEVIR_OP_COPY,          /* target source nbytes */
   DEVIR_OP_LAUNCH,        /* <fault count> text... <command>... <0> */
-  /* The rest are: slot operand... */
+  /* Arithmetic: slot operand... */
   DEVIR_OP_ADDI, DEVIR_OP_SUBI, DEVIR_OP_MULI, DEVIR_OP_FLOORDIVSI, DEVIR_OP_CEILDIVSI, DEVIR_OP_DIVSI,
   DEVIR_OP_REMSI, DEVIR_OP_MINSI, DEVIR_OP_MAXSI, DEVIR_OP_ANDI, DEVIR_OP_ORI, DEVIR_OP_XORI,
   DEVIR_OP_INDEX_CAST, DEVIR_OP_INDEX_CASTUI, DEVIR_OP_EXTUI, DEVIR_OP_SITOFP, DEVIR_OP_ADDF, DEVIR_OP_SUBF,
   DEVIR_OP_MULF, DEVIR_OP_DIVF, DEVIR_OP_NEGF, DEVIR_OP_SELECT, DEVIR_OP_CMPI_EQ, DEVIR_OP_CMPI_NE,
-  DEVIR_OP_CMPI_SLT, DEVIR_OP_CMPI_SLE, DEVIR_OP_CMPI_SGT, DEVIR_OP_CMPI_SGE
+  DEVIR_OP_CMPI_SLT, DEVIR_OP_CMPI_SLE, DEVIR_OP_CMPI_SGT, DEVIR_OP_CMPI_SGE,
+  DEVIR_OP_STATE,     /* slot <offset> */
+  DEVIR_OP_SET_STATE, /* <offset> <offset of a weight> <nbytes> */
+  DEVIR_OP_WRITTEN    /* <argument> text:name <other argument>... */
 };
 
-/* The one symbol of an object file. */
+/* The one symbol of an object file. Its counts are the most that any entry needs. */
 typedef struct DevirProgram {
   int64_t version, slots, arguments, results, weight_bytes;
   uint64_t weight_sums[2];
@@ -105,6 +108,8 @@ typedef struct DevirModel {
   void *weights, *pool;
   pthread_mutex_t lock;
   DevirArena spare; /* The last call's, whose pages are already mapped. */
+  DevirArena state;
+  pthread_mutex_t turn; /* Held by whoever uses the state. */
 } DevirModel;
 
 typedef struct DevirCall {
@@ -217,6 +222,29 @@ static inline AOTITorchError devir_read_tensor(DevirCall *call, const int64_t *o
   return AOTI_TORCH_SUCCESS;
 }
 
+/* The bytes from the first to just past the last element of a tensor that devir_read_tensor has accepted. */
+static inline void devir_span(const DevirTensor *tensor, uintptr_t span[2]) {
+  int64_t size = devir_dtype_size(tensor->dtype), ends[2] = {tensor->storage_offset, tensor->storage_offset + 1};
+  span[0] = span[1] = 0;
+  for (int64_t i = 0; i < tensor->dim; ++i)
+    if (tensor->sizes[i] == 0) return;
+  for (int64_t i = 0; i < tensor->dim; ++i) ends[tensor->strides[i] > 0] += (tensor->sizes[i] - 1) * tensor->strides[i];
+  for (int i = 0; i < 2; ++i) span[i] = (uintptr_t)tensor->storage + (uintptr_t)(ends[i] * size);
+}
+
+static inline AOTITorchError devir_check_written(DevirCall *call, const int64_t *op, int64_t count) {
+  const char *problem = call->copies[op[0]] ? "is not dense and aligned" : NULL;
+  uintptr_t own[2], other[2];
+  devir_span(call->arguments[op[0]].tensor, own);
+  for (int64_t i = 2; i < count; ++i) {
+    devir_span(call->arguments[op[i]].tensor, other);
+    if (own[0] < other[1] && other[0] < own[1]) problem = "overlaps another argument";
+  }
+  if (!problem) return AOTI_TORCH_SUCCESS;
+  return devir_fail(call->error, DEVIR_ERROR_INVALID_ARGUMENT, "the program writes to '%s', which %s; pass a copy",
+                    call->model->program->text + op[1], problem);
+}
+
 static inline AOTITorchError devir_make_result(DevirCall *call, const int64_t *op, int64_t rank) {
   DevirTensor *result = &call->outputs[op[1]].tensor;
   int64_t nbytes = call->frame[op[2]], before = 2 * rank * (int64_t)sizeof(int64_t);
@@ -258,7 +286,7 @@ static inline AOTITorchError devir_reserve(DevirCall *call, const int64_t *op) {
   return AOTI_TORCH_SUCCESS;
 }
 
-/* The same as devir/runtime/scalars.py. Returns what is wrong, or NULL. */
+/* The same as devir/runtime/plan/scalars.py. Returns what is wrong, or NULL. */
 static inline const char *devir_compute(int64_t opcode, const DevirValue *operands, DevirValue *out) {
   const char *overflow = "a size or scalar overflows 64 bits; pass smaller ones";
   int64_t a = operands[0].integer, b = operands[1].integer, *integer = &out->integer;
@@ -313,6 +341,8 @@ static inline AOTITorchError devir_step(DevirCall *call, int64_t opcode, int64_t
   case DEVIR_OP_TENSOR: return devir_read_tensor(call, op, count - 5);
   case DEVIR_OP_RESULT: return devir_make_result(call, op, count - 4);
   case DEVIR_OP_ARENA: return devir_reserve(call, op);
+  case DEVIR_OP_WRITTEN: return devir_check_written(call, op, count);
+  case DEVIR_OP_STATE: frame[op[0]] = (intptr_t)devir_aligned(call->model->state.block, 0) + op[1]; break;
   case DEVIR_OP_SCALAR: frame[op[0]] = call->arguments[op[1]].integer; break;
   case DEVIR_OP_SCALAR_RESULT: call->outputs[op[1]].scalar.integer = frame[op[0]]; break;
   case DEVIR_OP_LITERAL: frame[op[0]] = op[1]; break;
@@ -342,26 +372,45 @@ static inline AOTITorchError devir_step(DevirCall *call, int64_t opcode, int64_t
   return AOTI_TORCH_SUCCESS;
 }
 
-/* `outputs` come zeroed. After a failure they hold no memory. */
-static inline AOTITorchError devir_call(DevirModel *model, const DevirValue *arguments, DevirOutput *outputs,
-                                        DevirError *error) {
+/* Runs the entry whose code begins at `start`. `outputs` come zeroed. After a failure they hold no memory. */
+static inline AOTITorchError devir_call_at(DevirModel *model, int64_t start, const DevirValue *arguments,
+                                           DevirOutput *outputs, DevirError *error) {
   const DevirProgram *program = model->program;
   DevirCall call = {model, arguments, outputs, error, NULL, NULL, {NULL, 0}};
   call.frame = (int64_t *)calloc((size_t)(program->slots + program->arguments), sizeof(int64_t));
   if (!call.frame) return devir_no_memory(error, program->slots * 8);
   call.copies = (void **)(call.frame + program->slots);
+  if (model->state.block) pthread_mutex_lock(&model->turn);
   devir_swap_arena(model, &call.arena);
 
   AOTITorchError status = AOTI_TORCH_SUCCESS;
-  for (const int64_t *code = program->code; !status && code[0] != DEVIR_OP_END; code += 2 + code[1])
+  for (const int64_t *code = program->code + start; !status && code[0] != DEVIR_OP_END; code += 2 + code[1])
     status = devir_step(&call, code[0], code[1], code + 2);
 
   devir_swap_arena(model, &call.arena);
+  if (model->state.block) pthread_mutex_unlock(&model->turn);
   free(call.arena.block);
   for (int64_t i = 0; i < program->arguments; ++i) free(call.copies[i]);
   for (int64_t i = 0; status && i < program->results; ++i) devir_release(&outputs[i].tensor);
   free(call.frame);
   return status;
+}
+
+/* What the headers of earlier releases call. */
+static inline AOTITorchError devir_call(DevirModel *model, const DevirValue *arguments, DevirOutput *outputs,
+                                        DevirError *error) {
+  return devir_call_at(model, 0, arguments, outputs, error);
+}
+
+/* Zeroes the state, and runs the DEVIR_OP_SET_STATE instructions that begin at `start`. */
+static inline void devir_reset(DevirModel *model, int64_t start) {
+  if (!model || !model->state.block) return;
+  char *state = devir_aligned(model->state.block, 0);
+  pthread_mutex_lock(&model->turn);
+  memset(state, 0, (size_t)model->state.nbytes);
+  for (const int64_t *code = model->program->code + start; code[0] != DEVIR_OP_END; code += 2 + code[1])
+    memcpy(state + code[2], (const char *)model->weights + code[3], (size_t)code[4]);
+  pthread_mutex_unlock(&model->turn);
 }
 
 /* Reads rather than maps, so that weights that no call touches never count as this process's memory. */
@@ -404,6 +453,8 @@ static inline void devir_close(DevirModel *model) {
   if (!model) return;
   if (model->weights) munmap(model->weights, (size_t)model->program->weight_bytes);
   pthread_mutex_destroy(&model->lock);
+  pthread_mutex_destroy(&model->turn);
+  free(model->state.block);
   free(model->spare.block);
   free(model);
 }
@@ -443,12 +494,24 @@ static inline AOTITorchError devir_open(const DevirProgram *program, int x86_lev
   if (!model) return devir_no_memory(error, sizeof *model);
   model->program = program;
   pthread_mutex_init(&model->lock, NULL);
+  pthread_mutex_init(&model->turn, NULL);
   AOTITorchError status = devir_map_weights(model, path, error);
   if (!status && !(model->pool = devir_shared_pool(program, threads)))
     status = devir_fail(error, DEVIR_ERROR_OUT_OF_MEMORY, "cannot start %d threads; use fewer", threads);
   if (status) devir_close(model);
   else *out = model;
   return status;
+}
+
+/* Gives a model that was just opened its state. If there is no room for that, the model is closed. */
+static inline AOTITorchError devir_open_state(DevirModel **model, int64_t nbytes, int64_t start, DevirError *error) {
+  DevirArena state = {nbytes ? devir_allocate(0, nbytes) : NULL, nbytes};
+  (*model)->state = state;
+  devir_reset(*model, start);
+  if (state.block || !nbytes) return AOTI_TORCH_SUCCESS;
+  devir_close(*model);
+  *model = NULL;
+  return devir_no_memory(error, nbytes);
 }
 
 #ifdef __cplusplus

@@ -1,8 +1,8 @@
 // RUN: devir-opt %s --split-input-file --decompose --prepare-layouts --fuse --lower-to-host | devir-opt --split-input-file | FileCheck %s
 
 // A thread takes 16 bytes, and the threads of the grid stride over the result.
-// CHECK:      "devir_host.gpu_launch"
-// CHECK-SAME: kernel = "k0_exp"
+// CHECK:      "devir_host.launch"
+// CHECK-SAME: kernel = @{{[a-z]*}}_kernels::@k0_exp
 // CHECK:      gpu.module @cuda_kernels
 // CHECK:      gpu.func @k0_exp
 // CHECK:      gpu.grid_dim x
@@ -33,9 +33,9 @@ func.func @main(%x: !rows) -> !sums {
 
 // cuBLAS reads a transposed operand where it lies. The operands change places, since it is column-major.
 // CHECK:      func.func @main
-// CHECK-NOT:  devir_host.gpu_launch
-// CHECK:      "devir_host.gemm"
-// CHECK-SAME: dtype = "float16", transpose_a = true, transpose_b = false
+// CHECK-NOT:  devir_host.launch
+// CHECK:      "devir_host.library_call"
+// CHECK-SAME: options = {dtype = "float16", result_dtype = "float16", transpose_a = true, transpose_b = false}, routine = "cublas_gemm"
 !t = tensor<8x8xf16, #devir.device<"cuda:1">>
 func.func @main(%a: !t, %b: !t) -> !t {
   %0 = "devir.permute"(%b) {dims = [1, 0]} : (!t) -> !t
@@ -45,9 +45,9 @@ func.func @main(%a: !t, %b: !t) -> !t {
 
 // -----
 
-// CHECK:      %[[SCALE:.*]] = "devir_host.read_float"
+// CHECK:      %[[SCALE:.*]] = "devir_host.read_scalar"
 // CHECK-NOT:  devir_host.copy
-// CHECK:      "devir_host.gpu_launch"({{.*}}, %[[SCALE]])
+// CHECK:      "devir_host.launch"({{.*}}, %[[SCALE]],
 !t = tensor<8xf32, #devir.device<"cuda:0">>
 !host = tensor<f32, #devir.device<"cpu">>
 !moved = tensor<f32, #devir.device<"cuda:0">>

@@ -28,7 +28,7 @@ def test_kernels_are_found_whatever_their_lines_and_weights(folder, monkeypatch,
     first = devir.compile(text, device=device)
     monkeypatch.setattr(llvm_ir, "translate", lambda *_: never())
     second = devir.compile("\n\n" + text.replace("0.25", "0.75"), device=device)
-    assert (second._code.cpu, second._code.cuda) == (first._code.cpu, first._code.cuda)
+    assert second._executor.executable.code == first._executor.executable.code
     with pytest.raises(AssertionError, match="built again"):
         devir.compile(text.replace("tanh", "exp"), device=device)
 

@@ -49,7 +49,7 @@ def test_a_level_runs_where_it_can_and_is_refused_elsewhere(name, tmp_path):
 @pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
 @pytest.mark.parametrize("name", TARGETS)
 def test_no_level_needs_a_compilers_support_library(name, tmp_path):
-    code = devir.compile(mixed(), target=name)._code.cpu
+    code = devir.compile(mixed(), target=name)._executor.executable.code["cpu"]
     for image in (*code.kernels, code.pool):
         (tmp_path / "code.o").write_bytes(image)
         needed = subprocess.check_output(["nm", "--undefined-only", tmp_path / "code.o"], text=True)

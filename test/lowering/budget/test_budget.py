@@ -66,12 +66,12 @@ def test_a_budget_that_holds_everything_changes_nothing():
 
 
 def test_each_upload_is_queued_while_an_earlier_product_is_still_to_come():
-    steps = devir.compile(mlp(), device=GPU, memory_budget={GPU: 300_000}).plan.steps
+    steps = devir.compile(mlp(), device=GPU, memory_budget={GPU: 300_000}).plan.flat_steps()
     uploads = {step.target: at for at, step in enumerate(steps) if isinstance(step, plan.Copy)}
     gaps = [
-        sum(isinstance(each, plan.Gemm) for each in steps[uploads[step.a.buffer] : at])
+        sum(isinstance(each, plan.LibraryCall) for each in steps[uploads[step.routine.a.address] : at])
         for at, step in enumerate(steps)
-        if isinstance(step, plan.Gemm) and step.a.buffer in uploads
+        if isinstance(step, plan.LibraryCall) and step.routine.a.address in uploads
     ]
     assert len(gaps) > 4 and min(gaps[1:]) >= 1
 

@@ -11,24 +11,24 @@ from devir.dialect.reference import evaluate
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
 from devir.runtime import plan as p
-from devir.runtime.cuda.work import stream_of
 from devir.runtime.device import CPU
 
 from support.placed_programs import THREE, after, random_program
 
 
 def uses(step):
-    """The buffers that a step reads, and those that it writes. Other slots may be among them."""
-    match step:
-        case p.Copy():
-            return [step.source], [step.target]
-        case p.Gemm():
-            return [step.a.buffer, step.b.buffer], [step.c.buffer]
-        case p.CpuLaunch() | p.CudaLaunch():
-            return step.arguments[1:], step.arguments[:1]
-        case p.Read():
-            return [step.source], []
-    return [], []
+    """The buffers that a step reads, and those that it writes."""
+    if isinstance(step, p.ReadScalar):
+        return [step.source], []
+    return getattr(step, "reads", []), getattr(step, "writes", [])
+
+
+def stream_of(step):
+    return (
+        p.Stream(step.device)
+        if isinstance(step, p.Launch | p.LibraryCall)
+        else getattr(step, "stream", p.HOST)
+    )
 
 
 def unordered_pairs(plan):
@@ -37,7 +37,7 @@ def unordered_pairs(plan):
     views = [each for each in plan.bindings if isinstance(each, p.View)]
     memory = {view.slot: (view.arena, literals.get(view.offset, f"%{view.offset}")) for view in views}
     host, ended, events, seen, found = p.Stream(CPU), {}, {}, [], []
-    for position, step in enumerate(plan.steps * 2):
+    for position, step in enumerate(plan.flat_steps() * 2):
         stream = stream_of(step)
         before = ended.get(stream, set()) | ended.get(host, set())
         if isinstance(step, p.Wait):

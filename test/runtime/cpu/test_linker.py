@@ -28,7 +28,7 @@ pickle.dump(results, sys.stdout.buffer)
 
 
 def objects_for(target):
-    compiled = devir.compile(lookup(), target=target)._code.cpu
+    compiled = devir.compile(lookup(), target=target)._executor.executable.code["cpu"]
     return [*compiled.kernels, compiled.pool]
 
 

@@ -16,7 +16,8 @@ import pytest
 import devir
 from devir.runtime import plan as p
 from devir.runtime.cuda import machines
-from devir.runtime.cuda.driver import cublas, gather
+from devir.runtime.cuda.driver import gather
+from devir.runtime.cuda.libraries import cublas
 from devir.runtime.errors import DeviceError, ExecutionError
 
 from support import fake_cupy
@@ -152,13 +153,11 @@ def test_the_gather_kernel(gpus, dtype):
 
 def test_the_gather_kernel_moves_unaligned_elements_in_parts():
     source, target = np.arange(20, dtype=np.uint8), np.zeros(8, np.uint8)
-    rank, word, values, grid = gather.arguments(
+    rank, word, values, geometry = gather.arguments(
         target.ctypes.data, source.ctypes.data + 2, gather.View((2,), (2,), 4)
     )
     names = ["target", "source", "count", "size0", "step0", "size1", "step1"]
-    fake_cupy.interpret(
-        gather.ptx(rank, word), dict(zip(names, values, strict=True)), grid[0], gather.BLOCK[0]
-    )
+    fake_cupy.interpret(gather.ptx(rank, word), dict(zip(names, values, strict=True)), *geometry)
     assert target.tolist() == [2, 3, 4, 5, 10, 11, 12, 13]
 
 

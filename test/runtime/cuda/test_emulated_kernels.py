@@ -13,16 +13,16 @@ from devir.lowering.backends.cuda.function import THREADS, kernel_function
 from devir.lowering.backends.cuda.ptx import compile_kernels
 from devir.lowering.codegen.function import Buffer
 from devir.lowering.framework.manager import run_passes
-from devir.lowering.host.serialize import export
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
+from devir.runtime.cuda.driver.interface import Geometry
 from devir.runtime.cuda.emulator.kernels import Kernels
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
-from devir.runtime.plan import CudaLaunch
-from devir.runtime.program import Program
+from devir.runtime.plan import Launch
 
 from support.cuda_cases import CASES, build
+from support.mixed_devices import rebuilt
 from support.programs import run
 
 
@@ -47,16 +47,13 @@ def test_a_missing_barrier(removed):
 
 
 def test_a_pointer_from_the_wrong_device():
-    executable = export(lowered(build(lambda x: -x, (4,))))
+    program = devir.compile(build(lambda x: -x, (4,)))
     steps = [
-        dataclasses.replace(step, device=Device.of("cuda:1")) if isinstance(step, CudaLaunch) else step
-        for step in executable.plan.steps
+        dataclasses.replace(step, device=Device.of("cuda:1")) if isinstance(step, Launch) else step
+        for step in program.plan.steps
     ]
-    executable = dataclasses.replace(
-        executable, plan=dataclasses.replace(executable.plan, steps=tuple(steps))
-    )
     with pytest.raises(devir.Error, match=r"kernel k0_neg.*0x[0-9a-f]+.*cuda:0"):
-        answer(Program(executable), np.ones(4, np.float32))
+        answer(rebuilt(program, steps=tuple(steps)), np.ones(4, np.float32))
 
 
 def test_an_overrun_into_the_next_buffer_of_an_arena():
@@ -86,7 +83,7 @@ def launch(body, blocks=1):
         runner = Kernels(compile_kernels(kernels.operation))
     _, result, _ = arrays = [np.arange(THREADS, dtype=np.int32) for _ in range(3)]
     buffers = [(array.ctypes.data, array.nbytes) for array in arrays]
-    runner.launch("planted", (blocks, 1, 1), (THREADS, 1, 1), [address for address, _ in buffers], buffers)
+    runner.launch("planted", Geometry(blocks, THREADS), [address for address, _ in buffers], buffers)
     return result
 
 
@@ -163,8 +160,8 @@ def test_indices_past_2_to_the_32():
     """The input is said to be vast, and is placed so that the end, which the kernel reads, really exists."""
     rows, columns = 2**17, 2**16
     program = devir.compile(build(lambda x: x[-1, -32:] + 1, (rows, columns), dtype="uint8"))
-    (step,) = (step for step in program.plan.steps if isinstance(step, CudaLaunch))
+    (step,) = (step for step in program.plan.steps if isinstance(step, Launch))
     result, end = np.zeros(32, np.uint8), np.arange(32, dtype=np.uint8)
     buffers = [(0, 0), (result.ctypes.data, 32), (end.ctypes.data + 32 - rows * columns, rows * columns)]
-    Kernels(program._code.cuda).launch(step.kernel, (1, 1, 1), step.block, [0] * 3, buffers)
+    Kernels(program._executor.executable.code["cuda"]).launch(step.kernel, Geometry(1, 256), [0] * 3, buffers)
     np.testing.assert_array_equal(result, end + 1)

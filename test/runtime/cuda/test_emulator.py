@@ -7,12 +7,12 @@ from array import array
 import numpy as np
 import pytest
 
-from devir.runtime.cuda.driver.interface import Direction
+from devir.runtime.cuda.driver.interface import Direction, Extents, Geometry
 from devir.runtime.cuda.emulator.driver import EmulatedDriver, _Kernel
-from devir.runtime.device import Device
+from devir.runtime.cuda.libraries.gemm import Gemm
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ExecutionError
-from devir.runtime.plan import Gemm, Matrices
+from devir.runtime.plan.routine import Span
 
 
 @pytest.fixture
@@ -94,23 +94,26 @@ def test_bad_addresses_and_objects_of_another_device(gpu):
 
 
 @pytest.mark.parametrize(
-    ("grid", "block", "offset", "count", "message"),
+    ("blocks", "threads", "offset", "count", "message"),
     [
-        ((2**31, 1, 1), (1, 1, 1), 0, 2, "has the grid"),
-        ((1, 65536, 1), (1, 1, 1), 0, 2, "has the grid"),
-        ((0, 1, 1), (1, 1, 1), 0, 2, "has the grid"),
-        ((1, 1, 1), (1, 1, 65), 0, 2, "has the block"),
-        ((1, 1, 1), (64, 32, 1), 0, 2, "2048 threads"),
-        ((1, 1, 1), (1, 1, 1), 0, 513, "4104 bytes of parameters"),
-        ((1, 1, 1), (1, 1, 1), 8, 2, "not aligned"),
+        (2**31, 1, 0, 2, "2147483648 blocks"),
+        (0, 1, 0, 2, "0 blocks"),
+        (1, 0, 0, 2, "0 threads"),
+        (1, 2048, 0, 2, "2048 threads"),
+        (1, 1, 0, 513, "4104 bytes of parameters"),
+        (1, 1, 8, 2, "not aligned"),
     ],
 )
-def test_limits_on_launches(gpu, grid, block, offset, count, message):
+def test_limits_on_launches(gpu, blocks, threads, offset, count, message):
     memory = gpu.allocate(64, False)
     address = ctypes.c_int64(memory.value + offset)
     with pytest.raises(ExecutionError, match=message):
         gpu.launch(
-            _Kernel(0, "k", None), grid, block, array("q", [ctypes.addressof(address)] * count), [16], 0
+            _Kernel(0, "k", None),
+            Geometry(blocks, threads),
+            array("q", [ctypes.addressof(address)] * count),
+            Extents([16]),
+            0,
         )
 
 
@@ -119,7 +122,7 @@ def test_the_rules_of_capture(gpu):
     for misuse in (
         gpu.finish_stream,
         lambda stream: gpu.allocate(1, False),
-        lambda stream: gpu.new_blas(),
+        lambda stream: gpu.open_library(Gemm.library),
         lambda stream: gpu.capture(id),
         lambda stream: gpu.clear(memory.value, 4, 0),
         lambda stream: gpu.record(gpu.new_event(), stream),
@@ -138,22 +141,21 @@ def test_the_rules_of_capture(gpu):
         gpu.replay(graph, 0)
 
 
-def product(buffers, **changes):
+def product(buffers, b_bytes=256, **changes):
     """Two products of 2 x 3 by 3 x 4, in which `a` is stored transposed and with a padded column."""
     a, b, c = (
-        Matrices(buffer.value, 256, DType.float32, *layout)
-        for buffer, layout in zip(buffers, [(1, 4, 8), (0, 3, 0), (0, 2, 8)], strict=True)
+        Span(buffer.value, nbytes) for buffer, nbytes in zip(buffers, (256, b_bytes, 256), strict=True)
     )
-    base = Gemm(Device.of("cuda:0"), 2, 4, 3, 2, a, b, c, True, False, "")
+    layouts = *(1, 4, 8), *(0, 3, 0), *(0, 2, 8)
     return dataclasses.replace(
-        base, **{name: dataclasses.replace(getattr(base, name), **change) for name, change in changes.items()}
+        Gemm(c, a, b, 2, 4, 3, 2, *layouts, DType.float32, DType.float32, True, False), **changes
     )
 
 
 def test_a_product_is_column_major(gpu):
     a, b, c = buffers = [gpu.allocate(256, False) for _ in range(3)]
     floats(a, 17)[:], floats(b, 12)[:] = np.arange(17), np.arange(12) - 5
-    gpu.gemm(gpu.new_blas(), product(buffers), 0)
+    gpu.call(product(buffers), gpu.open_library(Gemm.library), 0)
     gpu.finish_stream(0)
     expected = np.arange(1, 17).reshape(2, 2, 4)[..., :3] @ (np.arange(12) - 5).reshape(4, 3).T
     np.testing.assert_array_equal(floats(c, 16).reshape(2, 4, 2).mT, expected)
@@ -162,15 +164,19 @@ def test_a_product_is_column_major(gpu):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"a": {"leading": 2}}, "a has the leading dimension 2, but its columns have 3 rows"),
-        ({"c": {"leading": 1}}, "c has the leading dimension 1"),
-        ({"c": {"stride": 7}}, "overlap"),
-        ({"b": {"offset": 53}}, "b is out of bounds"),
-        ({"b": {"extent": 512}}, "out of bounds"),
-        ({"b": {"dtype": DType.float16}}, "cannot multiply float32 by float16"),
+        ({"lda": 2}, "gives a the leading dimension 2, but its columns have 3 rows"),
+        ({"ldc": 1}, "gives c the leading dimension 1"),
+        ({"stride_c": 7}, "overlap"),
+        ({"offset_b": 53}, "b out of bounds"),
+        ({"b_bytes": 512}, "out of bounds"),
     ],
 )
 def test_the_rules_of_cublas(gpu, changes, message):
     buffers = [gpu.allocate(256, False) for _ in range(3)]
     with pytest.raises(ExecutionError, match=message):
-        gpu.gemm(gpu.new_blas(), product(buffers, **changes), 0)
+        gpu.call(product(buffers, **changes), gpu.open_library(Gemm.library), 0)
+
+
+def test_a_gemm_has_the_dtypes_that_cublas_takes(gpu):
+    with pytest.raises(ValueError, match="cannot multiply float32 into float16"):
+        product([gpu.allocate(256, False)] * 3, result_dtype=DType.float16)

@@ -61,7 +61,7 @@ def test_a_value_read_on_the_host_is_not_frozen_into_a_graph(gpus):
         for _ in range(3):
             x = (x * scale) @ b.constant(np.eye(8, dtype=np.float32)[::-1])
     program = devir.compile(b.finish(x.to("cpu")))
-    assert any(isinstance(step, p.Read) for step in program.plan.steps)
+    assert any(isinstance(step, p.ReadScalar) for step in program.plan.steps)
     for value in (1, 2, 3):
         assert_close(program(data(), np.float32(value)), data()[:, ::-1] * value**3)
 
@@ -171,13 +171,12 @@ def test_a_missing_wait_is_caught(gpus):
 
 def test_a_pointer_from_the_wrong_device_is_caught(gpus):
     program = layers("cpu", SPREAD, "cpu")
-    first, second, *_ = (step for step in program.plan.steps if isinstance(step, p.CudaLaunch))
-    host = next(step for step in program.plan.steps if isinstance(step, p.CpuLaunch))
+    first, second, host, *_ = (step for step in program.plan.steps if isinstance(step, p.Launch))
     for step, message in (
         (second, "needs memory on cuda:1, but .* points to cuda:0"),
         (host, "a buffer on cuda:0"),
     ):
-        planted = type(step)(**vars(step) | {"arguments": (first.arguments[0], *step.arguments[1:])})
+        planted = type(step)(**vars(step) | {"writes": first.writes})
         with pytest.raises(ExecutionError, match=message):
             rebuilt(program, steps=tuple(planted if s is step else s for s in program.plan.steps))(data())
 

@@ -12,16 +12,18 @@ import devir
 from devir.runtime import plan as p
 from devir.runtime.call.convention import CallingConvention, Parameter
 from devir.runtime.call.pytree import LEAF, Tree
+from devir.runtime.cpu.backend import _CpuSession
 from devir.runtime.cuda import machines
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
-from devir.runtime.execute import executor, steps
+from devir.runtime.execute import context
 from devir.runtime.program import Program
+from devir.runtime.saved.format import Contents
 
 NO_CODE = p.CpuCode((), b"", llvm.get_process_triple(), ())
 GPU = Device.of("cuda:1")
-LAUNCH = p.CpuLaunch("kernel", 1, 1, (), (), "")
+LAUNCH = p.Launch("kernel", CPU, (1, 1), ())
 
 
 @pytest.fixture
@@ -32,7 +34,7 @@ def cuda():
 
 def program(arguments, results, bindings=(), steps=(), weights=None, code=NO_CODE, convention=None):
     plan = p.Plan("main", 16, tuple(arguments), tuple(results), tuple(bindings), tuple(steps))
-    return Program(p.Executable(plan, code, weights or {}), convention)
+    return Program(Contents(p.Executable((plan,), {"cpu": code}, weights or {}), {"main": convention}))
 
 
 def round_trip():
@@ -127,13 +129,13 @@ def test_frames_tell_floats_apart_by_their_bits():
     run = identity(DType.float64)
     values = [0.0, -0.0, math.nan, float("nan"), 2, np.float32(0.5)]
     assert [repr(run(value)) for value in values] == ["0.0", "-0.0", "nan", "nan", "2.0", "0.5"]
-    assert len(run._idle[0].frames) == 5
+    assert len(run._executor.idle[0]._context.frames["main"]) == 5
 
 
 def test_the_frame_cache_is_bounded():
-    run, values = identity(DType.int64), list(range(executor.MAX_FRAMES + 9))
+    run, values = identity(DType.int64), list(range(context.MAX_FRAMES + 9))
     assert [run(n=value) for value in values] == values
-    assert len(run._idle[0].frames) == executor.MAX_FRAMES
+    assert len(run._executor.idle[0]._context.frames["main"]) == context.MAX_FRAMES
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def test_bad_scalars_are_refused(dtype, value, came):
 
 @pytest.mark.parametrize(
     ("size", "message"),
-    [(2**62, "overflow 64 bits"), (2**58, "out of memory"), (-1, "negative"), (7, "n is 7, not 3")],
+    [(2**62, "overflows 64 bits"), (2**58, "out of memory"), (-1, "negative"), (7, "n is 7, not 3")],
 )
 @pytest.mark.parametrize("memory", ["arena", "result"])
 def test_impossible_sizes_are_refused(memory, size, message):
@@ -180,8 +182,8 @@ def test_impossible_sizes_are_refused(memory, size, message):
 
 def test_only_copies_split_a_run_of_launches():
     copy = p.Copy(1, 2, 3, CPU, GPU, "")
-    groups = steps.batched([LAUNCH, p.Allocate(1, 2, CPU), LAUNCH, copy, copy, LAUNCH])
-    assert groups == [[LAUNCH, LAUNCH], [copy], [copy], [LAUNCH]]
+    batches = _CpuSession({"kernel": 1}, None).prepare([LAUNCH, LAUNCH, copy, copy, LAUNCH])
+    assert [batch.steps for batch in batches] == [[LAUNCH, LAUNCH], [copy], [copy], [LAUNCH]]
 
 
 @pytest.mark.parametrize(

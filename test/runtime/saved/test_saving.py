@@ -20,13 +20,14 @@ from devir.runtime.call.pytree import LEAF, Fields, Tree
 from devir.runtime.program import Program
 from devir.runtime.saved import json_codec
 
-from support.saved_programs import HEADER, IDS, TABLE, check_lookup, lookup, python, rewrite
+from support.saved_programs import HEADER, IDS, ROOT, TABLE, check_lookup, lookup, python, rewrite
 
 
 def test_a_loaded_program_is_the_same_and_saves_the_same(program, saved, tmp_path):
     loaded = devir.load(saved)
     check_lookup(loaded)
-    assert (loaded.plan, loaded.convention) == (program.plan, program.convention)
+    assert loaded.convention == program.convention
+    assert repr(loaded.plan) == repr(program.plan).replace(f"{ROOT}/test/support/", "")
     pickle.loads(pickle.dumps(loaded)).save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes() == saved.read_bytes()
 
@@ -86,15 +87,15 @@ def test_every_cut_and_every_flipped_bit_is_refused(saved):
     ("change", "message"),
     [
         (
-            lambda m: m["executable"]["plan"]["steps"].append({"@": "Teleport"}),
+            lambda m: m["executable"]["entries"][0]["steps"].append({"@": "Teleport"}),
             "'Teleport' that this release",
         ),
-        (lambda m: m["executable"]["plan"].update(color=1), "field 'color' that this release"),
-        (lambda m: m["executable"]["plan"].update(slots="many"), "'many' is not of the type"),
-        (lambda m: m["executable"]["plan"].pop("slots"), "slots"),
+        (lambda m: m["executable"]["entries"][0].update(color=1), "field 'color' that this release"),
+        (lambda m: m["executable"]["entries"][0].update(slots="many"), "'many' is not of the type"),
+        (lambda m: m["executable"]["entries"][0].pop("slots"), "slots"),
         (lambda m: m["weights"]["dict"].clear(), "lacks the weight"),
         (lambda m: m["weights"]["dict"][0][1].update(nbytes=10**9), "outside its data"),
-        (lambda m: m["executable"]["cpu"]["features"].append("avx9000"), "needs avx9000"),
+        (lambda m: m["executable"]["code"]["dict"][0][1]["features"].append("avx9000"), "needs avx9000"),
     ],
 )
 def test_a_file_that_this_release_cannot_follow_is_refused(saved, change, message):
@@ -104,10 +105,10 @@ def test_a_file_that_this_release_cannot_follow_is_refused(saved, change, messag
 
 
 def test_a_newer_version_is_refused_and_a_missing_field_takes_its_default(saved):
-    rewrite(saved, lambda manifest: manifest["convention"].pop("kind"))
+    rewrite(saved, lambda manifest: manifest["conventions"]["dict"][0][1].pop("kind"))
     check_lookup(devir.load(saved))
-    rewrite(saved, version=2)
-    with pytest.raises(devir.Error, match=r"version 2, which is newer .* upgrade devir"):
+    rewrite(saved, version=3)
+    with pytest.raises(devir.Error, match=r"version 3, which is newer .* upgrade devir"):
         devir.load(saved)
 
 
@@ -169,7 +170,11 @@ def test_pytorch_nesting_and_constants_survive(tmp_path):
 
 
 def returning(program, result):
-    return Program(program._contents().executable, dataclasses.replace(program.convention, result=result))
+    return Program(
+        dataclasses.replace(
+            program._contents(), conventions={"main": dataclasses.replace(program.convention, result=result)}
+        )
+    )
 
 
 def test_an_output_class_is_used_only_if_it_is_imported(program, monkeypatch):

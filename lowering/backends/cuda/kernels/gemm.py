@@ -18,7 +18,9 @@ from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.fusion.access import Access, counting, loops_of, view_chain
 from devir.lowering.fusion.fusion import Fusion, by_value
 from devir.lowering.host.builder import HostBuilder
+from devir.runtime.cuda.libraries.gemm import Gemm
 from devir.runtime.dtypes import DType
+from devir.runtime.plan.routine import Span
 
 # cuBLAS takes its sizes, batch count and leading dimensions as 32-bit integers.
 LIMIT = 2**31 - 1
@@ -99,36 +101,43 @@ def _layout(graph: Graph, value: ir.Value, stored: Access) -> Layout | None:
     return None
 
 
-def multiply(host: HostBuilder, fusion: Fusion, output: ir.Value) -> bool:
+def multiply(host: HostBuilder, fusion: Fusion, output: ir.Value) -> ir.Operation | None:
     """Writes the call for a fusion that ends in a matmul, unless it is not one that `prepare` leaves."""
     graph, node = fusion.graph, fusion.root
     if not isinstance(node.op, Matmul) or not node.type.dtype.is_float:
-        return False
+        return None
     *batch, m, n = node.type.shape
     left, right = (_operand(fusion, value) for value in node.inputs)
     if left is None or right is None:
-        return False
-    counts = [n, m, graph.type_of(node.inputs[0]).shape[-1], sizes.product(batch)]
-    for size in dict.fromkeys([*counts, left.leading, right.leading]):
+        return None
+    k = graph.type_of(node.inputs[0]).shape[-1]
+    for size in dict.fromkeys([n, m, k, sizes.product(batch), left.leading, right.leading]):
         if not sizes.at_most(size, LIMIT):
             message = "a matmul has a size or a stride of {}, but cuBLAS takes at most {}; split the product"
             host.require(Requirement(size, "sle", LIMIT, message))
-    operands = [host.index(size) for size in counts]
-    for layout in (Layout(node.result, 0, n, m * n), right, left):
-        numbers = graph.type_of(layout.stored).nbytes, layout.offset, layout.leading, layout.stride
-        operands += [output if layout.stored == node.result else host.buffers[layout.stored]]
-        operands += map(host.index, numbers)
-    dtype = graph.type_of(node.inputs[0]).dtype
-    host.create(
-        "devir_host.gemm",
-        [],
-        operands,
-        dtype=ir.StringAttr.get(dtype.name),
-        transpose_a=ir.BoolAttr.get(right.transposed),
-        transpose_b=ir.BoolAttr.get(left.transposed),
-        **({} if node.type.dtype is dtype else {"unrounded": ir.UnitAttr.get()}),
+    call = Gemm(
+        Span(output, node.type.nbytes),
+        Span(*host.sized(right.stored)),
+        Span(*host.sized(left.stored)),
+        m=n,
+        n=m,
+        k=k,
+        batch=sizes.product(batch),
+        offset_a=right.offset,
+        lda=right.leading,
+        stride_a=right.stride,
+        offset_b=left.offset,
+        ldb=left.leading,
+        stride_b=left.stride,
+        offset_c=0,
+        ldc=n,
+        stride_c=m * n,
+        dtype=graph.type_of(node.inputs[0]).dtype,
+        result_dtype=node.type.dtype,
+        transpose_a=right.transposed,
+        transpose_b=left.transposed,
     )
-    return True
+    return host.call_library(call)
 
 
 def _operand(fusion: Fusion, value: ir.Value) -> Layout | None:

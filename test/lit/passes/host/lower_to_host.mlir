@@ -4,8 +4,8 @@
 
 // CHECK-LABEL: @equal_regions_share_a_kernel
 // CHECK: "devir.check"{{.*}}n must be at most 9
-// CHECK: "devir_host.launch"{{.*}}kernel = "[[KERNEL:k[0-9a-z_]+]]"
-// CHECK: "devir_host.launch"{{.*}}kernel = "[[KERNEL]]"
+// CHECK: "devir_host.launch"{{.*}}kernel = @{{[a-z]*}}_kernels::@[[KERNEL:k[0-9a-z_]+]]
+// CHECK: "devir_host.launch"{{.*}}kernel = @{{[a-z]*}}_kernels::@[[KERNEL]]
 // CHECK: module @cpu_kernels
 // CHECK: arith.negf {{.*}} : vector<8xf32>
 // CHECK: func.func @[[KERNEL]](

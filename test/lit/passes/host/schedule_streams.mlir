@@ -10,9 +10,9 @@
 // CHECK-NEXT: devir_host.copy
 // CHECK-NEXT: record"() {event = 1 : i64, stream = "cuda:0/upload"}
 // CHECK-NEXT: wait"() {event = 1 : i64, stream = "cuda:0"}
-// CHECK-NEXT: kernel = "reads_slot"
+// CHECK-NEXT: kernel = @{{[a-z]*}}_kernels::@reads_slot
 // CHECK-NEXT: record"() {event = 2 : i64, stream = "cuda:0"}
-// CHECK-NEXT: kernel = "unrelated"
+// CHECK-NEXT: kernel = @{{[a-z]*}}_kernels::@unrelated
 // The second upload waits for the slot's reader, but not for the kernel after that.
 // CHECK-NEXT: devir_host.view
 // CHECK-NEXT: wait"() {event = 2 : i64, stream = "cuda:0/upload"}
@@ -31,8 +31,8 @@ func.func @main() attributes {devir.lowered} {
   %slot = "devir_host.view"(%arena, %zero) : (!gpu, index) -> !gpu
   %y = "devir_host.view"(%arena, %n) : (!gpu, index) -> !gpu
   "devir_host.copy"(%w, %slot, %n) : (!host, !gpu, index) -> ()
-  "devir_host.gpu_launch"(%n, %y, %slot, %n, %n) {kernel = "reads_slot", threads = 32, operandSegmentSizes = array<i32: 1, 2, 2, 0>} : (index, !gpu, !gpu, index, index) -> ()
-  "devir_host.gpu_launch"(%n, %y, %n) {kernel = "unrelated", threads = 32, operandSegmentSizes = array<i32: 1, 1, 1, 0>} : (index, !gpu, index) -> ()
+  "devir_host.launch"(%y, %slot, %n, %n, %n, %n) {kernel = @cuda_kernels::@reads_slot, operandSegmentSizes = array<i32: 1, 1, 2, 0, 0, 2>} : (!gpu, !gpu, index, index, index, index) -> ()
+  "devir_host.launch"(%y, %n, %n, %n) {kernel = @cuda_kernels::@unrelated, operandSegmentSizes = array<i32: 1, 0, 1, 0, 0, 2>} : (!gpu, index, index, index) -> ()
   %again = "devir_host.view"(%arena, %also_zero) : (!gpu, index) -> !gpu
   "devir_host.copy"(%w, %again, %n) : (!host, !gpu, index) -> ()
   return

@@ -2,9 +2,9 @@
 
 // A scatter writes straight into the state, and any other new value is copied there at the end.
 // CHECK-LABEL: func.func @main
-// CHECK: %[[CACHE:.*]] = "devir_host.import"(%arg2)
-// CHECK: %[[SUM:.*]] = "devir_host.import"(%arg3)
-// CHECK: "devir_host.launch"(%{{[^,]*}}, %{{[^,]*}}, %[[CACHE]],
+// CHECK: %[[CACHE:.*]] = "devir_host.to_buffer"(%arg2)
+// CHECK: %[[SUM:.*]] = "devir_host.to_buffer"(%arg3)
+// CHECK: "devir_host.launch"(%[[CACHE]],
 // CHECK: "devir_host.copy"(%{{[^,]*}}, %[[SUM]],
 // CHECK-NEXT: return{{$}}
 !row = tensor<4xf32, #devir.device<"cpu">>

@@ -12,9 +12,9 @@
 // There is room for one constant, so the second follows the first into its slot.
 // CHECK: devir.budgets = {"cuda:0" = [3072,
 // CHECK: "devir_host.copy"{{.*}}memory_budget leaves no room on cuda:0 for a constant
-// CHECK: "devir_host.gpu_launch"
+// CHECK: "devir_host.launch"
 // CHECK: "devir_host.copy"{{.*}}memory_budget leaves no room on cuda:0 for a constant
-// CHECK: "devir_host.gpu_launch"
+// CHECK: "devir_host.launch"
 func.func @main(%i: !small) -> (!small, !small) {
   %a = "devir.constant"() {value = dense<1> : tensor<256xi32>} : () -> !large
   %b = "devir.constant"() {value = dense<2> : tensor<256xi32>} : () -> !large

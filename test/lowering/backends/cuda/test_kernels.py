@@ -30,7 +30,7 @@ def emulated():
 
 
 def steps(program, kind):
-    return [step for step in program.plan.steps if isinstance(step, kind)]
+    return [step for step in program.plan.flat_steps() if isinstance(step, kind)]
 
 
 def check(program, module, *arguments):
@@ -86,7 +86,7 @@ def test_exact_ops_have_the_bits_of_the_cpu(dtype):
 
 def test_identical_regions_share_a_kernel():
     program = devir.compile(build(lambda x, y: (x.sum(1), y.sum(1)), (4, 8), (4, 8)))
-    first, second = steps(program, plan.CudaLaunch)
+    first, second = steps(program, plan.Launch)
     assert first.kernel == second.kernel
 
 
@@ -136,21 +136,21 @@ def test_cublas_reads_its_operands_in_place_where_it_can(name):
     module, rng = build(function, *shapes), np.random.default_rng(0)
     program = devir.compile(module)
     check(program, module, *(random_array(rng, shape, DType.float32) for shape in shapes))
-    assert (len(steps(program, plan.Gemm)), len(steps(program, plan.CudaLaunch))) == (1, kernels)
+    assert (len(steps(program, plan.LibraryCall)), len(steps(program, plan.Launch))) == (1, kernels)
 
 
 @pytest.mark.parametrize("dtype", [DType.float32, DType.float64, DType.float16, DType.bfloat16])
 def test_products_of_any_size(dtype):
     module = build(lambda a, b: a @ transposed(b), ("b", "m", "k"), ("b", "n", "k"), dtype=dtype)
     program, rng = devir.compile(module), np.random.default_rng(0)
-    assert not steps(program, plan.CudaLaunch)
+    assert not steps(program, plan.Launch)
     for b, m, n, k in [(2, 3, 4, 5), (1, 1, 1, 1), (2, 3, 4, 0), (0, 3, 4, 5), (2, 0, 4, 5), (2, 3, 0, 5)]:
         check(program, module, random_array(rng, (b, m, k), dtype), random_array(rng, (b, n, k), dtype))
 
 
 def test_sizes_beyond_cublas_get_a_kernel_or_an_error():
     static = devir.compile(build(lambda a, b: a @ b, (1, 2**31), (2**31, 1), dtype="float16"))
-    assert steps(static, plan.CudaLaunch) and not steps(static, plan.Gemm)
+    assert steps(static, plan.Launch) and not steps(static, plan.LibraryCall)
     dynamic = devir.compile(build(lambda a, b: a @ b, ("m", "k"), ("k", "n")))
     with pytest.raises(devir.Error, match="2147483648, but cuBLAS takes at most 2147483647"):
         run(dynamic, np.zeros((0, 2**31), np.float32), np.zeros((2**31, 0), np.float32))
@@ -163,7 +163,7 @@ def test_a_rank_0_cpu_tensor_goes_by_value(dtype):
     with builder.on(GPU):
         module = builder.finish(x * scale)
     program = devir.compile(module)
-    assert steps(program, plan.Read) and not steps(program, plan.Copy)
+    assert steps(program, plan.ReadScalar) and not steps(program, plan.Copy)
     values = awkward_values(DType[dtype])
     for value in values[-3:]:
         arguments = np.resize(values, (2, 2)), np.asarray(value)

@@ -12,7 +12,7 @@ import devir
 from devir.dialect.definition.op import OPS
 from devir.dialect.ops.pointwise.functions import Function
 from devir.lowering.backends.cuda import ptx
-from devir.runtime.plan import CudaLaunch
+from devir.runtime.plan import Launch
 
 from support.cuda_cases import CASES, build
 from support.programs import run
@@ -23,7 +23,7 @@ TRIGONOMETRIC = {"sin", "cos", "tan"}
 
 
 def ptx_of(program):
-    (text,) = program._code.cuda.ptx
+    (text,) = program._executor.executable.code["cuda"].ptx
     return text
 
 
@@ -105,7 +105,7 @@ def test_a_norm_reads_its_row_once():
 def test_a_full_reduction_fills_the_gpu():
     program = devir.compile(build(lambda x: x.sum(), (2**26,)))
     literals = {binding.slot: getattr(binding, "value", None) for binding in program.plan.bindings}
-    blocks = [literals[step.grid[0]] for step in program.plan.steps if isinstance(step, CudaLaunch)]
+    blocks = [literals[step.geometry[0]] for step in program.plan.flat_steps() if isinstance(step, Launch)]
     assert blocks == [1024, 1]
 
 

@@ -27,7 +27,9 @@ def _checked(operation: Callable[..., int]) -> Callable[..., int]:
     def apply(*operands: int) -> int:
         result = operation(*operands)
         if not -(2**63) <= result < 2**63:
-            raise ArgumentError(f"a size or scalar, {result}, overflows 64 bits; pass smaller ones")
+            raise ArgumentError(
+                f"a size or scalar is too large: {result} overflows 64 bits; pass smaller ones"
+            )
         return result
 
     return apply

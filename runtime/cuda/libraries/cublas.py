@@ -11,15 +11,14 @@ from typing import Any
 from devir.runtime.cuda.driver.interface import Handle
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import DeviceError, install_hint
-from devir.runtime.plan import Gemm, Matrices
 
 DATA_TYPES = {DType.float32: 0, DType.float64: 1, DType.float16: 2, DType.bfloat16: 14}  # cudaDataType
 # cublasComputeType_t, and 0 and 1 in that type. CUBLAS_COMPUTE_32F does not use TF32.
-_COMPUTE = {
+COMPUTE_TYPES = {
     DType.float32: (68, ctypes.byref(ctypes.c_float(0)), ctypes.byref(ctypes.c_float(1))),
     DType.float64: (70, ctypes.byref(ctypes.c_double(0)), ctypes.byref(ctypes.c_double(1))),
 }
-_DEFAULT_ALGORITHM = -1
+_ALLOC_FAILED = 3
 _DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 
 _MATRICES = (c_void_p, c_int, c_int, c_longlong)  # address, type, leading dimension, stride
@@ -55,29 +54,7 @@ def library() -> Any:
     return loaded
 
 
-def workspace_bytes(major_capability: int) -> int:
-    """What cuBLAS's manual recommends."""
-    return (32 if major_capability >= 9 else 4) << 20
-
-
-def check_sizes(product: Gemm) -> None:
-    sizes = (
-        product.m,
-        product.n,
-        product.k,
-        product.batch,
-        product.a.leading,
-        product.b.leading,
-        product.c.leading,
-    )
-    if max(sizes) >= 2**31:
-        raise DeviceError(
-            f"{product.location}: cuBLAS cannot take the size {max(sizes):,}, which is 2^31 or more; "
-            "split the product"
-        )
-
-
-class Blas:
+class Cublas:
     """A cuBLAS handle. With a workspace of its own it allocates nothing, which suits a graph."""
 
     def __init__(
@@ -90,29 +67,27 @@ class Blas:
         self._check(self._library.cublasSetMathMode(created, _DISALLOW_REDUCED_PRECISION_REDUCTION))
         self._stream: int | None = None
 
-    def gemm(self, product: Gemm, stream: int) -> None:
-        check_sizes(product)
+    @staticmethod
+    def workspace_bytes(major_capability: int) -> int:
+        """What cuBLAS's manual recommends."""
+        return (32 if major_capability >= 9 else 4) << 20
+
+    def call(self, function: str, stream: int, *arguments: Any) -> None:
+        """`arguments` follow the handle."""
         handle = self._handle.value
         if stream != self._stream:
             self._check(self._library.cublasSetStream_v2(handle, stream))
             # Setting the stream resets the workspace.
             self._check(self._library.cublasSetWorkspace_v2(handle, self._workspace.value, self._nbytes))
             self._stream = stream
-        compute, zero, one = _COMPUTE[product.a.dtype.compute]
-        status = self._library.cublasGemmStridedBatchedEx(
-            *(handle, product.transpose_a, product.transpose_b, product.m, product.n, product.k),
-            *(one, *_described(product.a), *_described(product.b)),
-            *(one if product.accumulate else zero, *_described(product.c)),
-            *(product.batch, compute, _DEFAULT_ALGORITHM),
-        )
-        self._check(status)
+        self._check(getattr(self._library, function)(handle, *arguments))
 
     def _check(self, status: int) -> None:
         if status:
             reason = self._library.cublasGetStatusString(status).decode()
-            raise DeviceError(f"cuBLAS failed: {reason}; check that the GPU has free memory")
-
-
-def _described(matrices: Matrices) -> tuple[int, int, int, int]:
-    address = matrices.buffer + matrices.offset * matrices.dtype.itemsize
-    return address, DATA_TYPES[matrices.dtype], matrices.leading, matrices.stride
+            remedy = (
+                "free some of the GPU's memory"
+                if status == _ALLOC_FAILED
+                else "run the program under devir.emulate_cuda() to look for a cause"
+            )
+            raise DeviceError(f"cuBLAS failed: {reason}; {remedy}")

@@ -1,0 +1,1 @@
+"""The routines of NVIDIA's libraries that programs call, each with its binding and its emulation."""
