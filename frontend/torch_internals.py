@@ -47,6 +47,7 @@ from torch.fx.experimental.symbolic_shapes import (
     PendingUnbackedSymbolNotFound,
     ShapeEnv,
     SymExprPrinter,
+    free_unbacked_symbols,
     statically_known_true,
     sym_eq,
 )
@@ -74,6 +75,7 @@ __all__ = [
     "decomposition_table",
     "detect_fake_mode",
     "enable_python_dispatcher",
+    "free_unbacked_symbols",
     "function_modes",
     "ignore_backend_decomps",
     "make_fx",
@@ -191,3 +193,48 @@ def storage_of(tensor: torch.Tensor) -> Any:
             return storage_of(torch._C._functorch.get_unwrapped(tensor))
         with _disable_current_modes(), torch.no_grad():
             return storage_of(tensor._values() if tensor.is_sparse else tensor.values())
+
+
+def storage_holders(storage: torch.UntypedStorage) -> int:
+    """How many tensors have this storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_held_natively(tensor: torch.Tensor) -> bool:
+    """Whether something other than Python, such as a DLPack capsule, holds the tensor."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def mark_copy_on_write(tensor: torch.Tensor) -> None:
+    """PyTorch removes the mark, and copies nothing, when it next gives out a pointer that may be written."""
+    torch._lazy_clone(tensor.detach())
+
+
+def compile_with_autograd(module: torch.fx.GraphModule, inputs: Any, **options: Any) -> Any:
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(**options)(module, inputs)
+
+
+def boxed(function: Any) -> Any:
+    """The function as AOTAutograd calls it."""
+    from torch._functorch.aot_autograd import make_boxed_func
+
+    return make_boxed_func(function)
+
+
+def is_dynamo_signal(error: Exception) -> bool:
+    """Whether Dynamo raises it to steer its own tracing."""
+    from torch._dynamo.exc import RestartAnalysis, SkipFrame
+
+    return isinstance(error, RestartAnalysis | SkipFrame)
+
+
+is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+# Of a tensor's storage. Unlike `data_ptr`, it leaves the copy-on-write mark.
+storage_address = torch._C._data_address  # type: ignore[attr-defined]
+has_storage = torch._C._has_storage
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+# These stand in Dynamo's graphs.
+log_api_usage_once = torch._C._log_api_usage_once
+get_data_attribute = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]

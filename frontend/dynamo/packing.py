@@ -12,11 +12,9 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
-from devir.runtime.device import CPU
-from devir.runtime.memory.storage import Storage
+from devir.frontend.dynamo.watching import Watch
 
 Program = Callable[..., Any]
 
@@ -24,108 +22,68 @@ Program = Callable[..., Any]
 MOST_CHANGES, FEW_CALLS = 3, 50
 # With more sets of weights than this alive, all stay arguments.
 MOST_PROGRAMS = 128
-# How many places of each weight are compared on every call.
-SAMPLES = 4
-
-
-class _Samples:
-    """A few bytes of each tensor on the CPU. They show most writes that PyTorch does not count."""
-
-    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        addresses: list[int] = []
-        self._owners: list[int] = []
-        for position, tensor in enumerate(tensors):
-            for sample in range(SAMPLES if tensor.is_cpu and tensor.numel() else 0):
-                index = np.unravel_index((tensor.numel() - 1) * sample // (SAMPLES - 1), tuple(tensor.shape))
-                offset = sum(int(at) * stride for at, stride in zip(index, tensor.stride(), strict=True))
-                first = tensor.data_ptr() + offset * tensor.element_size()
-                addresses += range(first, first + tensor.element_size())
-                self._owners += [position] * tensor.element_size()
-        # One array spans them all, so that one NumPy call reads them. What lies between is never touched.
-        start, end = min(addresses, default=1), max(addresses, default=0) + 1
-        self._memory = Storage(start, end - start, CPU, readonly=True).bytes()
-        self._offsets = np.array(addresses, np.int64) - start
-        self._bytes = self._memory[self._offsets].tobytes()
-
-    def changed(self) -> set[int]:
-        now = self._memory[self._offsets].tobytes()
-        if now == self._bytes:
-            return set()
-        return {owner for owner, a, b in zip(self._owners, now, self._bytes, strict=True) if a != b}
 
 
 class _Packed:
-    """A program, and what its weights were when they were packed."""
+    """A program for as long as its `steady` weights live, and so until other tensors may get their ids."""
 
-    def __init__(self, program: Program, tensors: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, program: Program, watch: Watch, weights: Sequence[torch.Tensor], steady: list[int]
+    ) -> None:
         self.calls = 0
-        self._stamps = _stamps(tensors)
-        # While their memory is held, no other tensor can get its address.
-        self.held: list[Any] = [program, _Samples(tensors), [each.untyped_storage() for each in tensors]]
-        self._tensors = [weakref.ref(each, lambda _, held=self.held: held.clear()) for each in tensors]  # type: ignore[misc]
+        self.passed = sorted(set(range(len(weights))) - set(watch.positions))
+        self.held = held = [(program, watch)]
+        self._weights = {at: weakref.ref(weights[at], lambda _: held.clear()) for at in steady}
 
-    def program_for(self, tensors: Sequence[torch.Tensor]) -> Program | None:
-        """`tensors` have the ids of its own, and so are its own unless one of those has died."""
-        held = self.held[:]
-        if not held or _stamps(tensors) != self._stamps or held[1].changed():
-            return None
-        self.calls += 1
-        return held[0]
-
-    def changed(self) -> set[int]:
-        tensors, held = [reference() for reference in self._tensors], self.held[:]
-        found = {
-            at for at, each in enumerate(tensors) if each is None or _stamps([each]) != [self._stamps[at]]
-        }
-        return found or held[1].changed()
-
-
-def _stamps(tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
-    return [(tensor._version, tensor.data_ptr()) for tensor in tensors]
+    def dead(self) -> list[int]:
+        return [at for at, weight in self._weights.items() if weight() is None]
 
 
 class PackedPrograms:
-    """`build` compiles with the weights at some positions packed. `first` has all of `weights` packed."""
+    """`build` compiles with the weights at some positions packed. `first` has those that `watch` watches."""
 
     def __init__(
         self,
         build: Callable[[Mapping[int, torch.Tensor]], Program],
         weights: Sequence[torch.Tensor],
+        watch: Watch,
         first: Program,
     ) -> None:
         self._build, self._lock = build, threading.Lock()
         self._changes: collections.Counter[int] = collections.Counter()
-        # The positions that are packed, those that are not, and the programs by the ids of the former.
-        self._choice = (
-            list(range(len(weights))),
-            list[int](),
-            {tuple(map(id, weights)): _Packed(first, weights)},
-        )
+        # The positions of the weights that are worth packing, and the programs by the ids of those.
+        steady = list(range(len(weights)))
+        self._choice = steady, {_key(weights, steady): _Packed(first, watch, weights, steady)}
 
     def __call__(self, arguments: Sequence[Any], weights: Sequence[torch.Tensor]) -> Any:
         while True:
-            packed, passed, programs = self._choice
-            tensors = [weights[at] for at in packed] if passed else weights
-            entry = programs.get(tuple(map(id, tensors)))
-            if entry is not None and (program := entry.program_for(tensors)):
-                return program(*arguments, *[weights[at] for at in passed])
+            steady, programs = self._choice
+            changed: list[int] = []
+            if (entry := programs.get(_key(weights, steady))) and (held := entry.held[:]):
+                program, watch = held[0]
+                if not (changed := watch.changed(weights)):
+                    entry.calls += 1
+                    return program(*arguments, *[weights[at] for at in entry.passed])
             with self._lock:
-                if self._choice[2] is programs:
-                    self._renew(weights)
+                if self._choice[1] is programs:
+                    self._renew(weights, entry, changed)
 
-    def _renew(self, weights: Sequence[torch.Tensor]) -> None:
-        was_packed, _, old = self._choice
+    def _renew(self, weights: Sequence[torch.Tensor], stale: _Packed | None, changed: list[int]) -> None:
+        was_steady, old = self._choice
         programs = {}
         for key, entry in old.items():
-            if not (changed := entry.changed()):
+            if entry.held and entry is not stale:
                 programs[key] = entry
-            elif entry.calls < FEW_CALLS:
-                self._changes.update(was_packed[at] for at in changed)
-        packed = [
-            at for at in was_packed if self._changes[at] < MOST_CHANGES and not weights[at].is_inference()
-        ]
-        packed = packed if len(programs) < MOST_PROGRAMS else []
-        tensors = [weights[at] for at in packed]
-        entry = _Packed(self._build(dict(zip(packed, tensors, strict=True))), tensors)
-        programs = (programs if packed == was_packed else {}) | {tuple(map(id, tensors)): entry}
-        self._choice = packed, sorted(set(range(len(weights))) - set(packed)), programs
+            else:
+                entry.held.clear()  # Its packed weights go before the next are made.
+                self._changes.update((entry.dead() or changed) if entry.calls < FEW_CALLS else ())
+        has_room = len(programs) < MOST_PROGRAMS
+        steady = [at for at in was_steady if has_room and self._changes[at] < MOST_CHANGES]
+        watch = Watch({at: weights[at] for at in steady})
+        program = self._build({at: weights[at] for at in watch.positions})
+        new = {_key(weights, steady): _Packed(program, watch, weights, steady)}
+        self._choice = steady, (programs if steady == was_steady else {}) | new
+
+
+def _key(weights: Sequence[torch.Tensor], positions: list[int]) -> tuple[int, ...]:
+    return tuple(map(id, weights if len(positions) == len(weights) else map(weights.__getitem__, positions)))

@@ -7,26 +7,22 @@ wherever they are needed. So a result that is a view of an input or of another r
 from __future__ import annotations
 
 import operator
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils import _pytree as pytree
 
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.views import parent_of
 from devir.frontend.aliasing.writes import eager_target, is_write
+from devir.frontend.dynamo.fallback import announce
 from devir.frontend.dynamo.segment import Compiler, Segment
 from devir.frontend.origins import position_of
+from devir.frontend.torch_internals import free_unbacked_symbols, is_mutable, pytree
 from devir.frontend.translate.importer import Refusals, op_name
 from devir.frontend.translate.symbols import SYMBOLIC
 from devir.runtime.dtypes import DType
-
-_warned: set[str] = set()
 
 
 def depends_on_data(example: Any) -> bool:
@@ -45,10 +41,7 @@ class Partition:
         self._placeholders = graph.find_nodes(op="placeholder")
         self._weights = {self._placeholders[position]: tensor for position, tensor in weights.items()}
         for node in graph.find_nodes(op="get_attr", sort=True):
-            if (
-                torch.is_tensor(constant := operator.attrgetter(node.target)(owner))
-                and not constant.is_inference()
-            ):
+            if torch.is_tensor(constant := operator.attrgetter(node.target)(owner)):
                 self._weights[node] = constant
         for node in Aliases(graph).written:
             self._weights.pop(node, None)
@@ -146,14 +139,10 @@ class Partition:
         return fx.GraphModule(self._owner, outer).forward
 
     def _warn(self) -> None:
-        reasons: dict[str, list[str]] = defaultdict(list)
         for node, reason in self.in_pytorch.items():
             if reason and node.target is not operator.getitem and not _is_bookkeeping(node):
                 where = position_of(node)
-                reasons[_shown(node)].append(f"{where}: {reason}" if where else reason)
-        for name in reasons.keys() - _warned:
-            _warned.add(name)
-            warnings.warn(f"devir runs {name} in PyTorch: {reasons[name][0]}", stacklevel=1)
+                announce(_shown(node), f"{where}: {reason}" if where else reason)
 
 
 def _is_number(node: fx.Node) -> bool:
@@ -182,6 +171,8 @@ def _tensor_inputs(nodes: list[fx.Node]) -> list[fx.Node]:
 
 def _obstacle(node: fx.Node) -> str | None:
     """Why the node's values, or those that it reads, cannot be in a program."""
+    if is_mutable(node.target):
+        return "it changes a tensor in a way that a program cannot"
     examples = _examples(node)
     if depends_on_data(examples):
         return "it has a size or a number that depends on data"

@@ -10,23 +10,24 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils import _pytree as pytree
 
 from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.module import Module
 from devir.frontend.dynamo.packing import PackedPrograms
+from devir.frontend.dynamo.results import OwningAdapter
+from devir.frontend.dynamo.watching import Watch, readable
+from devir.frontend.torch_internals import FakeTensorMode, pytree
 from devir.frontend.translate.importer import AtenGraph, ModelTensor, Refusals, import_graph
 from devir.frontend.translate.symbols import SYMBOLIC, hint_of
 from devir.runtime.device import Device
-from devir.runtime.interop.torch_adapter import to_torch
+from devir.runtime.program import Program
 
 aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
 class Compiler:
-    compile: Callable[[Module], Callable[..., Any]]
+    compile: Callable[[Module], Program]
     open_devices: bool
     packs: bool
 
@@ -60,8 +61,9 @@ class Segment:
             self._copies[node] = self._graph.node_copy(node, self._copies.__getitem__)
         self._orders = [_memory_order(node.meta["val"]) for node in results]
         self._graph.output([self._dense(*pair) for pair in zip(results, self._orders, strict=True)])
+        self._watch = Watch(dict(enumerate(self._weights)))
         try:
-            self._first = self._import(dict(enumerate(self._weights)))
+            self._first = self._import({at: self._weights[at] for at in self._watch.positions})
         except Refusals as error:
             originals = {copy: node for node, copy in self._copies.items()}
             error.reasons = {originals[copy]: reason for copy, reason in error.reasons.items()}
@@ -85,7 +87,7 @@ class Segment:
         weights, arguments = {}, [*(self._copies[node] for node in self._plain), *self._carriers]
         for position, node in enumerate(map(self._copies.__getitem__, self._packed)):
             if (tensor := packed.get(position)) is not None:
-                weights[node] = ModelTensor(node.name, tensor, Device.of(tensor.device))
+                weights[node] = ModelTensor(node.name, readable(tensor), Device.of(tensor.device))
             else:
                 arguments.append(node)
         source = AtenGraph(
@@ -94,19 +96,25 @@ class Segment:
         with COMPILER_LOCK:
             return import_graph(source, self._compiler.open_devices)
 
+    def _compile(self, module: Module) -> Program:
+        program = self._compiler.compile(module)
+        program._executor.adapter = OwningAdapter(len(self._results))
+        return program
+
     def call_in(self, outer: fx.Graph, values: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
         """Compile, and add the call to a graph that has `values`. Gives the results."""
-        compile, count = self._compiler.compile, len(self._results)
+        count = len(self._results)
         programs = PackedPrograms(
-            lambda packed: compile(self._import(packed)), self._weights, compile(self._first)
+            lambda packed: self._compile(self._import(packed)),
+            self._weights,
+            self._watch,
+            self._compile(self._first),
         )
-        del self._first, self._weights  # They would keep the user's weights alive.
+        del self._first, self._weights, self._watch  # They would keep the user's weights alive.
 
         def run_program(arguments: list[Any], weights: list[torch.Tensor]) -> Sequence[torch.Tensor]:
             results = programs(arguments, weights)
-            results = [results] if count == 1 else results or ()
-            # A program that is given no tensor returns NumPy's.
-            return results if arguments and torch.is_tensor(arguments[0]) else list(map(_as_torch, results))
+            return [results] if count == 1 else results
 
         arguments = [values[node] for node in self._plain] + [
             size.carry(outer, values) for size in self._sizes
@@ -119,10 +127,6 @@ class Segment:
                 back = [order.index(dim) for dim in range(len(order))]
                 results[node] = outer.call_function(_strided, (results[node], back))
         return results
-
-
-def _as_torch(result: Any) -> torch.Tensor:
-    return result if torch.is_tensor(result) else to_torch(result)
 
 
 def _strided(dense: torch.Tensor, order: list[int]) -> torch.Tensor:

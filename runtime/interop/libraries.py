@@ -38,9 +38,13 @@ def adapter_for(cls: type) -> Adapter:
 
 
 def result_adapter(signatures: Iterable[Signature], default: Adapter) -> Adapter:
-    """That of the first tensor argument that is not NumPy's, since NumPy values mix with any kind."""
+    """That of the first tensor argument that is not NumPy's, since NumPy values mix with any kind.
+
+    `default` is the program's own. It serves when there is no tensor, and for all tensors of its kind.
+    """
     adapters = [signature[0] for signature in signatures if isinstance(signature, tuple)] or [default]
-    return next((adapter for adapter in adapters if adapter is not NUMPY), NUMPY)
+    chosen = next((adapter for adapter in adapters if adapter is not NUMPY), NUMPY)
+    return default if chosen.kind == default.kind else chosen
 
 
 def result_maker(adapter: Adapter, result: Allocation, recycler: Recycler) -> Maker:

@@ -69,10 +69,9 @@ class TorchAdapter(Adapter):
 
     def elements(self, value: Any) -> NDArray[Any]:
         _address(value)
-        if DType.of(value.dtype) is DType.bfloat16:
-            bits = value.detach().resolve_neg().view(sys.modules["torch"].int16)
-            return bits.numpy(force=True).view(DType.bfloat16.numpy)
-        return value.numpy(force=True)
+        DType.of(value.dtype)
+        # After `.numpy()`, PyTorch would never again resize the user's tensor.
+        return self.shared(value.detach().resolve_neg().cpu()).numpy()
 
     def host_maker(self, result: Allocation, recycler: Recycler) -> Maker:
         if "torch" not in sys.modules:

@@ -1,7 +1,7 @@
 """`torch.compile(model, backend="devir")` against eager PyTorch."""
 
 import copy
-import gc
+import math
 import subprocess
 import sys
 import warnings
@@ -14,25 +14,8 @@ from torch.testing import assert_close
 
 import devir
 from devir import torch_backend
-from devir.frontend.dynamo import packing, partition
 
 pytestmark = pytest.mark.filterwarnings("error:devir runs")
-
-
-@pytest.fixture(autouse=True)
-def programs(monkeypatch):
-    """The programs that the back end compiles."""
-    made = []
-
-    def record(*args, **options):
-        made.append(devir.compile(*args, **options))
-        return made[-1]
-
-    torch.compiler.reset()
-    torch.manual_seed(0)
-    monkeypatch.setattr(torch_backend, "compile", record)
-    monkeypatch.setattr(partition, "_warned", set())
-    return made
 
 
 def compiled(model, **options):
@@ -103,69 +86,100 @@ def test_options(programs):
         assert_close(
             compiled(model, options={"device": "cuda", "threads": 1, "pack_weights": False})(x), model(x)
         )
-    assert (
-        programs[0].threads == 1
-        and programs[0]._executor.executable.code["cuda"]
-        and len(programs[0].plan.arguments) == 7
-    )
-    with pytest.raises(Exception, match="no option 'fast'; the options are device"):
-        compiled(torch.sin, options={"fast": True})(x)
+    assert programs[0].threads == 1 and len(programs[0].plan.arguments) == 7
+    assert programs[0]._executor.executable.code["cuda"]
 
 
-def replace_parameter(model):
-    model[0].weight = nn.Parameter(torch.randn(40, 8))
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"fast": True}, "no option 'fast'; the options are device"),
+        ({"threads": 0}, "threads=0"),
+        ({"target": "z80"}, "z80"),
+        ({"device": "abacus"}, "abacus"),
+    ],
+)
+def test_a_bad_option_is_refused(options, message):
+    with pytest.raises(devir.Error, match=message):
+        compiled(torch.sin, options=options)(torch.ones(2))
 
 
-def assign_data(model):
-    model[3].bias.data = torch.randn(3)
+def test_a_mode_is_accepted(programs):
+    assert_close(compiled(lambda x: x + 1, mode="reduce-overhead")(torch.ones(2)), torch.full((2,), 2.0))
+    assert len(programs) == 1
 
 
-def write_to_data(model):
-    model[0].weight.data += 1
+@pytest.mark.parametrize("length", [0, 3, 1 << 16])
+def test_results_are_ordinary_tensors(length):
+    fast, x = compiled(lambda x: x + 1), torch.zeros(length)
+    view, storage, shared = fast(x)[:], fast(x + 1).untyped_storage(), fast(x + 2).share_memory_()
+    grown = fast(x + 3).resize_(length + 5)
+    for _ in range(3):
+        assert_close(fast(x - 1), x)
+    assert_close((view, torch.empty(0).set_(storage), shared, grown[:length]), (x + 1, x + 2, x + 3, x + 4))
 
 
-CHANGES = [
-    lambda model: model.load_state_dict(mlp().state_dict()),
-    lambda model: model[0].weight[5, 5].add_(9),
-    replace_parameter,
-    assign_data,
-    write_to_data,
-]
+def test_a_large_result_that_was_dropped_is_used_again():
+    fast, x = compiled(lambda x: x + 1), torch.zeros(1 << 16)
+    storage = weakref.ref(fast(x).untyped_storage())
+    assert fast(x).untyped_storage() is storage()
 
 
-@pytest.mark.parametrize("change", CHANGES)
-@torch.no_grad()
-def test_weights_are_packed_once_and_changes_are_noticed(programs, change):
-    model, x = mlp(), torch.randn(2, 8)
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_graph_that_fails_to_compile_runs_in_pytorch(monkeypatch, needs_grad):
+    monkeypatch.setattr(torch_backend, "compile", lambda *args, **options: {}["oops"])
+    x = torch.randn(3, requires_grad=needs_grad)
+    with pytest.raises(UserWarning, match=r"devir runs the graph at .*test_torch_compile.py:\d+.* KeyError"):
+        compiled(lambda x: x.cos())(x)
+    with pytest.warns(UserWarning, match="oops"):
+        result = compiled(lambda x: x.sin())(x)
+        assert_close(result, x.sin())
+        if needs_grad:
+            assert_close(torch.autograd.grad(result.sum(), x)[0], x.cos())
+
+
+def test_float_arithmetic_on_sizes():
+    warnings.filterwarnings("ignore", "devir runs")
+
+    def model(x):
+        side = int(x.shape[0] ** 0.5)
+        return x.view(side, side).sum(0), x[: int(x.shape[0] * 0.7)] / math.log(x.shape[0])
+
     fast = compiled(model)
-    for count in (1, 2):
-        for _ in range(2):
-            assert_close(fast(x), model(x))
-        assert [len(program.plan.arguments) for program in programs] == [1] * count
-        change(model)
-
-
-@torch.no_grad()
-def test_a_weight_that_keeps_changing_becomes_an_argument(programs):
-    model, x = mlp(), torch.randn(2, 8)
-    fast = compiled(model)
-    for _ in range(8):
+    for length in (16, 25, 36):
+        x = torch.randn(length)
         assert_close(fast(x), model(x))
-        model[3].bias += 1
-    assert [len(program.plan.arguments) for program in programs] == [1] * packing.MOST_CHANGES + [2]
 
 
+def test_inputs_that_begin_to_overlap_run_in_pytorch():
+    def model(a, b):
+        return a.add_(1) * b
+
+    fast, ours, theirs = compiled(model), torch.arange(4.0), torch.arange(4.0)
+    fast(torch.ones(3), torch.ones(3))
+    with pytest.warns(UserWarning, match="overlap"):
+        got = fast(ours[:3], ours[1:])
+    assert_close((got, ours), (model(theirs[:3], theirs[1:]), theirs))
+
+
+def assign_data(model, x):
+    model.bias.data = model.bias.data + x
+    return model(x)
+
+
+def write_to_data(model, x):
+    model.weight.data.clamp_(-0.1, 0.1)
+    return model(x) / model.weight.data.abs().max()
+
+
+@pytest.mark.parametrize("step", [assign_data, write_to_data])
 @torch.no_grad()
-def test_instances_keep_their_own_weights_and_free_them(programs):
-    models, x = [mlp(), mlp()], torch.randn(2, 8)
-    fast = compiled(lambda model, x: model(x))
-    for model in models * 2:
-        assert_close(fast(model, x), model(x))
-    assert len(programs) == 2
-    program = weakref.ref(programs.pop())
-    del model, models[1]
-    gc.collect()
-    assert program() is None
+def test_data_within_a_graph(step):
+    warnings.filterwarnings("ignore", "devir runs aten.set_")
+    ours, x = nn.Linear(3, 3), torch.randn(3)
+    theirs, fast = copy.deepcopy(ours), compiled(step)
+    for _ in range(3):
+        assert_close((fast(ours, x), ours.state_dict()), (step(theirs, x), theirs.state_dict()))
 
 
 def test_gradients_and_running_statistics():
