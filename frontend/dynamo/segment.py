@@ -98,7 +98,7 @@ class Segment:
 
     def _compile(self, module: Module) -> Program:
         program = self._compiler.compile(module)
-        program._executor.adapter = OwningAdapter(len(self._results))
+        program._executor.adapters = dict.fromkeys(program.entries, OwningAdapter(len(self._results)))
         return program
 
     def call_in(self, outer: fx.Graph, values: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
