@@ -119,6 +119,9 @@ class Weights(Mapping[str, Data]):
             fresh = f"{name}_{self._suffixes[name]}"
         return fresh
 
+    def discard(self, name: str) -> None:
+        self._named.pop(name, None)
+
     def keep_only(self, names: set[str]) -> None:
         self._named = {name: data for name, data in self._named.items() if name in names}
         self._clashes = {key: name for key, name in self._clashes.items() if name in names}

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from devir.dialect.definition import codec
+from devir.dialect.definition.access import Access, Input
 from devir.dialect.definition.op import OPS, Constraints, Op, Requirement
 from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.function.signature import Signature
 from devir.dialect.mlir import func, ir
+from devir.dialect.ops.views import Pad, View
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Atom, Size, Symbol
 from devir.dialect.types import ScalarType, TensorType, from_mlir
@@ -49,7 +51,7 @@ class Node:
 
 
 class Graph:
-    """Stays right under edits that go through a `OpBuilder`. Needs the function's context to be current."""
+    """Stays right under edits that go through an `OpBuilder`. Needs the function's context to be current."""
 
     def __init__(self, function: func.FuncOp) -> None:
         self.function = function
@@ -134,7 +136,8 @@ class Graph:
                 *body, last = operation.regions[0].blocks[0]
                 for inner in body:
                     self.learn(inner.operation)
-                self.alias(operation.result, self._types[last.operands[0]])
+                for result, yielded in zip(operation.results, last.operands, strict=True):
+                    self.alias(result, self._types[yielded])
             elif (size := self._computed_size(operation)) is not None:
                 self.alias(operation.result, from_mlir(operation.result.type), size)
             else:
@@ -152,10 +155,8 @@ class Graph:
         if name == "arith.index_cast":
             known: Any = self.constant(operands[0])
             return known if type(known) is int else None
-        if name in ("devir.dim", "tensor.dim"):
-            dim = operation.attributes["dim"].value if name == "devir.dim" else self._sizes[operands[1]]
-            shape = self._types[operands[0]].shape
-            return shape[dim] if isinstance(dim, int) and 0 <= dim < len(shape) else None
+        if name == "devir.dim":
+            return self._types[operands[0]].shape[operation.attributes["dim"].value]
         if name not in _INDEX_ARITHMETIC:
             return None
         left, right = map(self.size_of, operands)
@@ -166,3 +167,18 @@ class Graph:
 
     def is_scalar(self, value: ir.Value) -> bool:
         return isinstance(self._types[value], ScalarType)
+
+    def reads(self, node: Node, access: Access) -> list[Access]:
+        """The elements of the node's tensor inputs that the element `access` of its result needs."""
+        inputs = (Input(value, self._types[value], access) for value in node.inputs)
+        return node.op.reads(access.index, *(x for x in inputs if not isinstance(x.type, ScalarType)))
+
+    def is_one_to_one(self, node: Node, value: ir.Value) -> bool:
+        return node.op.is_one_to_one(node.type, self._types[value])
+
+    def view_chain(self, access: Access, padded: bool = False) -> Iterator[Access]:
+        """`access`, and then where it leads through each view in turn, and with `padded` through each pad."""
+        yield access
+        while (node := self.node(access.value)) and isinstance(node.op, View | Pad if padded else View):
+            (access,) = self.reads(node, access)
+            yield access

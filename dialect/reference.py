@@ -52,7 +52,9 @@ def _run(block: ir.Block, values: dict[ir.Value, Any], module: Module) -> list[A
         if name in OPS:
             values[operation.result] = _run_op(operation, values, module)
         elif name == "devir.fused":
-            (values[operation.result],) = _run(operation.regions[0].blocks[0], values, module)
+            values.update(
+                zip(operation.results, _run(operation.regions[0].blocks[0], values, module), strict=True)
+            )
         elif name == "devir.dim":
             values[operation.result] = operands[0].shape[operation.attributes["dim"].value]
         elif name == "devir.check":

@@ -24,6 +24,7 @@ from devir.lowering.passes.normalize.unfuse import Unfuse
 from devir.lowering.passes.prepare.decompose import Decompose
 from devir.lowering.passes.prepare.fuse import Fuse
 from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
+from devir.lowering.passes.prepare.schedule_kernels import ScheduleKernels
 from devir.lowering.passes.prepare.share_packed_weights import SharePackedWeights
 
 
@@ -56,6 +57,7 @@ def after_placement() -> list[Pass]:
         Simplify(),
         SharePackedWeights(),
         Fuse(),
+        ScheduleKernels(),
         LowerToHost(),
     ]
 

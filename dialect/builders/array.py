@@ -117,6 +117,9 @@ class Array:
         dtype = DType.of(dtype)
         return self if dtype is self.dtype else self.builder.emit(conversions.Cast(dtype), self)
 
+    def bitcast(self, dtype: Any) -> Array:
+        return self.builder.emit(conversions.Bitcast(DType.of(dtype)), self)
+
     def to(self, device: Any) -> Array:
         """A copy on `device`."""
         with self.builder.on(device):
@@ -189,7 +192,7 @@ class Array:
     def _padded(self, dim: int, before: Size, after: Size, value: Operand) -> Array:
         if (before, after) == (0, 0):
             return self
-        if repr(value) in ("0", "0.0", "False"):
+        if isinstance(value, int | float) and value == 0 and math.copysign(1, value) > 0:
             return self.builder.emit(views.Pad(dim, before, after), self)
 
         def filler(length: Size) -> list[Array]:

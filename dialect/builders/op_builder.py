@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +14,11 @@ from devir.dialect.builders.array import Array, Operand
 from devir.dialect.constants import INLINE_LIMIT, Data, Weights
 from devir.dialect.definition import codec
 from devir.dialect.definition.op import OPS, Constraints, Op, Requirement
+from devir.dialect.definition.structural import STRUCTURAL_OPS
 from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.function.signature import sync_type
 from devir.dialect.graph import Graph, Node
-from devir.dialect.mlir import arith, ir
+from devir.dialect.mlir import arith, ext, ir
 from devir.dialect.ops import creation, views
 from devir.dialect.ops.pointwise import conditions
 from devir.dialect.ops.pointwise.base import Pointwise
@@ -127,6 +128,12 @@ class OpBuilder:
         if name is None or data.size <= INLINE_LIMIT:
             return self.emit(creation.Constant(np.array(data)))
         return self.emit(creation.Weight(self.weights.add(name, data), data.shape, DType.of(data.dtype)))
+
+    def derived_constant(self, data: Data, *sources: ir.Value) -> Array:
+        """What is made from a weight stays outside the IR, and what is not stays inside."""
+        ops = (node.op for node in map(self.graph.node, sources) if node)
+        key = next((op.key for op in ops if isinstance(op, creation.Weight)), None)
+        return self.constant(data, key and self.weights.unused_name(key.partition("#")[0] + "#folded"))
 
     def data_of(self, value: ir.Value) -> Data | None:
         """The data of a constant or weight."""
@@ -240,7 +247,7 @@ class OpBuilder:
 
     def finish(self) -> None:
         """Erase what has no use, and bring the function's type up to date. The builder is spent."""
-        erase_unused(self.graph.block)
+        erase_unused(operation.operation for operation in self.graph.block)
         sync_type(self.graph.function)
 
     def _type_of(self, operand: Operand) -> TensorType:
@@ -255,12 +262,23 @@ class OpBuilder:
         raise self.error(f"a {type(operand).__name__} is not a value; use a number, or make a constant of it")
 
 
-_REMOVABLE = {"devir.dim", "devir.fused", "tensor.dim"}
+def is_pure(operation: ir.Operation) -> bool:
+    """Whether it matters only through its results."""
+    name = operation.name
+    if name in STRUCTURAL_OPS:
+        return ext.Pure in STRUCTURAL_OPS[name].traits
+    return name in OPS or name.startswith("arith.")
 
 
-def erase_unused(block: ir.Block) -> None:
-    for operation in reversed(list(block)):
-        name = operation.operation.name
-        pure = name in OPS or name in _REMOVABLE or name.startswith("arith.")
-        if pure and all(next(iter(result.uses), None) is None for result in operation.results):
+def erase_unused(operations: Iterable[ir.Operation]) -> None:
+    """Erase those that are pure and have no use, from the last on, and then what only they used."""
+    pending = dict.fromkeys(operations)
+    while pending:
+        operation, _ = pending.popitem()
+        if all(next(iter(result.uses), None) is None for result in operation.results) and is_pure(operation):
+            pending.update(
+                (value.owner.operation, None)
+                for value in operation.operands
+                if isinstance(value, ir.OpResult)
+            )
             operation.erase()

@@ -100,12 +100,15 @@ def _register(
     results: int,
     traits: Sequence[Any],
     has_body: bool = False,
+    has_further_results: bool = False,
 ) -> None:
     """IRDL checks only the counts. It gives all operands of a variadic group one type."""
     dialect_name, op_name = name.split(".")
     dialect: Any = {"devir": DevirDialect, "devir_host": HostDialect}[dialect_name]
     annotations = ({"body": ext.Region} if has_body else {}) | dict(operands)
     annotations |= {f"out{position}": ext.Result[Any] for position in range(results)}
+    if has_further_results:
+        annotations["further"] = Sequence[ext.Result[Any]]
     namespace = {"__annotations__": annotations, "verify_invariants": staticmethod(_Verifier(check))}
     keywords = {"name": op_name, "traits": list(traits)}
     types.new_class(op_name, (dialect.Operation,), keywords, lambda body: body.update(namespace))
@@ -122,7 +125,9 @@ def _register_tensor_op(name: str, op: type[Op]) -> None:
 
 def _register_structural_op(op: type[StructuralOp]) -> None:
     operands = {group.name: _ANY_NUMBER if group.is_variadic else _ONE for group in op.operand_groups()}
-    _register(op.name, op.verify, operands, len(op.result_kinds), op.traits, op.has_body)
+    _register(
+        op.name, op.verify, operands, len(op.result_kinds), op.traits, op.has_body, op.has_further_results
+    )
 
 
 for _name in ("devir", "devir_host"):

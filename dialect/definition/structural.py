@@ -47,6 +47,8 @@ class StructuralOp:
     name: ClassVar[str]
     # The kind of each result, as `kind_of` gives it.
     result_kinds: ClassVar[tuple[str, ...]] = ()
+    # Whether any number of results, of one type, may follow those. `check` then checks them.
+    has_further_results: ClassVar[bool] = False
     traits: ClassVar[tuple[Any, ...]] = ()
     has_body: ClassVar[bool] = False
     # Made by lowering, and free to change between releases.
@@ -143,7 +145,7 @@ class StructuralOp:
             kind_of(value.type) != OPERANDS[group.role] for group, values in op._grouped() for value in values
         ):
             raise cls._wrong_operands()
-        if tuple(map(kind_of, operation.results.types)) != op.results():
+        if tuple(map(kind_of, operation.results.types))[: len(cls.result_kinds)] != op.results():
             raise Invalid(f"needs the results ({', '.join(op.results())})")
         op.check(operation)
 

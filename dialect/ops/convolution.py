@@ -1,16 +1,21 @@
-"""Convolution, which is a matrix product over windows."""
+"""Convolution, which is a matmul over windows."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.definition.op import Composite, Constraints, Op, common_dtype
+from devir.dialect.definition.op import (
+    Composite,
+    Constraints,
+    common_dtype,
+)
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.ops.linear import Product
+from devir.dialect.ops.linear import Contraction
 from devir.dialect.ops.views import Pad, Relayout, Window
 from devir.dialect.symbolic import sizes
 from devir.dialect.types import TensorType
@@ -20,7 +25,7 @@ if TYPE_CHECKING:
     from devir.dialect.builders.array import Array
 
 
-class Convolution(Product, Composite, name="convolution"):
+class Convolution(Contraction, Composite, name="convolution"):
     """PyTorch's convolution, without a bias, of `[n, c, ...]` with the weight `[o, c / groups, ...]`.
 
     `stride`, `padding` and `dilation` have an entry for each further dimension. As with `matmul`, the
@@ -84,6 +89,9 @@ class Convolution(Product, Composite, name="convolution"):
             total += np.einsum("ngc...,goc->ngo...", x[:, :, :, *region], weight[(..., *tap)])
         return total.reshape(result.extents)
 
+    def operations(self, result: TensorType, *inputs: TensorType) -> int:
+        return 2 * math.prod(result.extents) * math.prod(inputs[1].extents[1:])
+
     def decompose(
         self,
         x: Array,
@@ -93,7 +101,7 @@ class Convolution(Product, Composite, name="convolution"):
     ) -> Array:
         """Works with the channels last, and gives the compute type.
 
-        A back end may give its own product, and store the padded input.
+        A back end may give its own GEMM, and store the padded input.
         """
         rank, groups = x.rank - 2, self.groups
         outputs, channels, *sides = weight.shape
@@ -104,7 +112,7 @@ class Convolution(Product, Composite, name="convolution"):
         place_shape = [x.shape[dim] for dim in places]
         weight = weight.reshape(groups, per_group, channels, *sides)
         if channels == 1 and groups > 1:
-            # Depthwise: too little is shared between outputs for a matrix product to gain.
+            # Depthwise: too little is shared between outputs for a matmul to gain.
             x = x.permute(*places, *taps, -2, -1).cast(x.dtype.compute)
             weight = weight.reshape(groups, per_group, *sides).permute(*range(2, rank + 2), 0, 1)
             product = (x * weight.cast(x.dtype)).sum(range(rank + 1, 2 * rank + 1)).cast(x.dtype)
@@ -116,67 +124,3 @@ class Convolution(Product, Composite, name="convolution"):
             product = product.transpose(0, 1) if batch else product
         to_channels_first = Relayout((0, rank + 1, *range(1, rank + 1)))
         return x.builder.emit(to_channels_first, product.reshape(*place_shape, outputs))
-
-
-class DepthwiseConvolution(Op, name="depthwise_convolution"):
-    """A convolution of `[n, h, w, c]` in small groups, which keeps the number of channels.
-
-    The windows are `[height, width, channels of a group, c]`. They and the result have the compute type.
-    """
-
-    internal = True
-    arity = 2
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-
-    def infer(self, need: Constraints, x: TensorType, weight: TensorType) -> TensorType:
-        is_static = all(isinstance(size, int) for size in weight.shape)
-        if (x.rank, weight.rank, weight.dtype, is_static) != (4, 4, x.dtype.compute, True):
-            raise Invalid(f"needs an input of rank 4 and static windows of rank 4, but has {x} and {weight}")
-        *sides, group, channels = weight.extents
-        direct = Convolution(self.stride, self.padding, self.dilation, channels // max(group, 1))
-        channels_first = weight.with_shape(x.shape[at] for at in (0, 3, 1, 2))
-        result = direct.infer(need, channels_first, weight.with_shape((channels, group, *sides)))
-        return result.with_shape(result.shape[at] for at in (0, 2, 3, 1))
-
-    def reference(self, result: TensorType, x: Data, weight: Data) -> Data:
-        direct = Convolution(self.stride, self.padding, self.dilation, weight.shape[3] // weight.shape[2])
-        return _channels_last(direct, result, x, weight.transpose(3, 2, 0, 1))
-
-
-def _channels_last(op: Convolution, result: TensorType, x: Data, weight: Data) -> Data:
-    channels_first = result.with_shape(result.shape[at] for at in (0, 3, 1, 2))
-    return op.reference(channels_first, x.transpose(0, 3, 1, 2), weight).transpose(0, 2, 3, 1)
-
-
-class WinogradConvolution(Op, name="winograd_convolution"):
-    """A 3x3 convolution of `[n, h, w, c]` that gives `outputs` channels, also last.
-
-    The weight is transformed for F(2x2, 3x3) and cut into panels of outputs: `[panels, 16, c, width]`.
-    """
-
-    internal = True
-    arity = 2
-    padding: tuple[int, ...]
-    outputs: int
-
-    def infer(self, need: Constraints, x: TensorType, weight: TensorType) -> TensorType:
-        is_static = all(isinstance(size, int) for size in weight.shape)
-        if (x.rank, weight.rank, weight.shape[1:2], is_static) != (4, 4, (16,), True):
-            raise Invalid(
-                f"needs an input of rank 4 and a static weight of 16 planes, but has {x} and {weight}"
-            )
-        need.at_most(self.outputs, weight.shape[0] * weight.shape[3], "it takes {} outputs of the panels' {}")
-        direct = Convolution((1, 1), self.padding, (1, 1))
-        kernel = weight.with_shape(need.sizes((self.outputs, weight.shape[2], 3, 3)))
-        batch, outputs, *sides = direct.infer(
-            need, x.with_shape(x.shape[at] for at in (0, 3, 1, 2)), kernel
-        ).shape
-        return x.with_shape((batch, *sides, outputs))
-
-    def reference(self, result: TensorType, x: Data, weight: Data) -> Data:
-        planes = convert(weight, DType.float64).transpose(1, 2, 0, 3).reshape(4, 4, x.shape[3], -1)
-        undo = np.array([[1, 0, 0, 0], [0, 1, -1, 0], [0, 0, 0, 1]])
-        kernel = np.einsum("ia,jb,abco->ocij", undo, undo, planes[..., : self.outputs])
-        return _channels_last(Convolution((1, 1), self.padding, (1, 1)), result, x, kernel)

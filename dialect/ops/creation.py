@@ -5,8 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from devir.dialect.constants import Data, Weights, convert
-from devir.dialect.definition.op import Constraints, Op, checked_dim
+from devir.dialect.definition.access import (
+    Access,
+    Index,
+)
+from devir.dialect.definition.op import (
+    Constraints,
+    Element,
+    Op,
+    Point,
+    Role,
+    checked_dim,
+)
 from devir.dialect.diagnostics import Invalid
+from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import ScalarType, Shape, TensorType
 from devir.runtime.dtypes import DType
 
@@ -14,7 +26,7 @@ from devir.runtime.dtypes import DType
 class Constant(Op, name="constant"):
     """The tensor `value`, written in the IR."""
 
-    arity = 0
+    arity, role = 0, Role.BUFFER
     value: Data
 
     def infer(self, need: Constraints) -> TensorType:
@@ -27,7 +39,7 @@ class Constant(Op, name="constant"):
 class Weight(Op, name="weight"):
     """The constant stored under `key` in the module's weights, outside the IR."""
 
-    arity = 0
+    arity, role = 0, Role.BUFFER
     key: str
     shape: Shape
     dtype: DType
@@ -49,10 +61,19 @@ class Weight(Op, name="weight"):
         return data
 
 
-class Full(Op, name="full"):
+class Generated(Op):
+    """A tensor that a kernel makes up, so that it needs no memory."""
+
+    role = Role.INDEXING
+
+    def reads(self, index: Index) -> list[Access]:
+        return []
+
+
+class Full(Generated, name="full"):
     """A tensor filled with a scalar, converted to the result's dtype. It folds into kernels."""
 
-    takes_scalars = True
+    takes_scalars, cost = True, 0
     shape: Shape
     dtype: DType
 
@@ -64,8 +85,11 @@ class Full(Op, name="full"):
     def reference(self, result: TensorType, value: Data) -> Data:
         return np.broadcast_to(convert(value, self.dtype), result.extents)
 
+    def compute(self, at: Point) -> Element:
+        return at.scalar()
 
-class Iota(Op, name="iota"):
+
+class Iota(Generated, name="iota"):
     """Each element is its own index in dimension `dim`."""
 
     arity = 0
@@ -80,9 +104,17 @@ class Iota(Op, name="iota"):
     def reference(self, result: TensorType) -> Data:
         return np.broadcast_to(np.indices(result.extents, sparse=True)[self.dim], result.extents)
 
+    def compute(self, at: Point) -> Element:
+        return at.integer(at.access.index[self.dim]).cast(self.dtype)
+
+    def coordinates_used(self, index: Index) -> list[Size]:
+        return [index[self.dim]]
+
 
 class Copy(Op, name="copy"):
     """The same values on the result's device. It is the only op that may read from another device."""
+
+    role = Role.BUFFER
 
     def infer(self, need: Constraints, x: TensorType) -> TensorType:
         return x

@@ -2,15 +2,35 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.definition.op import Constraints, Op, checked_dim, common_dtype, replaced, require_float
+from devir.dialect.definition.access import (
+    Access,
+    Index,
+    Input,
+    Lookup,
+)
+from devir.dialect.definition.op import (
+    Constraints,
+    Element,
+    Elementwise,
+    Op,
+    Point,
+    Role,
+    checked_dim,
+    common_dtype,
+    replaced,
+    require_float,
+)
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.ops.pointwise.arithmetic import combiner
-from devir.dialect.ops.views import Broadcast
+from devir.dialect.ops.views import Broadcast, permuted_along
+from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import TensorType
 from devir.runtime.dtypes import DType
@@ -32,7 +52,18 @@ def _in_range(index: Data, size: Size, wrap: bool = False) -> Data:
     return index
 
 
-class CheckedIndex(Op, name="checked_index"):
+def _check(at: Point, index: Element, size: Size) -> None:
+    at.fail(~((index >= 0) & (index < at.integer(size))), OUT_OF_RANGE)
+
+
+class _Indexed(Op):
+    takes_positions = True
+
+    def can_fail(self, result: TensorType) -> bool:
+        return True
+
+
+class CheckedIndex(_Indexed, Elementwise, name="checked_index"):
     """The indices as int64, checked against a dimension of `size`.
 
     With `wrap`, a negative index counts from the end. Indices into several dimensions are checked with
@@ -49,11 +80,17 @@ class CheckedIndex(Op, name="checked_index"):
     def reference(self, result: TensorType, index: Data) -> Data:
         return _in_range(index, self.size, self.wrap)
 
+    def compute(self, at: Point, index: Element) -> Element:
+        index = index.cast(DType.int64)
+        index = (index < 0).where(index + at.integer(self.size), index) if self.wrap else index
+        _check(at, index, self.size)
+        return index
 
-class Gather(Op, name="gather"):
+
+class Gather(_Indexed, name="gather"):
     """`x[:, index]` as in NumPy, for dimension `dim`, which the index's dimensions replace."""
 
-    arity = 2
+    arity, role = 2, Role.ELEMENTWISE
     dim: int = 0
 
     def infer(self, need: Constraints, x: TensorType, index: TensorType) -> TensorType:
@@ -63,8 +100,29 @@ class Gather(Op, name="gather"):
     def reference(self, result: TensorType, x: Data, index: Data) -> Data:
         return x[(slice(None),) * self.dim + (_in_range(index, x.shape[self.dim]),)]
 
+    def reads(self, index: Index, x: Input, positions: Input) -> list[Access]:
+        end, extent = self.dim + positions.type.rank, x.type.shape[self.dim]
+        position = positions.at(index[self.dim : end])
+        return [position, x.at((*index[: self.dim], Lookup(position, extent).expr, *index[end:]), extent - 1)]
 
-class Scatter(Op, name="scatter"):
+    def compute(self, at: Point, position: Element, x: Element) -> Element:
+        _check(at, position.cast(DType.int64), at.inputs[0].shape[self.dim])
+        return x
+
+    def operations(self, result: TensorType, *inputs: TensorType) -> int:
+        return math.prod(result.extents)
+
+    def traffic(self, result: TensorType, *inputs: TensorType) -> int:
+        """It reads only the rows that it takes."""
+        return super().traffic(result, result, inputs[1])
+
+    def permuted(
+        self, order: Sequence[int], result: TensorType, x: TensorType
+    ) -> tuple[Op, list[int]] | None:
+        return permuted_along(self, self.dim, order, result, x)
+
+
+class Scatter(_Indexed, name="scatter"):
     """`x` after `x[:, index] = updates`, the inverse of `gather`.
 
     `combine` is "replace", where the last of equal indices wins, or one of those of `scan`, which
@@ -93,3 +151,8 @@ class Scatter(Op, name="scatter"):
                 value = convert(combiner(self.combine).reference(result, x[target], value), result.dtype)
             x[target] = value
         return x
+
+    def operations(self, result: TensorType, *inputs: TensorType) -> int:
+        """It copies the tensor, and then visits each update."""
+        updates = sizes.product(replaced(result.shape, self.dim, *inputs[1].shape))
+        return sizes.example(result.numel + updates)

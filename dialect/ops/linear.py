@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matmul and attention."""
 
 from __future__ import annotations
 
@@ -9,10 +9,15 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.definition.op import Composite, Constraints, Op, common_dtype, require_float
+from devir.dialect.definition.op import (
+    Composite,
+    Constraints,
+    Op,
+    common_dtype,
+    require_float,
+)
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.ops.views import Broadcast
-from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import TensorType
 from devir.runtime.dtypes import DType
 
@@ -20,17 +25,17 @@ if TYPE_CHECKING:
     from devir.dialect.builders.array import Array
 
 
-def _require_rank(tensor: TensorType, least: int) -> None:
+def require_rank(tensor: TensorType, least: int) -> None:
     if tensor.rank < least:
         raise Invalid(f"needs inputs of rank {least} or more, but one is {tensor}; use devir.reshape")
 
 
-def _product(a: Data, b: Data) -> Data:
+def wide_matmul(a: Data, b: Data) -> Data:
     wide = DType.float64 if DType.of(a.dtype).is_float else DType.int64
     return convert(a, wide) @ convert(b, wide)
 
 
-class Product(Op):
+class Contraction(Op):
     """It sums in the compute type, and its result may have that type, so that a bias is added unrounded."""
 
     arity = 2
@@ -38,50 +43,26 @@ class Product(Op):
     def admits(self, dtype: DType, inputs: Sequence[TensorType]) -> bool:
         return dtype is inputs[0].dtype.compute
 
+    def operations(self, result: TensorType, *inputs: TensorType) -> int:
+        return 2 * math.prod(result.extents) * inputs[0].extents[-1]
 
-class Matmul(Product, name="matmul"):
+
+class Matmul(Contraction, name="matmul"):
     """`[..., m, k]` times `[..., k, n]`, with leading dimensions broadcast.
 
     It sums in the compute type, which the result may have as well.
     """
 
     def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
-        _require_rank(a, 2)
-        _require_rank(b, 2)
+        require_rank(a, 2)
+        require_rank(b, 2)
         if common_dtype(a, b) is DType.bool:
             raise Invalid("cannot multiply bool matrices; convert them with devir.cast")
         need.same(a.shape[-1], b.shape[-2], f"cannot multiply {a} by {b}: the inner sizes")
         return a.with_shape((*need.broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]))
 
     def reference(self, result: TensorType, a: Data, b: Data) -> Data:
-        return _product(a, b)
-
-
-class PackedMatmul(Product, name="packed_matmul"):
-    """A matmul whose right input is cut into panels of columns, `[..., panels, k, width]`.
-
-    The result has the first `columns` columns. A row of the left input lies in memory in `segments` equal
-    pieces, as a convolution's windows do.
-    """
-
-    internal = True
-    columns: Size
-    segments: int = 1
-
-    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
-        _require_rank(b, 3)
-        *batch, panels, depth, width = b.shape
-        if not isinstance(width, int):
-            raise Invalid("needs panels of a static width")
-        if self.segments < 1 or depth % self.segments != 0:
-            raise Invalid(f"cannot cut rows of {depth} into {self.segments} segments")
-        need.at_most(self.columns, panels * width, "it takes {} columns, but the panels hold {}")
-        return Matmul().infer(need, a, b.with_shape(need.sizes((*batch, depth, self.columns))))
-
-    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
-        *batch, panels, depth, width = b.shape
-        whole = b.swapaxes(-3, -2).reshape(*batch, depth, panels * width)
-        return _product(a, whole[..., : result.extents[-1]])
+        return wide_matmul(a, b)
 
 
 class Attention(Composite, name="attention"):
@@ -99,7 +80,7 @@ class Attention(Composite, name="attention"):
     def infer(
         self, need: Constraints, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType
     ) -> TensorType:
-        _require_rank(k, 2)
+        require_rank(k, 2)
         scores = Matmul().infer(
             need, require_float(q), k.with_shape((*k.shape[:-2], k.shape[-1], k.shape[-2]))
         )
@@ -110,7 +91,7 @@ class Attention(Composite, name="attention"):
         return Matmul().infer(need, scores, v)
 
     def reference(self, result: TensorType, q: Data, k: Data, v: Data, *mask: Data) -> Data:
-        scores = _product(q, k.swapaxes(-1, -2)) * self.scale
+        scores = wide_matmul(q, k.swapaxes(-1, -2)) * self.scale
         for given in mask:
             scores = scores + (
                 np.where(given, 0, -np.inf) if given.dtype == bool else convert(given, DType.float64)
@@ -120,7 +101,11 @@ class Attention(Composite, name="attention"):
         peak = scores.max(-1, keepdims=True, initial=-np.inf)
         powers = np.exp(scores - np.where(peak == -np.inf, 0, peak))
         total = powers.sum(-1, keepdims=True)
-        return _product(powers / np.where(total == 0, 1, total), v)
+        return wide_matmul(powers / np.where(total == 0, 1, total), v)
+
+    def operations(self, result: TensorType, *inputs: TensorType) -> int:
+        *_, keys, depth = inputs[1].extents
+        return 2 * keys * math.prod(result.extents[:-1]) * (depth + result.extents[-1])
 
     def decompose(self, q: Array, k: Array, v: Array, *mask: Array) -> Array:
         wide, builder = q.dtype.compute, q.builder

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.definition.op import Constraints, Op, checked_dim, require_float
+from devir.dialect.definition.op import (
+    SERIAL_COST,
+    Constraints,
+    Op,
+    checked_dim,
+    require_float,
+)
 from devir.dialect.ops.pointwise.arithmetic import combiner
-from devir.dialect.ops.views import Slice
 from devir.dialect.types import TensorType
 from devir.runtime.dtypes import DType
 
@@ -18,6 +25,7 @@ class Scan(Op, name="scan"):
     Floats accumulate in float64.
     """
 
+    cost = SERIAL_COST  # Each step waits for the one before.
     dim: int
     combine: str = "add"
 
@@ -57,16 +65,11 @@ class Argsort(Op, name="argsort"):
         backwards = np.argsort(np.flip(x, self.dim), self.dim, stable=True)
         return np.flip(x.shape[self.dim] - 1 - backwards, self.dim)
 
+    def _rounds(self, x: TensorType) -> int:
+        return max(x.extents[self.dim] - 1, 1).bit_length()
 
-class PartialArgsort(Argsort, name="partial_argsort"):
-    """The first `count` positions of an `argsort`."""
+    def operations(self, result: TensorType, *inputs: TensorType) -> int:
+        return math.prod(result.extents) * self._rounds(inputs[0]) * SERIAL_COST
 
-    internal = True
-    count: int = 1
-
-    def infer(self, need: Constraints, x: TensorType) -> TensorType:
-        whole = super().infer(need, x)
-        return Slice(self.dim, 0, self.count).infer(need, whole)
-
-    def reference(self, result: TensorType, x: Data) -> Data:
-        return super().reference(result, x).take(range(self.count), self.dim)
+    def traffic(self, result: TensorType, *inputs: TensorType) -> int:
+        return super().traffic(result, *inputs) * self._rounds(inputs[0])

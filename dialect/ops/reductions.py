@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.definition.op import Composite, Constraints, Op, checked_dims, require_float
+from devir.dialect.definition.access import (
+    Access,
+    Index,
+    Input,
+    counting,
+)
+from devir.dialect.definition.op import (
+    Composite,
+    Constraints,
+    Op,
+    Role,
+    checked_dims,
+    require_float,
+)
 from devir.dialect.ops.pointwise import arithmetic
 from devir.dialect.ops.pointwise.base import Pointwise
 from devir.dialect.symbolic import sizes
@@ -36,10 +51,25 @@ class OverDims(Op):
 class Reduction(OverDims):
     """Folds `combine` over the elements, in any order, in the compute type of the result."""
 
+    role = Role.REDUCTION
     combine: ClassVar[Pointwise]
 
     def identity(self, dtype: DType) -> float:
         raise NotImplementedError
+
+    def reduced_index(self, x: TensorType) -> Index:
+        """What it runs over. Reductions over equal sizes share counters, and so share accesses."""
+        return counting("r", tuple(x.shape[dim] for dim in sorted(self.dims)))
+
+    def reads(self, index: Index, x: Input) -> list[Access]:
+        kept = (at for dim, at in enumerate(index) if not (self.keepdim and dim in self.dims))
+        running = iter(self.reduced_index(x.type))
+        return [x.at(tuple(next(running if dim in self.dims else kept) for dim in range(x.type.rank)))]
+
+    def permuted(self, order: Sequence[int], result: TensorType, x: TensorType) -> tuple[Op, list[int]]:
+        dims = tuple(sorted(order[dim] for dim in self.dims))
+        kept = sorted(dim for dim in order if self.keepdim or dim not in dims)
+        return dataclasses.replace(self, dims=dims), [kept.index(dim) for dim in order if dim in kept]
 
 
 class Accumulation(Reduction):

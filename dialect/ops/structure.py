@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from devir.dialect.definition.codec import read_attribute
 from devir.dialect.definition.op import checked_dim
 from devir.dialect.definition.structural import Condition, Index, StructuralOp, Tensor
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.mlir import ext, ir
+
+# The attribute of a `devir.fused` that names its kernel and that kernel's settings.
+SCHEDULE = "devir.schedule"
 
 
 class Dim(StructuralOp, name="devir.dim"):
@@ -39,26 +43,29 @@ class Check(StructuralOp, name="devir.check"):
 
 
 class Fused(StructuralOp, name="devir.fused"):
-    """Ops that become one kernel."""
+    """Ops that become one kernel. Its first result is that of the last op, and any others have one type."""
 
-    result_kinds, traits, has_body = ("tensor",), (ext.Pure,), True
+    result_kinds, traits, has_body, has_further_results = ("tensor",), (ext.Pure,), True, True
 
     def check(self, operation: ir.Operation) -> None:
         blocks = operation.regions[0].blocks if len(operation.regions) == 1 else []
         body = list(blocks[0].operations) if len(blocks) == 1 and not blocks[0].arguments else []
-        if (
-            len(body) < 2
-            or body[-1].name != Yield.name
-            or len(body[-1].operands) != 1
-            or list(body[-1].operands) != list(body[-2].results)
-        ):
+        yielded = list(body[-1].operands) if len(body) > 1 and body[-1].name == Yield.name else []
+        if not yielded or yielded[:1] != list(body[-2].results):
             raise Invalid("needs one block without arguments, which yields the result of its last op")
-        if body[-1].operands[0].type != operation.result.type:
-            raise Invalid("needs the result type that its body yields")
+        if [value.type for value in yielded] != list(operation.results.types):
+            raise Invalid("needs the result types that its body yields")
+        if len(yielded) > 1 and len({value for op in body for value in op.results} & {*yielded}) < len(
+            yielded
+        ):
+            raise Invalid("needs to yield results of its own ops, each once")
+        if SCHEDULE in operation.attributes:
+            read_attribute(operation, SCHEDULE, "Options")
 
 
 class Yield(StructuralOp, name="devir.yield"):
     """Ends a `devir.fused`."""
 
     traits = (ir.IsTerminatorTrait,)
-    value: Tensor
+    first: Tensor
+    further: Sequence[Tensor]

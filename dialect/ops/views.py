@@ -2,42 +2,39 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from devir.dialect.constants import Data
-from devir.dialect.definition.op import Constraints, Op, checked_dim, checked_dims, common_dtype, replaced
+from devir.dialect.definition.access import (
+    Access,
+    Index,
+    Input,
+    broadcast_index,
+    flatten,
+    unflatten,
+)
+from devir.dialect.definition.op import (
+    Constraints,
+    Element,
+    Elementwise,
+    Op,
+    Point,
+    Role,
+    checked_dim,
+    checked_dims,
+    common_dtype,
+    replaced,
+)
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import Shape, TensorType, show_shape
-
-Index = tuple[Size, ...]
-
-
-def flatten(index: Sequence[Size], shape: Shape) -> Size:
-    """The row-major position of `index`."""
-    position: Size = 0
-    for coordinate, size in zip(index, shape, strict=True):
-        position = position * size + coordinate
-    return position
-
-
-def unflatten(position: Size, shape: Shape) -> Index:
-    index: list[Size] = []
-    before: Size = 0
-    for dim, size in enumerate(shape):
-        through = sizes.floordiv(position, sizes.product(shape[dim + 1 :])) if size != 1 else before
-        index.append(through - before * size)
-        before = through
-    return tuple(index)
-
-
-def broadcast_index(index: Index, shape: Shape) -> Index:
-    """Where an input of `shape` is read for element `index` of a result that it is broadcast to."""
-    trailing = index[len(index) - len(shape) :]
-    return tuple(0 if size == 1 else coordinate for coordinate, size in zip(trailing, shape, strict=True))
 
 
 def _reshaped(index: Index, source: Shape, target: Shape) -> Index:
@@ -54,8 +51,28 @@ def _reshaped(index: Index, source: Shape, target: Shape) -> Index:
     return unflatten(flatten(index, source), target)
 
 
+def permuted_along(
+    op: Any, dim: int, order: Sequence[int], result: TensorType, x: TensorType
+) -> tuple[Op, list[int]] | None:
+    """`Op.permuted` for an op that changes only the dimension `dim` of `x`, into any number of them."""
+    if x.rank != len(order):
+        return None
+    split, added = order[dim], result.rank - x.rank
+    dims = [at + added * (at > split) for at in order]
+    dims[dim : dim + 1] = range(split, split + added + 1)
+    return dataclasses.replace(op, dim=split), dims
+
+
 class View(Op):
     """Each element of the result is an element of the input."""
+
+    role, cost = Role.INDEXING, 0
+
+    def reads(self, index: Index, x: Input) -> list[Access]:
+        return [x.at(self.source(index, x.type))]
+
+    def compute(self, at: Point, x: Element) -> Element:
+        return x
 
     def source(self, index: Index, x: TensorType) -> Index:
         """Where the result's element `index` lies in `x`."""
@@ -65,9 +82,8 @@ class View(Op):
 class Rearrangement(View):
     """A view that has each element of its input exactly once."""
 
-    def target(self, index: Index, x: TensorType) -> Index:
-        """The inverse of `source`."""
-        raise NotImplementedError
+    def is_one_to_one(self, result: TensorType, x: TensorType) -> bool:
+        return True
 
 
 class Reshape(Rearrangement, name="reshape"):
@@ -88,7 +104,7 @@ class Reshape(Rearrangement, name="reshape"):
     def source(self, index: Index, x: TensorType) -> Index:
         return _reshaped(index, self.shape, x.shape)
 
-    def target(self, index: Index, x: TensorType) -> Index:
+    def target(self, index: Index, result: TensorType, x: TensorType) -> Index:
         return _reshaped(index, x.shape, self.shape)
 
 
@@ -102,7 +118,7 @@ class Permute(Rearrangement, name="permute"):
             raise Invalid(
                 f"needs dims to name each of the input's {x.rank} dimensions once, not {list(self.dims)}"
             )
-        return x.with_shape(self.target(x.shape, x))
+        return x.with_shape(x.shape[dim] for dim in self.dims)
 
     def reference(self, result: TensorType, x: Data) -> Data:
         return x.transpose(self.dims)
@@ -110,7 +126,7 @@ class Permute(Rearrangement, name="permute"):
     def source(self, index: Index, x: TensorType) -> Index:
         return tuple(index[self.dims.index(dim)] for dim in range(x.rank))
 
-    def target(self, index: Index, x: TensorType) -> Index:
+    def target(self, index: Index, result: TensorType, x: TensorType) -> Index:
         return tuple(index[dim] for dim in self.dims)
 
 
@@ -129,7 +145,11 @@ class Flip(Rearrangement, name="flip"):
     def source(self, index: Index, x: TensorType) -> Index:
         return tuple(x.shape[dim] - 1 - at if dim in self.dims else at for dim, at in enumerate(index))
 
-    target = source
+    def target(self, index: Index, result: TensorType, x: TensorType) -> Index:
+        return self.source(index, x)
+
+    def permuted(self, order: Sequence[int], result: TensorType, x: TensorType) -> tuple[Op, list[int]]:
+        return Flip(tuple(sorted(order[dim] for dim in self.dims))), list(order)
 
 
 class Broadcast(View, name="broadcast"):
@@ -178,6 +198,11 @@ class Slice(View, name="slice"):
     def source(self, index: Index, x: TensorType) -> Index:
         return replaced(index, self.dim, self.start + index[self.dim] * self.step)
 
+    def permuted(
+        self, order: Sequence[int], result: TensorType, x: TensorType
+    ) -> tuple[Op, list[int]] | None:
+        return permuted_along(self, self.dim, order, result, x)
+
 
 class Window(View, name="window"):
     """Splits dimension `dim` in two: the windows, which start `step` apart, and each one's `size` elements.
@@ -210,6 +235,11 @@ class Window(View, name="window"):
         window, element = index[self.dim : self.dim + 2]
         return (*index[: self.dim], window * self.step + element * self.dilation, *index[self.dim + 2 :])
 
+    def permuted(
+        self, order: Sequence[int], result: TensorType, x: TensorType
+    ) -> tuple[Op, list[int]] | None:
+        return permuted_along(self, self.dim, order, result, x)
+
 
 class Relayout(Permute, name="relayout"):
     """A permute that `--simplify` moves past the ops after it, so that they keep its input's layout."""
@@ -217,10 +247,13 @@ class Relayout(Permute, name="relayout"):
     internal = True
 
 
-class Stored(Op, name="stored"):
+class Stored(Elementwise, name="stored"):
     """Its input, written to memory in this shape and not folded into the kernels that read it."""
 
-    internal = True
+    internal, cost = True, 0
+
+    def compute(self, at: Point, x: Element) -> Element:
+        return x
 
     def infer(self, need: Constraints, x: TensorType) -> TensorType:
         return x
@@ -232,6 +265,7 @@ class Stored(Op, name="stored"):
 class Pad(Op, name="pad"):
     """The input with `before` zeros before it and `after` zeros after it, in dimension `dim`."""
 
+    role = Role.INDEXING
     dim: int
     before: Size
     after: Size
@@ -245,11 +279,24 @@ class Pad(Op, name="pad"):
         padded[(slice(None),) * self.dim + (slice(self.before, self.before + x.shape[self.dim]),)] = x
         return padded
 
+    def reads(self, index: Index, x: Input) -> list[Access]:
+        at = index[self.dim] - self.before
+        return [x.at(replaced(index, self.dim, at), at, x.type.shape[self.dim] - 1 - at)]
+
+    def compute(self, at: Point, x: Element) -> Element:
+        inside = [at.integer(guard) >= 0 for guard in at.reads[0].guards[len(at.access.guards) :]]
+        return functools.reduce(operator.and_, inside).where(x, 0) if inside else x
+
+    def permuted(
+        self, order: Sequence[int], result: TensorType, x: TensorType
+    ) -> tuple[Op, list[int]] | None:
+        return permuted_along(self, self.dim, order, result, x)
+
 
 class Concat(Op, name="concat"):
     """`a` and then `b` along dimension `dim`. More parts make a tree of these."""
 
-    arity = 2
+    arity, role = 2, Role.ELEMENTWISE
     dim: int
 
     def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
@@ -264,3 +311,20 @@ class Concat(Op, name="concat"):
 
     def reference(self, result: TensorType, a: Data, b: Data) -> Data:
         return np.concatenate((a, b), self.dim)
+
+    def reads(self, index: Index, a: Input, b: Input) -> list[Access]:
+        beyond = index[self.dim] - a.type.shape[self.dim]
+        return [a.at(index, -1 - beyond), b.at(replaced(index, self.dim, beyond), beyond)]
+
+    def compute(self, at: Point, a: Element, b: Element) -> Element:
+        if at.reads[0].is_void or at.reads[1].is_void:
+            return b if at.reads[0].is_void else a
+        return (at.integer(at.access.index[self.dim] - at.inputs[0].shape[self.dim]) < 0).where(a, b)
+
+    def coordinates_used(self, index: Index) -> list[Size]:
+        return [index[self.dim]]
+
+    def permuted(
+        self, order: Sequence[int], result: TensorType, x: TensorType
+    ) -> tuple[Op, list[int]] | None:
+        return permuted_along(self, self.dim, order, result, x)

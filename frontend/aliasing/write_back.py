@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, cast
 
 from devir.dialect.builders.array import Array
+from devir.dialect.definition.access import flatten
 from devir.dialect.definition.op import replaced
 from devir.dialect.graph import Node
 from devir.dialect.ops.creation import Copy
 from devir.dialect.ops.indexing import CheckedIndex, Gather, Scatter
-from devir.dialect.ops.views import Broadcast, Permute, Rearrangement, Reshape, Slice, View, Window, flatten
+from devir.dialect.ops.views import Broadcast, Permute, Rearrangement, Reshape, Slice, View, Window
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
 from devir.dialect.types import Shape

@@ -50,8 +50,8 @@ def cached(build: Callable[[], bytes], *inputs: str | ir.Operation) -> bytes:
     content = build()
     with contextlib.suppress(OSError, ArgumentError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(str(path), durable=False) as stream:
-            stream.write(_seal(key, content) + content)
+        with replacing(str(path), durable=False) as file:
+            file.write(_seal(key, content) + content)
         _trim(folder, limit)
     return content
 

@@ -9,25 +9,25 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from devir.dialect.definition.access import Access, Lookup, counters_in, stride_of
 from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
-from devir.dialect.ops.creation import Full, Iota
-from devir.dialect.ops.indexing import OUT_OF_RANGE, CheckedIndex, Gather
-from devir.dialect.ops.pointwise.base import Pointwise
-from devir.dialect.ops.views import Concat, Pad, Stored, View
+from devir.dialect.ops.views import Concat
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Atom, Call, Counter, Size
 from devir.lowering.codegen.function import Buffer, FunctionBuilder, Parameter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access, Lookup, counters_in, reads
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.dtypes import DType
 
 
 def parameters_of(fusion: Fusion) -> list[Parameter]:
-    """The fault word, the result and the fusion's own parameters. Scalars come as int64 or float64."""
-    dtypes = [fusion.graph.type_of(value).dtype for value in (fusion.root.result, *fusion.buffers)]
+    """The fault word, the results and the fusion's own parameters. Scalars come as int64 or float64."""
+    dtypes = [
+        fusion.graph.type_of(value).dtype
+        for value in (*(node.result for node in fusion.results), *fusion.buffers)
+    ]
     scalars = [fusion.graph.type_of(value).dtype for value in fusion.scalars]
     integers = len(fusion.symbols) + sum(not dtype.is_float for dtype in scalars)
     floats = [DType.float64 for dtype in scalars if dtype.is_float]
@@ -44,8 +44,10 @@ class Emitter:
     def __init__(self, fusion: Fusion, code: FunctionBuilder, arguments: list[Any]) -> None:
         """`arguments` are as `parameters_of` lists them."""
         self.fusion, self.graph, self.code = fusion, fusion.graph, code
-        self.fault_word, self.output, *rest = arguments
-        given = iter(rest)
+        given = iter(arguments)
+        self.fault_word = next(given)
+        self.outputs: dict[ir.Value, Pointer] = {node.result: next(given) for node in fusion.results}
+        self.output = self.outputs[fusion.root.result]
         self.inputs: dict[ir.Value, Any] = {value: next(given) for value in fusion.buffers}
         self.bound: ChainMap[Atom, Value] = ChainMap({symbol: next(given) for symbol in fusion.symbols})
         self.inputs |= {value: next(given).cast(self.graph.type_of(value).dtype) for value in fusion.scalars}
@@ -98,7 +100,7 @@ class Emitter:
     def _atom(self, atom: Atom, each_lane: bool) -> Value:
         if isinstance(atom, Lookup):
             index = self.known[atom.source].cast(DType.int64)
-            return self._in_range(index, atom.extent).where(index, 0)
+            return ((index >= 0) & (index < self.integer(atom.extent))).where(index, 0)
         if not isinstance(atom, Call):
             first = self.bound[atom]
             return first + self.code.lane_numbers(self.width) if each_lane and atom == self.lane else first
@@ -113,9 +115,6 @@ class Emitter:
             return left // right
         sign = left >> 63
         return ((left ^ sign) // right) ^ sign
-
-    def _in_range(self, index: Value, extent: Size) -> Value:
-        return (index >= 0) & (index < self.integer(extent))
 
     def active(self, access: Access, varying: bool) -> Value | None:
         """Where `access` exists, or None for everywhere. `varying` is whether its lanes differ."""
@@ -142,11 +141,22 @@ class Emitter:
         return pointer.load(width, self.active(access, width > 1))
 
     def store(self, access: Access, value: Value) -> None:
-        """Write to the kernel's result."""
-        pointer, width = self.locate(self.output, access)
+        """Write to one of the kernel's results."""
+        pointer, width = self.locate(self.outputs[access.value], access)
         if value.width > width:  # A dimension of size 1 runs along the vector, so only the first lane exists.
             value = value.shuffle(value, [0])
         pointer.store(value.spread(width), self.active(access, width > 1))
+
+    def store_results(self, root: Access) -> None:
+        """Compute and write the element `root` of the first result, and with it those of the others."""
+        for access in self.fusion.stores(root):
+            self.store(access, self.element(access))
+
+    def store_epilogue(self, root: Access, value: Value) -> None:
+        """The same, where `value` is the anchor's element."""
+        assert self.fusion.anchor is not None
+        self.supplied = {self.fusion.anchor.result: value.cast(self.fusion.anchor.type.dtype)}
+        self.store_results(root)
 
     def element(self, access: Access) -> Value:
         """Any reduction that it needs must be in `known`."""
@@ -165,7 +175,7 @@ class Emitter:
         node = self.fusion.member(access.value)
         if node is None or not isinstance(node.op, Concat) or not self.assumed.issuperset(access.guards):
             return False
-        sides = reads(self.graph, node, access)
+        sides = self.graph.reads(node, access)
         if any(side.is_void or side.guards == access.guards or side.looks_up for side in sides):
             return False
         beyond = sides[1].guards[-1]
@@ -179,7 +189,7 @@ class Emitter:
         """Computes only the side of a concat that the lanes are on."""
         node = self.fusion.member(access.value)
         assert node is not None
-        sides = reads(self.graph, node, access)
+        sides = self.graph.reads(node, access)
         varies = self.lane in access.counters()
         result = self.code.variable(
             self.code.constant(0, node.type.dtype).spread(self.width if varies else 1)
@@ -198,48 +208,9 @@ class Emitter:
         if node is None:
             given = self.inputs[access.value]
             return given if isinstance(given, Value) else self.load(given, access)
-        op, dtype = node.op, node.type.dtype
-        needs = reads(self.graph, node, access)
-        inputs = [self.known[needed] for needed in needs]
-        self.code.fault = functools.partial(self._fault, node, access)
-        if isinstance(op, Pointwise):
-            steps = op.conversions([self.graph.type_of(value) for value in node.inputs], dtype)
-            converted = (functools.reduce(Value.cast, each, x) for x, each in zip(inputs, steps, strict=True))
-            return op.element(*converted).cast(dtype)
-        if isinstance(op, View | Stored):
-            return inputs[0]
-        if isinstance(op, Pad):
-            inside = [
-                self.integer(guard, each_lane=True) >= 0 for guard in needs[0].guards[len(access.guards) :]
-            ]
-            return functools.reduce(operator.and_, inside).where(inputs[0], 0) if inside else inputs[0]
-        if isinstance(op, Concat):
-            boundary = self.graph.type_of(node.inputs[0]).shape[op.dim]
-            if needs[0].is_void or needs[1].is_void:
-                return inputs[needs[0].is_void]
-            return (self.integer(access.index[op.dim] - boundary, each_lane=True) < 0).where(*inputs)
-        if isinstance(op, Gather):
-            extent = self.graph.type_of(node.inputs[0]).shape[op.dim]
-            self.code.fault(~self._in_range(inputs[0].cast(DType.int64), extent), OUT_OF_RANGE)
-            return inputs[1]
-        if isinstance(op, CheckedIndex):
-            index = inputs[0].cast(DType.int64)
-            index = (index < 0).where(index + self.integer(op.size), index) if op.wrap else index
-            self.code.fault(~self._in_range(index, op.size), OUT_OF_RANGE)
-            return index
-        if isinstance(op, Iota):
-            return self.integer(access.index[op.dim], each_lane=True).cast(dtype)
-        assert isinstance(op, Full), op
-        return self._scalar(node.inputs[0], dtype)
-
-    def _scalar(self, value: ir.Value, dtype: DType) -> Value:
-        if (known := self.graph.constant(value)) is not None:
-            return self.code.constant(known, dtype)
-        return (self.inputs.get(value) or self.integer(self.graph.size_of(value))).cast(dtype)
-
-    def _fault(self, node: Node, access: Access, failed: Value, message: str) -> None:
-        active = self.active(access, varying=True)
-        self.fail(node, failed & active if active else failed, message)
+        point = _Point(self, node, access)
+        self.code.fault = point.fail
+        return node.op.compute(point, *(self.known[needed] for needed in point.reads))
 
     def fail(self, node: Node, failed: Value, message: str) -> None:
         """Make the call raise `message` if any lane has `failed`. The kernel goes on."""
@@ -250,22 +221,31 @@ class Emitter:
             self.fault_word.store(self.faults.index(fault) + 1)
 
 
+class _Point:
+    """What an op's `compute` is given."""
+
+    def __init__(self, emitter: Emitter, node: Node, access: Access) -> None:
+        self.emitter, self.node, self.access, self.dtype = emitter, node, access, node.type.dtype
+        self.reads = emitter.graph.reads(node, access)
+        self.inputs = [emitter.graph.type_of(value) for value in node.inputs]
+
+    def integer(self, size: Size) -> Value:
+        return self.emitter.integer(size, each_lane=True)
+
+    def scalar(self) -> Value:
+        emitter, (value,) = self.emitter, self.node.inputs
+        if (known := emitter.graph.constant(value)) is not None:
+            return emitter.code.constant(known, self.dtype)
+        return (emitter.inputs.get(value) or emitter.integer(emitter.graph.size_of(value))).cast(self.dtype)
+
+    def fail(self, failed: Value, message: str) -> None:
+        active = self.emitter.active(self.access, varying=True)
+        self.emitter.fail(self.node, failed & active if active else failed, message)
+
+
 def coordinates(emitter: Emitter, position: Value, extents: Sequence[Size]) -> list[Value]:
     found = []
     for extent in reversed(extents[1:]):
         found.append(position % emitter.integer(extent))
         position = position // emitter.integer(extent)
     return [position, *reversed(found)][: len(extents)]
-
-
-def stride_of(offset: Size, counter: Counter) -> Size | None:
-    """How far `offset` moves with each step of `counter`, or None if that varies."""
-    looked_up = (leaf.expr for leaf in sizes.leaves(offset) if isinstance(leaf, Lookup))
-    return None if counter in counters_in(looked_up) else sizes.coefficient(offset, counter)
-
-
-def known_stride(offset: Size, counter: Counter) -> Size:
-    """For an input that fusion left in place because its stride is constant."""
-    stride = stride_of(offset, counter)
-    assert stride is not None, offset
-    return stride

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from devir.dialect.definition.codec import integer_attribute
-from devir.dialect.mlir import func, ir, scf
+from devir.dialect.mlir import func, ir, llvm, scf
 from devir.lowering.codegen.pointers import POINTER, Pointer, Variable
 from devir.lowering.codegen.value import Value, emit, register_type, vector_type
 from devir.runtime.dtypes import DType
@@ -43,10 +43,24 @@ class FunctionBuilder:
         # Reports lanes that met bad data. Whoever emits an op points it at that op.
         self.fault: Callable[[Value, str], None]
 
-    @property
-    def converts_half(self) -> bool:
-        """Whether the target has instructions that convert float16."""
-        return True
+    def widened(self, value: Value) -> Value:
+        """A 16-bit float as a float32."""
+        if value.dtype is DType.bfloat16:
+            return (value.converted("arith.extui", DType.int32) << 16).bitcast(DType.float32)
+        half = emit("arith.bitcast", vector_type("f16", value.width), value.value)
+        return Value(self, half, value.dtype, value.width).converted("arith.extf", DType.float32)
+
+    def narrowed(self, value: Value, dtype: DType) -> Value:
+        """A float32 rounded to a 16-bit float."""
+        if dtype is DType.float16:
+            # Without the fence LLVM may narrow a float64 directly, for which it calls a library.
+            fenced = llvm.call_intrinsic(value.value.type, "llvm.arithmetic.fence", [value.value], [], [])
+            half = emit("arith.truncf", vector_type("f16", value.width), fenced)
+            return Value(self, half, dtype, value.width).bitcast(dtype)
+        # Rounds to nearest, ties to even. LLVM would call a library for this, or flush subnormals.
+        bits = value.bitcast(DType.int32)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        return value.ne(value).where(0x7FC0, rounded).converted("arith.trunci", dtype)
 
     def function(self, name: str, *operands: Value) -> Value:
         return operands[0].apply("arith.remf" if name == "fmod" else f"math.{name}", *operands[1:])

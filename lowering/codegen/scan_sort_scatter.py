@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from devir.dialect.definition.op import Op, replaced
-from devir.dialect.graph import Node
+from devir.dialect.definition.access import Access, broadcast_index, counting, loops_of, unflatten
+from devir.dialect.definition.op import replaced
 from devir.dialect.mlir import ir
 from devir.dialect.ops.indexing import OUT_OF_RANGE, Scatter
-from devir.dialect.ops.ordering import Argsort, PartialArgsort, Scan
+from devir.dialect.ops.ordering import Argsort, Scan
 from devir.dialect.ops.pointwise.arithmetic import combiner
-from devir.dialect.ops.views import broadcast_index, unflatten
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access, counting, loops_of
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.dtypes import DType
 
@@ -25,8 +23,8 @@ class Fibers:
 
     vectorizes = True
 
-    def __init__(self, fusion: Fusion, anchor: Node) -> None:
-        self.fusion, self.anchor = fusion, anchor
+    def __init__(self, fusion: Fusion) -> None:
+        self.fusion, self.anchor = fusion, (anchor := fusion.root)
         self.dim: int = anchor.op.dim  # type: ignore[attr-defined]
         self.length = anchor.type.shape[self.dim]
         self.position = Counter("position", fusion.graph.type_of(anchor.inputs[0]).shape[self.dim])
@@ -163,11 +161,3 @@ class ArgsortFibers(Fibers):
             a, b = b, a
         below, above = ((x < y) | (y.ne(y) & x.eq(x)) for x, y in ((a, b), (b, a)))
         return below | (~above & (first < second))
-
-
-FIBERS: dict[type[Op], type[Fibers]] = {
-    Argsort: ArgsortFibers,
-    PartialArgsort: ArgsortFibers,
-    Scan: ScanFibers,
-    Scatter: ScatterFibers,
-}

@@ -9,10 +9,9 @@ import numpy as np
 
 from devir.dialect.constants import conversion_width, convert
 from devir.dialect.definition.codec import integer_attribute
-from devir.dialect.mlir import arith, ir, llvm
+from devir.dialect.mlir import arith, ir
 from devir.dialect.ops.pointwise.arithmetic import DIVISION_BY_ZERO
 from devir.dialect.types import context_cache
-from devir.lowering.codegen import half_precision
 from devir.runtime.dtypes import DType
 
 if TYPE_CHECKING:
@@ -164,11 +163,11 @@ class Value:
             self.code, emit("arith.select", a.value.type, self.value, a.value, b.value), a.dtype, a.width
         )
 
-    def _converted(self, name: str, dtype: DType) -> Value:
+    def converted(self, name: str, dtype: DType) -> Value:
         return Value(self.code, emit(name, register_type(dtype, self.width), self.value), dtype, self.width)
 
     def bitcast(self, dtype: DType) -> Value:
-        return self._converted("arith.bitcast", dtype)
+        return self.converted("arith.bitcast", dtype)
 
     def cast(self, dtype: DType) -> Value:
         """The same conversion as `devir.dialect.constants.convert`."""
@@ -176,51 +175,30 @@ class Value:
         if source is dtype:
             return self
         if source is not source.compute:
-            return self._widened().cast(dtype)
+            return self.code.widened(self).cast(dtype)
         if dtype is not dtype.compute:
-            return self.cast(DType.float32)._narrowed(dtype)
+            return self.code.narrowed(self.cast(DType.float32), dtype)
         if dtype is DType.bool:
             return self.ne(0)
         if source.is_float and dtype.is_float:
-            return self._converted("arith.extf" if dtype is DType.float64 else "arith.truncf", dtype)
+            return self.converted("arith.extf" if dtype is DType.float64 else "arith.truncf", dtype)
         if dtype.is_float:
-            return self._converted("arith.sitofp" if source.is_signed else "arith.uitofp", dtype)
+            return self.converted("arith.sitofp" if source.is_signed else "arith.uitofp", dtype)
         if source.is_float:
             wide = conversion_width(dtype)
             least = int(np.iinfo(wide.numpy).min)
             return (
                 (self.call("absf") < -float(least))
-                .where(self._converted("arith.fptosi", wide), least)
+                .where(self.converted("arith.fptosi", wide), least)
                 .cast(dtype)
             )
         if source is DType.bool or source.itemsize < dtype.itemsize:
-            return self._converted("arith.extsi" if source.is_signed else "arith.extui", dtype)
+            return self.converted("arith.extsi" if source.is_signed else "arith.extui", dtype)
         return (
             self.bitcast(dtype)
             if source.itemsize == dtype.itemsize
-            else self._converted("arith.trunci", dtype)
+            else self.converted("arith.trunci", dtype)
         )
-
-    def _widened(self) -> Value:
-        if self.dtype is DType.bfloat16:
-            return (self._converted("arith.extui", DType.int32) << 16).bitcast(DType.float32)
-        if not self.code.converts_half:
-            return half_precision.widened(self._converted("arith.extui", DType.int32))
-        half = emit("arith.bitcast", vector_type("f16", self.width), self.value)
-        return Value(self.code, half, self.dtype, self.width)._converted("arith.extf", DType.float32)
-
-    def _narrowed(self, dtype: DType) -> Value:
-        if dtype is DType.float16 and not self.code.converts_half:
-            return half_precision.narrowed(self)._converted("arith.trunci", dtype)
-        if dtype is DType.float16:
-            # Without the fence LLVM may narrow a float64 directly, for which it calls a library.
-            fenced = llvm.call_intrinsic(self.value.type, "llvm.arithmetic.fence", [self.value], [], [])
-            half = emit("arith.truncf", vector_type("f16", self.width), fenced)
-            return Value(self.code, half, dtype, self.width).bitcast(dtype)
-        # Rounds to nearest, ties to even. LLVM would call a library for this, or flush subnormals.
-        bits = self.bitcast(DType.int32)
-        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        return self.ne(self).where(0x7FC0, rounded)._converted("arith.trunci", dtype)
 
     def shuffle(self, other: Value, positions: Sequence[int]) -> Value:
         """Elements of `self` followed by `other`. A single position gives a scalar."""

@@ -3,41 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
-from devir.dialect.definition.op import OPS, fields_of
+from devir.dialect.definition.access import Access, Index
+from devir.dialect.definition.codec import CODECS, read_attribute
+from devir.dialect.definition.op import OPS, Role, fields_of
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
-from devir.dialect.ops.creation import Constant, Copy, Weight
-from devir.dialect.ops.indexing import CheckedIndex
-from devir.dialect.ops.pointwise.base import Pointwise
-from devir.dialect.ops.views import Index, Rearrangement, Stored
+from devir.dialect.ops.creation import Copy
+from devir.dialect.ops.structure import SCHEDULE
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Symbol
-from devir.lowering.fusion.access import Access, reads
+from devir.lowering.fusion.loop_nest import LoopNest
 from devir.lowering.placement.copies.attributes import BY_VALUE
 from devir.runtime.device import CPU
 
 
 class Fusion:
-    """The kernel's parameters are its result, `buffers`, `symbols` and `scalars`, in that order."""
+    """The kernel's parameters are its `results`, `buffers`, `symbols` and `scalars`, in that order."""
 
     def __init__(self, graph: Graph, fused: ir.Operation) -> None:
         self.graph = graph
         self.fused = fused
-        *body, _ = block = list(fused.regions[0].blocks[0])
+        *body, terminator = block = list(fused.regions[0].blocks[0])
         for operation in body:
-            if OPS.get(operation.operation.name, Copy) in (Constant, Copy, Weight):
+            if OPS.get(operation.operation.name, Copy).role is Role.BUFFER:
                 raise CompileError.at(
                     operation.location, f"'{operation.operation.name}' op cannot be in a kernel"
                 )
         self.nodes = graph.nodes(block)
         self.root = self.nodes[-1]
+        self.anchor = next((node for node in reversed(self.nodes) if node.op.role is Role.ANCHOR), None)
+        self.schedule: Mapping[str, bool | int | str] = (
+            read_attribute(fused, SCHEDULE, "Options") if SCHEDULE in fused.attributes else {}
+        )
         # Whether the root is a scatter whose result takes the place of its first input.
         self.overwrites = False
         self._members = {node.result: node for node in self.nodes}
+        self.results = [self._members[value] for value in terminator.operands]
         outside = dict.fromkeys(v for node in self.nodes for v in node.inputs if v not in self._members)
         self.buffers = [
             value for value in outside if not graph.is_scalar(value) and not by_value(graph, value)
@@ -51,6 +57,14 @@ class Fusion:
         leaves = {leaf for size in found for leaf in sizes.leaves(size) if isinstance(leaf, Symbol)}
         self.symbols = sorted(leaves, key=lambda symbol: symbol.name)
 
+    def write_schedule(self, settings: Mapping[str, bool | int | str]) -> None:
+        self.schedule, self.fused.attributes[SCHEDULE] = settings, CODECS["Options"].write(settings)
+
+    @functools.cached_property
+    def nest(self) -> LoopNest:
+        """Its loops, if it has no anchor."""
+        return LoopNest(self)
+
     def overwrite(self, buffer: ir.Value) -> None:
         """Let the scatter's result take the place of `buffer`, which the kernel then reads as its output."""
         self.overwrites = True
@@ -60,7 +74,7 @@ class Fusion:
         return self._members.get(value)
 
     def key(self) -> Hashable:
-        """Equal for regions that compile to the same kernel."""
+        """Equal for fusions that compile to the same kernel."""
         graph = self.graph
         numbers = {value: at for at, value in enumerate((*self.buffers, *self.scalars, *self._members))}
 
@@ -74,7 +88,9 @@ class Fusion:
 
         parameters = tuple(dataclasses.replace(graph.type_of(value), device=None) for value in numbers)
         body = tuple((node.op, *map(source, node.inputs)) for node in self.nodes)
-        return self.overwrites, len(self.buffers), parameters, body
+        results = tuple(numbers[node.result] for node in self.results)
+        device_type = self.root.type.device and self.root.type.device.type
+        return device_type, repr(self.schedule), self.overwrites, len(self.buffers), parameters, body, results
 
     def walk(self, start: Access, stop: Callable[[Access], bool] = lambda _: False) -> Iterator[Access]:
         """Every access that `start` needs, each after its own needs. It does not look behind a `stop`."""
@@ -90,26 +106,33 @@ class Fusion:
 
     def needs(self, access: Access, stop: Callable[[Access], bool]) -> Iterable[Access]:
         node = self.member(access.value)
-        return () if node is None or access.is_void or stop(access) else reads(self.graph, node, access)
+        return () if node is None or access.is_void or stop(access) else self.graph.reads(node, access)
 
     def stored(self, access: Access) -> Access:
         """Where an element of a view lies in one of `buffers`."""
         while node := self.member(access.value):
-            (access,) = reads(self.graph, node, access)
+            (access,) = self.graph.reads(node, access)
         return access
 
-    def root_index(self, anchor: Node, index: Index) -> Index:
-        """The element of the result that element `index` of `anchor` becomes."""
-        indices = {anchor.result: index}
+    def root_access(self, index: Index) -> Access:
+        """The element of the first result that element `index` of the anchor becomes."""
+        assert self.anchor is not None
+        graph, indices = self.graph, {self.anchor.result: index}
         for node in self.nodes:
             for value in node.inputs:
-                if value in indices and carries_over(self.graph, node, value):
-                    index, source = indices[value], self.graph.type_of(value)
-                    if isinstance(node.op, Rearrangement):
-                        indices[node.result] = node.op.target(index, source)
-                    else:
-                        indices[node.result] = (0,) * (node.type.rank - source.rank) + index
-        return indices[self.root.result]
+                if value in indices and graph.is_one_to_one(node, value):
+                    indices[node.result] = node.op.target(indices[value], node.type, graph.type_of(value))
+        return Access(self.root.result, indices[self.root.result])
+
+    def stores(self, root: Access) -> list[Access]:
+        """The element of each result that is computed on the way to the element `root` of the first."""
+        found = {root.value: root}
+        for node in reversed(self.nodes) if len(self.results) > 1 else ():
+            if node.result in found and node is not self.anchor:
+                for read in self.graph.reads(node, found[node.result]):
+                    if self.graph.is_one_to_one(node, read.value):
+                        found.setdefault(read.value, read)
+        return [found[node.result] for node in self.results]
 
 
 def by_value(graph: Graph, value: ir.Value) -> bool:
@@ -118,11 +141,3 @@ def by_value(graph: Graph, value: ir.Value) -> bool:
     if node is None or not isinstance(node.op, Copy) or BY_VALUE not in node.operation.attributes:
         return False
     return node.type.rank == 0 and graph.type_of(node.inputs[0]).device == CPU
-
-
-def carries_over(graph: Graph, node: Node, value: ir.Value) -> bool:
-    """Whether each element of the input `value` goes into exactly one element of the result."""
-    if isinstance(node.op, Pointwise | CheckedIndex):
-        shape = graph.type_of(value).shape
-        return (1,) * (node.type.rank - len(shape)) + shape == node.type.shape
-    return isinstance(node.op, Rearrangement | Stored)

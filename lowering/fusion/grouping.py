@@ -1,34 +1,24 @@
-"""Decides which ops share a kernel.
+"""Decides which ops share a kernel, by what that gains. `legality.py` says which ones can.
 
 It walks the function backwards, so on reaching an op it knows every kernel that reads it and at which
-indices. The op then joins those kernels, or is stored and starts a kernel of its own.
+indices. The op then joins those kernels, becomes a further result of the first, or starts one of its own.
 """
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 
-from devir.dialect.definition.op import OPS, Composite
-from devir.dialect.diagnostics import CompileError
+from devir.dialect.definition.access import Access, counters_in
+from devir.dialect.definition.op import OPS, Role
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
-from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
-from devir.dialect.ops.indexing import CheckedIndex, Gather
 from devir.dialect.ops.pointwise.base import Pointwise
-from devir.dialect.ops.reductions import Reduction
-from devir.dialect.ops.views import Concat, Pad, Reshape, Stored, View
+from devir.dialect.ops.views import Stored
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
-from devir.lowering.backends.interface import backend_of
-from devir.lowering.codegen.loop_nest import cost_of
-from devir.lowering.fusion.access import Access, counters_in, counting, loops_of, reads, view_chain
-from devir.lowering.fusion.fusion import carries_over
-
-# These need no kernel.
-STANDALONE = (Constant, Weight, Copy)
-_FREE = (View, Pad, Full, Iota)
-_BY_ELEMENT = (*_FREE, Pointwise, CheckedIndex, Gather, Concat, Stored)
+from devir.lowering.fusion.legality import Group, KernelOf
 
 # The most elements that one step of a kernel computes. It bounds the time to compile a kernel.
 MAX_ACCESSES = 200
@@ -44,224 +34,176 @@ MAX_BRANCH_OPS = 16
 FEW_ROWS, MANY_ELEMENTS = 4, 1 << 16
 
 
-def is_anchor(node: Node) -> bool:
-    """Whether the op, like a matmul, brings loops of its own and needs its inputs in memory."""
-    return not isinstance(node.op, (*STANDALONE, *_BY_ELEMENT, Reduction))
+def group_nodes(graph: Graph, kernel_of: KernelOf) -> Sequence[Group]:
+    """The kernels, in order. A view or fill may be in several."""
+    return _Grouping(graph, kernel_of).run()
 
 
-@dataclass(eq=False)
-class _Group:
-    loops: list[Counter]
-    members: list[Node] = field(default_factory=list)
-    accesses: int = 0
-    repeated_cost: int = 0
-    has_anchor: bool = False
-    reductions: int = 0
-    rows: frozenset[Counter] = frozenset()
-
-    @property
-    def elements(self) -> int:
-        return sizes.example(sizes.product(counter.extent for counter in self.loops))
+def _points(counters: Iterable[Counter]) -> int:
+    return sizes.example(sizes.product(counter.extent for counter in counters))
 
 
-@dataclass
-class _Reads:
-    """How a group reads a value. An access maps to whether the group's result is one to one with it."""
+class _CostedGroup(Group):
+    accesses = 0
+    repeated_cost = 0
 
-    accesses: dict[Access, bool] = field(default_factory=dict)
-    by_anchor: bool = False
+    def add(self, node: Node) -> None:
+        self.accesses += len(self.reads[node.result].accesses)
+        super().add(node)
 
+    def admits(self, node: Node) -> bool:
+        """Whether `node` can join without making the kernel too large."""
+        how = self.reads[node.result]
+        fits = not how.by_anchor and self.accesses + len(how.accesses) <= MAX_ACCESSES
+        return fits and self.obstacle(node) is None
 
-def _scatters(node: Node, group: _Group, access: Access) -> bool:
-    """Whether the group turns a large tensor, which an epilogue could do only with scattered stores."""
-    innermost = next((at for at in reversed(access.index) if at != 0), 0)
-    is_large = sizes.example(node.type.numel) > MAX_SCATTERED
-    return is_large and counters_in([innermost]).isdisjoint(group.loops[-1:])
+    def is_good_epilogue_of(self, node: Node) -> bool:
+        """One that transposes a large tensor is not, since its stores would be scattered."""
+        if not self.is_epilogue_of(node):
+            return False
+        (access,) = self.reads[node.result].accesses
+        innermost = next((at for at in reversed(access.index) if at != 0), 0)
+        is_large = sizes.example(node.type.numel) > MAX_SCATTERED
+        return not (is_large and counters_in([innermost]).isdisjoint(self.loops[-1:]))
 
+    def repeats(self, node: Node) -> int:
+        """How often the kernel would compute the elements of a pointwise op needlessly."""
+        accesses = self.reads[node.result].accesses
+        # Each loop over a row may compute an element anew, which is cheaper than storing it.
+        return max(sum(self._overlaps(node, each) for each in accesses), len(accesses) - 1 - self.reductions)
 
-def group_nodes(graph: Graph) -> list[list[Node]]:
-    """The ops of each kernel in order, its result last. A view or fill may be in several."""
-    return _Grouping(graph).run()
+    def _overlaps(self, node: Node, access: Access) -> bool:
+        """Whether the kernel would compute more elements than the op has."""
+        used = access.counters()
+        # What does not change in the innermost loops is computed outside them.
+        depth = max((at + 1 for at, counter in enumerate(self.loops) if counter in used), default=0)
+        computed = _points(used | (self.rows if used - set(self.loops) else set(self.loops[:depth])))
+        # A guard hides the rest of a concat or a pad, but not the overlap of padded windows.
+        is_part = bool(access.guards) and used <= set(self.loops) and not access.looks_up
+        return not is_part and computed > sizes.example(node.type.numel)
 
 
 class _Grouping:
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-        self.nodes = graph.nodes()
-        self.readers: dict[ir.Value, dict[_Group, _Reads]] = defaultdict(lambda: defaultdict(_Reads))
-        self.stored = {
-            value
-            for value in (node.result for node in self.nodes)
-            if any(
-                OPS.get(use.owner.operation.name, Copy) is Copy or not self._is_top_level(use.owner)
-                for use in value.uses
-            )
-        }
-        self.order = {node.result: at for at, node in enumerate(self.nodes)}
-        self.epilogues = self._find_epilogues()
+    def __init__(self, graph: Graph, kernel_of: KernelOf) -> None:
+        self.graph, self.kernel_of = graph, kernel_of
+        self.nodes = [node for node in graph.nodes() if node.op.role is not Role.BUFFER]
+        self.order = {operation.operation: at for at, operation in enumerate(graph.block)}
+        self.readers: dict[ir.Value, dict[_CostedGroup, None]] = defaultdict(dict)
+        self.users = {node.result: {use.owner.operation for use in node.result.uses} for node in self.nodes}
+        # The values that an anchor's kernel could compute at no extra cost in memory traffic.
+        self.epilogues: set[ir.Value] = set()
+        # Those that would share a kernel with a reduction before them, as the result of a norm does.
+        self.after_reduction: set[ir.Value] = set()
         # Of each op with those before it that only it uses. A costly chain is cut after its end, not inside.
         self.chain_costs: dict[ir.Value, int] = {}
         for node in self.nodes:
-            by_element = isinstance(node.op, Pointwise)
-            before = (self.chain_costs.get(value, 0) for value in self._own_inputs(node) if by_element)
-            self.chain_costs[node.result] = cost_of(node.op) + sum(before)
+            self._look_back(node)
 
-    def _own_inputs(self, node: Node) -> set[ir.Value]:
-        """Those that no other op uses, and whose elements go one to one into the result."""
-        single = (value for value in node.inputs if all(use.owner == node.operation for use in value.uses))
-        return {value for value in single if carries_over(self.graph, node, value)}
+    def _look_back(self, node: Node) -> None:
+        role, own = node.op.role, {value for value in node.inputs if len(self.users.get(value, ())) == 1}
+        chained = (
+            value for value in own if isinstance(node.op, Pointwise) and self.graph.is_one_to_one(node, value)
+        )
+        self.chain_costs[node.result] = node.op.cost + sum(self.chain_costs[value] for value in chained)
+        if role is Role.REDUCTION or (role is not Role.ANCHOR and not own.isdisjoint(self.after_reduction)):
+            self.after_reduction.add(node.result)
+        if role is Role.ANCHOR and self.kernel_of(self.graph, node).takes_epilogue:
+            self.epilogues.add(node.result)
+        if node.result in self.epilogues and (end := self._post_dominator(node)):
+            self.epilogues.add(end.result)
 
-    def _is_top_level(self, operation: ir.OpView) -> bool:
-        return operation.operation.parent == self.graph.function.operation
-
-    def _find_epilogues(self) -> set[ir.Value]:
-        """The values that an anchor's kernel could compute at no extra cost in memory traffic."""
-        found: set[ir.Value] = set()
-        for node in self.nodes:
-            if is_anchor(node) and backend_of(node).takes_epilogue(node):
-                found.add(node.result)
-            if node.result in found and (meeting := self._meeting(node)):
-                found.add(meeting.result)
-        return found
-
-    def _meeting(self, start: Node) -> Node | None:
+    def _post_dominator(self, node: Node) -> Node | None:
         """The op in which all uses of a result end up, element by element, as in `x * sigmoid(x)`."""
         waiting: dict[int, Node] = {}
-        node = start
         for _ in range(MAX_BRANCH_OPS):
-            for use in node.result.uses:
-                user = self.graph.node(use.owner.results[0]) if use.owner.results else None
-                if (
-                    user is None
-                    or user.result not in self.order
-                    or not carries_over(self.graph, user, node.result)
-                ):
+            for operation in self.users[node.result]:
+                user = self._node_of(operation)
+                if user is None or not self.graph.is_one_to_one(user, node.result):
                     return None
-                waiting[self.order[user.result]] = user
+                waiting[self.order[operation]] = user
             if len(waiting) <= 1:
                 return next(iter(waiting.values()), None)
             node = waiting.pop(min(waiting))
         return None
 
-    def run(self) -> list[list[Node]]:
+    def _node_of(self, operation: ir.Operation) -> Node | None:
+        """None for an op that is not being grouped, such as a copy or the return."""
+        is_grouped = operation.name in OPS and operation.result in self.users
+        return self.graph.node(operation.result) if is_grouped else None
+
+    def _position(self, operation: ir.Operation) -> int:
+        while operation not in self.order:
+            operation = operation.parent
+        return self.order[operation]
+
+    def run(self) -> Sequence[Group]:
         groups = []
         for node in reversed(self.nodes):
-            readers = self.readers.pop(node.result, {})
-            if isinstance(node.op, STANDALONE):
-                continue
-            self._check_ready(node)
-            joined = self._groups_to_join(node, readers)
-            for group in joined:
-                self._join(node, group, readers[group])
-            if node.result in self.stored or len(joined) < len(readers):
-                index = counting("i", node.type.shape)
-                groups.append(_Group(loops_of(index)))
-                self._join(node, groups[-1], _Reads({Access(node.result, index): True}))
-        return [group.members[::-1] for group in reversed(groups)]
-
-    def _check_ready(self, node: Node) -> None:
-        backend = backend_of(node)
-        if isinstance(node.op, Composite) and not backend.keeps(self.graph, node):
-            raise CompileError.at(
-                node.location, f"'{node.op.full_name}' op has no kernel; run --decompose first"
-            )
-        for value in node.inputs:
-            if self.graph.is_scalar(value) and not isinstance(node.op, Full):
-                remedy = "run --replace-mul-tensor-with-mul-and-full first"
-            elif not self.graph.is_scalar(value) and self.graph.type_of(value).device != node.type.device:
-                remedy = "run --insert-device-copies first"
+            readers = list(self.readers.pop(node.result, ()))
+            outside = [self._position(user) for user in self.users[node.result] if not self._node_of(user)]
+            is_stored = bool(outside) or any(group.reads[node.result].needs_buffer for group in readers)
+            if node.op.role is Role.INDEXING:
+                joined = self._groups_for_view(node, readers, is_stored)
+                is_stored |= len(joined) < len(readers)
             else:
-                continue
-            raise CompileError.at(
-                node.location, f"'{node.op.full_name}' op cannot read one of its inputs; {remedy}"
-            )
+                joined = self._join_first_reader(node, readers, min(outside, default=math.inf))
+                is_stored = not joined
+            for group in joined:
+                group.add(node)
+            if is_stored:
+                groups.append(_CostedGroup(self.graph, node, self.kernel_of))
+                joined.append(groups[-1])
+            for value in node.inputs:
+                self.readers[value].update((group, None) for group in joined if value in group.reads)
+        return groups[::-1]
 
-    def _groups_to_join(self, node: Node, readers: dict[_Group, _Reads]) -> list[_Group]:
-        in_place = isinstance(node.op, View | Pad if backend_of(node).reads_padding else View)
-        must = [group for group, how in readers.items() if how.by_anchor and in_place]
-        if node.result in self.stored or isinstance(node.op, Stored):
-            return must
-        able = [
-            g
-            for g, how in readers.items()
-            if not how.by_anchor and g.accesses + len(how.accesses) <= MAX_ACCESSES
-            if not self._tangles(node, how)
-        ]
-        if isinstance(node.op, _FREE):
-            return must + able if len(must) + len(able) == len(readers) else must
-        return able if len(readers) == len(able) == 1 and self._suits(node, able[0], readers[able[0]]) else []
+    def _groups_for_view(
+        self, node: Node, readers: list[_CostedGroup], is_stored: bool
+    ) -> list[_CostedGroup]:
+        """An anchor always reads through it. The other kernels do if that saves storing it."""
+        anchors = [each for each in readers if each.reads[node.result].by_anchor and not each.obstacle(node)]
+        is_saved = not is_stored and all(each in anchors or each.admits(node) for each in readers)
+        return readers if is_saved else anchors
 
-    def _tangles(self, node: Node, how: _Reads) -> bool:
-        accesses = how.accesses if isinstance(node.op, Reshape) else ()
-        return any(read.is_tangled for access in accesses for read in reads(self.graph, node, access))
+    def _join_first_reader(
+        self, node: Node, readers: list[_CostedGroup], needed_at: float
+    ) -> list[_CostedGroup]:
+        """That kernel also stores `node` if others read it. Ops outside kernels do from `needed_at` on."""
+        starts = {group: self.order[group.members[0].operation] for group in readers}
+        group = min(starts, key=starts.__getitem__, default=None)
+        if (
+            group is None
+            or needed_at < starts[group]
+            or isinstance(node.op, Stored)
+            or not group.admits(node)
+        ):
+            return []
+        is_shared = len(readers) > 1 or needed_at < math.inf
+        if (is_shared and not self._gains_as_result(node, group)) or (
+            cost := self._price(node, group)
+        ) is None:
+            return []
+        group.repeated_cost += cost
+        group.results += [node] * is_shared
+        return [group]
 
-    def _is_read_in_place(self, anchor: Node, position: int) -> bool:
-        value = anchor.inputs[position]
-        whole = Access(value, counting("i", self.graph.type_of(value).shape))
-        if any(access.is_tangled for access in view_chain(self.graph, whole, padded=True)):
-            return False
-        return backend_of(anchor).reads_in_place(self.graph, anchor, position)
+    def _gains_as_result(self, node: Node, group: Group) -> bool:
+        """It saves a launch and a read, unless its stores are scattered or it is cut off from a reduction."""
+        offsets = {access.offset(self.graph) for access in group.stores_of(node)}
+        return offsets == {group.root.offset(self.graph)} and node.result not in self.after_reduction
 
-    def _suits(self, node: Node, group: _Group, how: _Reads) -> bool:
-        could_be_epilogue = list(how.accesses.values()) == [True] and not (
-            group.has_anchor or group.reductions or _scatters(node, group, next(iter(how.accesses)))
-        )
-        if is_anchor(node):
-            return could_be_epilogue and backend_of(node).takes_epilogue(node)
-        if isinstance(node.op, Reduction):
-            return self._suits_reduction(node, group, list(how.accesses))
-        if node.result in self.epilogues and not could_be_epilogue:
-            return False
-        # Each sweep over a row may compute an element anew, which is cheaper than storing it.
-        repeats = sum(self._repeats(node, group, access) for access in how.accesses)
-        repeats = max(repeats, len(how.accesses) - 1 - group.reductions)
-        if repeats and group.elements >= max(MANY_ELEMENTS, BROADCAST * sizes.example(node.type.numel)):
-            return False
+    def _price(self, node: Node, group: _CostedGroup) -> int | None:
+        """The work that the kernel would repeat in each step if `node` joined. None if that does not pay."""
+        elements, points = sizes.example(node.type.numel), _points(group.loops)
+        if node.op.role is Role.REDUCTION:
+            (access,) = group.reads[node.result].accesses
+            rows = _points(access.counters())
+            return 0 if rows <= elements and (rows >= FEW_ROWS or points <= MANY_ELEMENTS) else None
+        if node.result in self.epilogues and not group.is_good_epilogue_of(node):
+            return None
+        repeats = 0 if node.op.role is Role.ANCHOR else group.repeats(node)
+        if repeats and points >= max(MANY_ELEMENTS, BROADCAST * elements):
+            return None
         if group.repeated_cost + repeats * self.chain_costs[node.result] > MAX_REPEATED_COST:
-            return False
-        group.repeated_cost += repeats * cost_of(node.op)
-        return True
-
-    def _repeats(self, node: Node, group: _Group, access: Access) -> bool:
-        """Whether the kernel would compute more elements than the op has."""
-        used = access.counters()
-        # What does not change in the innermost loops is computed outside them.
-        depth = max((at + 1 for at, counter in enumerate(group.loops) if counter in used), default=0)
-        loops = used | (group.rows if used - set(group.loops) else set(group.loops[:depth]))
-        computed = sizes.example(sizes.product(counter.extent for counter in loops))
-        # A guard hides the rest of a concat or a pad, but not the overlap of padded windows.
-        is_part = bool(access.guards) and used <= set(group.loops) and not access.looks_up
-        return not is_part and computed > sizes.example(node.type.numel)
-
-    def _suits_reduction(self, node: Node, group: _Group, accesses: list[Access]) -> bool:
-        if group.has_anchor or len(accesses) != 1 or accesses[0].guards:
-            return False
-        rows = accesses[0].counters()
-        if accesses[0].looks_up or not rows <= set(group.loops) or (group.reductions and rows != group.rows):
-            return False
-        count = sizes.example(sizes.product(counter.extent for counter in rows))
-        is_spread = count >= FEW_ROWS or group.elements <= MANY_ELEMENTS
-        return count <= sizes.example(node.type.numel) and is_spread
-
-    def _join(self, node: Node, group: _Group, how: _Reads) -> None:
-        group.members.append(node)
-        group.accesses += len(how.accesses)
-        if is_anchor(node):
-            group.has_anchor = True
-            for position, value in enumerate(node.inputs):
-                if self._is_read_in_place(node, position):
-                    self.readers[value][group].by_anchor = True
-                else:
-                    self.stored.add(value)
-            return
-        if how.by_anchor:
-            self.readers[node.inputs[0]][group].by_anchor = True
-        if isinstance(node.op, Reduction):
-            group.reductions += 1
-            group.rows = next(iter(how.accesses)).counters()
-        for access, one_to_one in how.accesses.items():
-            for read in reads(self.graph, node, access):
-                found = self.readers[read.value][group].accesses
-                found[read] = found.get(read, False) or (
-                    one_to_one and carries_over(self.graph, node, read.value)
-                )
+            return None
+        return repeats * node.op.cost

@@ -18,7 +18,6 @@ from devir.dialect.ops.pointwise.conversions import Cast
 from devir.dialect.ops.views import Stored, View
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import DYNAMIC, device_attribute
-from devir.lowering.codegen.loop_nest import cost_of
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
@@ -57,7 +56,7 @@ def kernel_name(fusion: Fusion, kernels: ir.Operation) -> str:
     telling = [node.op for node in fusion.nodes if not isinstance(node.op, View | Stored | Full | Cast)] or [
         fusion.root.op
     ]
-    chosen = sorted(telling, key=lambda op: (hasattr(op, "element"), -cost_of(op)))
+    chosen = sorted(telling, key=lambda op: (hasattr(op, "element"), -op.cost))
     names = list(dict.fromkeys(op.name.removeprefix("packed_") for op in chosen))[:3]
     return f"k{len(kernels.regions[0].blocks[0].operations)}_{'_'.join(names)}"
 

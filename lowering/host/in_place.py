@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from devir.dialect.function.state import writes_of
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import ir
-from devir.dialect.ops.indexing import CheckedIndex, Gather, Scatter
+from devir.dialect.ops.indexing import Scatter
 from devir.dialect.ops.views import Reshape
 from devir.lowering.fusion.fusion import Fusion
 
@@ -52,6 +52,8 @@ def _chain(graph: Graph, argument: ir.Value, value: ir.Value) -> list[_Link]:
         if isinstance(value, ir.BlockArgument) or value.owner.name != "devir.fused":
             return []
         fusion = Fusion(graph, value.owner.operation)
+        if len(fusion.results) > 1:
+            return []
         scatters = isinstance(fusion.root.op, Scatter)
         source = fusion.root.inputs[0] if scatters else fusion.root.result
         while (node := fusion.member(source)) and isinstance(node.op, Reshape):
@@ -113,7 +115,7 @@ def _hoist_before_scatters(graph: Graph, links: list[_Link]) -> None:
     hoisted = []
     for operation, inputs in reversed(independent):
         nodes = graph.nodes(_body(operation))
-        can_fail = any(isinstance(node.op, CheckedIndex | Gather | Scatter) for node in nodes)
+        can_fail = any(node.op.can_fail(node.type) for node in nodes)
         if can_fail or not old.isdisjoint(inputs) or not needed.isdisjoint(operation.results):
             needed |= inputs
             hoisted.append(operation)

@@ -12,7 +12,6 @@ from devir.dialect.ops.views import Pad, Stored, View
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.fusion.fusion import Fusion
-from devir.lowering.fusion.grouping import is_anchor
 from devir.lowering.placement.copies.attributes import reason_of
 from devir.runtime.plan import Provenance
 
@@ -29,7 +28,7 @@ def describe_launch(launch: ir.Operation, fusion: Fusion) -> None:
     names = [ir.StringAttr.get(node.op.name.removeprefix("packed_")) for node in working]
     launch.attributes[OPS] = ir.ArrayAttr.get(names)
     launch.attributes[RESULT] = ir.StringAttr.get(str(fusion.root.type))
-    if path := module_path_of(next(filter(is_anchor, working), working[-1]).location):
+    if path := module_path_of((fusion.anchor or working[-1]).location):
         launch.attributes[MODULE] = ir.StringAttr.get(path)
 
 

@@ -35,7 +35,7 @@ def serialize(module: Module) -> plan.Executable:
         plans = tuple(_Serializer(function, module.weights, weights, kernels).run() for function in entries)
         # The CPU's code includes the thread pool, which a C program starts even if there are no kernels.
         code = {
-            str(kind): backend_for(kind).compile(module)
+            str(kind): backend_for(str(kind)).compile(module)
             for kind, names in kernels.items()
             if names or kind is DeviceType.CPU
         }

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from devir.dialect import reference
@@ -9,37 +11,92 @@ from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.constants import Data
 from devir.dialect.definition.op import fields_of
-from devir.dialect.graph import Node
+from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
-from devir.dialect.ops.creation import Copy, Full, Iota, Weight
+from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
 from devir.dialect.ops.views import Broadcast, Pad
 from devir.dialect.symbolic import sizes
+from devir.dialect.types import TensorType
 from devir.runtime.errors import ExecutionError
 
-# Folding may make a constant of this many elements out of smaller ones.
-GROWTH_LIMIT = 1 << 16
+# Folding may make a constant of this many bytes out of smaller ones.
+GROWTH_LIMIT = 1 << 19
 # Packing pads a weight of one column to the width of a vector.
 PADDING_GROWTH = 16
+# How many ops after a widening are followed, to see whether one narrows the weight again.
+MAX_WIDE_OPS = 6
 # These cost a kernel nothing, and would cost memory as constants.
 _IMPLICIT = (Broadcast, Full, Iota)
 
 
-def fold(builder: OpBuilder, node: Node) -> Array | None:
-    if not node.inputs or isinstance(node.op, (Copy, *_IMPLICIT)) or not _is_static(node):
-        return None
-    inputs = [_data(builder, value) for value in node.inputs]
-    if any(data is None for data in inputs):
-        return None
-    stored = any(builder.data_of(value) is not None for value in node.inputs)
-    given = sum(data.size for data in inputs if data is not None)
-    room = GROWTH_LIMIT + stored * given * (PADDING_GROWTH if isinstance(node.op, Pad) else 1)
-    if max(sizes.example(node.type.numel), given) > room:
-        return None
-    try:
-        result = reference.apply(node.op, node.type, inputs)
-    except ExecutionError:
-        return None  # It is an error only if the program is run.
-    return builder.constant(result, _name(builder, node))
+class Folder:
+    """A rule for one walk over a function.
+
+    It never stores a weight in a wider dtype, unless that is only a vector, such as a bias or a scale.
+    """
+
+    def __init__(self) -> None:
+        # What is constant but too wide to store, with its weight and the number of ops since that.
+        self._wide: dict[ir.Value, tuple[Node, int]] = {}
+        self._folded: set[ir.Operation] = set()
+        self._made: set[ir.Value] = set()
+
+    def __call__(self, builder: OpBuilder, node: Node) -> Array | None:
+        graph = builder.graph
+        if not node.inputs or isinstance(node.op, (Copy, *_IMPLICIT)) or not _is_static(node):
+            return None
+        if not all(self._is_known(graph, value) for value in node.inputs):
+            return None
+        weights = list(self._weights_behind(graph, node))
+        if narrower := [weight for weight, _ in weights if _widens(node.type, weight.type)]:
+            if (distance := 1 + max(count for _, count in weights)) <= MAX_WIDE_OPS:
+                self._wide[node.result] = narrower[0], distance
+            return None
+        stored = any(value in self._wide or builder.data_of(value) is not None for value in node.inputs)
+        given = sum(sizes.example(graph.type_of(value).nbytes) for value in node.inputs)
+        room = GROWTH_LIMIT + stored * given * (PADDING_GROWTH if isinstance(node.op, Pad) else 1)
+        if max(sizes.example(node.type.nbytes), given) > room:
+            return None
+        try:
+            data = _evaluate(builder, node)
+        except ExecutionError:
+            return None  # It is an error only if the program is run.
+        result = builder.derived_constant(data, *(weight.result for weight, _ in weights))
+        self._made.add(result.value)
+        self._release(builder, node)
+        return result
+
+    def _is_known(self, graph: Graph, value: ir.Value) -> bool:
+        node = graph.node(value)
+        if node is None:
+            return graph.constant(value) is not None
+        if not isinstance(node.op, _IMPLICIT):
+            return isinstance(node.op, Constant | Weight) or value in self._wide
+        if not _is_static(node) or (
+            isinstance(node.op, Iota) and sizes.example(node.type.nbytes) > GROWTH_LIMIT
+        ):
+            return False
+        # Simplifying leaves no broadcast of a broadcast, so this goes at most three deep.
+        return all(self._is_known(graph, source) for source in node.inputs)
+
+    def _weights_behind(self, graph: Graph, node: Node) -> Iterator[tuple[Node, int]]:
+        for value in node.inputs:
+            source = graph.node(value)
+            if source and isinstance(source.op, Broadcast):
+                source = graph.node(source.inputs[0])
+            if source and source.result in self._wide:
+                yield self._wide[source.result]
+            elif source and isinstance(source.op, Weight):
+                yield source, 0
+
+    def _release(self, builder: OpBuilder, node: Node) -> None:
+        """Frees each step of a weight's packing once the next is made, so that they do not add up."""
+        self._folded.add(node.operation)
+        for source in map(builder.graph.node, node.inputs):
+            if source is None or source.result not in self._made or not isinstance(source.op, Weight):
+                continue
+            if all(use.owner.operation in self._folded for use in source.result.uses):
+                builder.weights.discard(source.op.key)
 
 
 def _is_static(node: Node) -> bool:
@@ -47,26 +104,18 @@ def _is_static(node: Node) -> bool:
     return all(isinstance(size, int) for size in (*node.type.shape, *given))
 
 
-def _data(builder: OpBuilder, value: ir.Value) -> Data | None:
-    graph, node = builder.graph, builder.graph.node(value)
-    if graph.is_scalar(value):
-        known = graph.constant(value)
-        return None if known is None else np.asarray(known, graph.type_of(value).dtype.numpy)
-    if node is None or not isinstance(node.op, _IMPLICIT):
-        return builder.data_of(value)
-    if not _is_static(node) or (isinstance(node.op, Iota) and sizes.example(node.type.numel) > GROWTH_LIMIT):
-        return None
-    # Simplifying leaves no broadcast of a broadcast, so this goes at most three deep.
-    inputs = [_data(builder, source) for source in node.inputs]
-    return None if any(data is None for data in inputs) else reference.apply(node.op, node.type, inputs)
+def _widens(result: TensorType, weight: TensorType) -> bool:
+    is_vector = sizes.example(weight.numel) == max(weight.extents, default=1)
+    is_larger = sizes.example(result.nbytes) > sizes.example(weight.nbytes)
+    return result.dtype.itemsize > weight.dtype.itemsize and is_larger and not is_vector
 
 
-def _name(builder: OpBuilder, node: Node) -> str | None:
-    """What is made from a weight stays outside the IR, and what is not stays inside."""
-    for value in node.inputs:
-        source = builder.graph.node(value)
-        if source and isinstance(source.op, Broadcast):
-            source = builder.graph.node(source.inputs[0])
-        if source and isinstance(source.op, Weight):
-            return builder.weights.unused_name(source.op.key.partition("#")[0] + "#folded")
-    return None
+def _evaluate(builder: OpBuilder, node: Node) -> Data:
+    graph = builder.graph
+
+    def data_of(value: ir.Value) -> Data:
+        if (source := graph.node(value)) is None:
+            return np.asarray(graph.constant(value), graph.type_of(value).dtype.numpy)
+        return _evaluate(builder, source) if (data := builder.data_of(value)) is None else data
+
+    return reference.apply(node.op, node.type, list(map(data_of, node.inputs)))

@@ -8,15 +8,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from dataclasses import replace
 
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.graph import Node
-from devir.dialect.ops.indexing import Gather
 from devir.dialect.ops.pointwise.base import Pointwise
-from devir.dialect.ops.reductions import Reduction
-from devir.dialect.ops.views import Concat, Flip, Pad, Permute, Relayout, Reshape, Slice, Window
+from devir.dialect.ops.views import Permute, Relayout, Reshape
 from devir.dialect.symbolic import sizes
 from devir.dialect.types import Shape
 from devir.lowering.framework.rewrite import inputs_of
@@ -67,23 +64,13 @@ def _moved(builder: OpBuilder, node: Node, order: tuple[int, ...]) -> Moved | No
     op, inputs = node.op, inputs_of(builder, node)
 
     inner = functools.partial(_inner, outer=Relayout(order))
-    if isinstance(op, Pointwise) and node.type.rank == len(order):
-        return builder.emit(op, *map(inner, inputs), dtype=node.type.dtype), list(order)
+    if found := op.permuted(order, node.type, inputs[0].type):
+        count = 1 if op.takes_positions else len(inputs)
+        return builder.emit(
+            found[0], *map(inner, inputs[:count]), *inputs[count:], dtype=node.type.dtype
+        ), found[1]
     if isinstance(op, Permute):
         return inner(inputs[0]), [order[dim] for dim in op.dims]
-    if isinstance(op, Concat | Pad | Slice):
-        return builder.emit(replace(op, dim=order[op.dim]), *map(inner, inputs)), list(order)
-    if isinstance(op, Gather | Window) and inputs[0].rank == len(order):
-        split, added = order[op.dim], node.type.rank - len(order)
-        dims = [dim + added * (dim > split) for dim in order]
-        dims[op.dim : op.dim + 1] = range(split, split + added + 1)
-        return builder.emit(replace(op, dim=split), inner(inputs[0]), *inputs[1:]), dims
-    if isinstance(op, Flip | Reduction):
-        targets = tuple(sorted(order[dim] for dim in op.dims))
-        kept = sorted(dim for dim in order if node.type.rank == len(order) or dim not in targets)
-        return builder.emit(replace(op, dims=targets), inner(inputs[0])), [
-            kept.index(d) for d in order if d in kept
-        ]
     if isinstance(op, Reshape) and (layout := _reshaped_layout(inputs[0].shape, order, op.shape)) is not None:
         return inner(inputs[0]).reshape([op.shape[dim] for dim in layout]), list(
             map(layout.index, sorted(layout))

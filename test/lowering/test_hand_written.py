@@ -117,3 +117,21 @@ def test_a_launch_needs_a_kernel_of_the_module(device, old, new, message):
     line = text[: text.index('launch"')].count("\n") + 1
     with pytest.raises(devir.Error, match=f":{line}:.*launch' op runs .*{message}"):
         devir.compile(text)
+
+
+def test_upstreams_dim_gives_a_size():
+    body = """%zero = arith.constant 0 : index
+        %y = "devir.neg"(%x) : (!t) -> !t
+        %n = tensor.dim %y, %zero : !t
+        %r = "devir.mul_tensor"(%y, %n) : (!t, index) -> !t"""
+    np.testing.assert_array_equal(devir.compile(function(body))(X), -4 * X)
+
+
+def test_a_further_result_must_be_one_to_one_with_the_first():
+    text = function("""%r, %y = "devir.fused"() ({
+          %0 = "devir.neg"(%x) : (!t) -> !t
+          %1 = "devir.slice"(%0) {dim = 0, start = 0, length = 2} : (!t) -> !t
+          "devir.yield"(%1, %0) : (!t, !t) -> ()
+        }) : () -> (!t, !t)""")
+    with pytest.raises(devir.Error, match="a first result that is not one to one with it"):
+        run_passes(reader.parse(text), [LowerToHost()])

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.definition.op import Constraints
+from devir.dialect.definition.op import Constraints, Element
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.ops.pointwise.base import Binary, Element, Pointwise
+from devir.dialect.ops.pointwise.base import Binary, Pointwise
 from devir.dialect.types import ScalarType, TensorType
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ExecutionError
@@ -61,6 +61,9 @@ class Div(Binary, name="div"):
 
 class Division(Binary):
     kinds, cost = "if", 30
+
+    def can_fail(self, result: TensorType) -> bool:
+        return result.dtype.is_integer
 
     def reference(self, result: TensorType, *inputs: Data) -> Data:
         if result.dtype.is_integer and result.numel and (convert(inputs[1], result.dtype) == 0).any():

@@ -5,31 +5,26 @@ The inputs are converted to the compute type of the result, and the answer is ro
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.definition.op import Constraints, Op
+from devir.dialect.definition.op import Constraints, Element, Elementwise, Op, Point
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.types import TensorType, promote
 from devir.runtime.dtypes import DType
 
-# A value inside a kernel, as `devir.lowering.codegen.value.Value` implements it: it has Python's operators,
-# `dtype`, `where`, and `call` for the functions of MLIR's math dialect.
-Element = Any
-
 _KIND_NAMES = {"b": "bool", "i": "integer", "f": "floating-point"}
 
 
-class Pointwise(Op):
+class Pointwise(Elementwise):
     """`formula` is the meaning in NumPy, and `element` the same inside a kernel."""
 
     # The promoted types that it is defined on: bool, integer, float.
     kinds: ClassVar[str] = "bif"
     # Whether bools and integers promote to float32.
     floating: ClassVar[bool] = False
-    # Roughly, in vector instructions. It steers recomputation and the split between threads.
-    cost: ClassVar[int] = 1
     formula: ClassVar[Callable[..., Any]]
     element: ClassVar[Callable[..., Element]]
 
@@ -64,6 +59,16 @@ class Pointwise(Op):
                 data = convert(data, dtype)
             converted.append(data)
         return self.formula(*converted)
+
+    def compute(self, at: Point, *inputs: Element) -> Element:
+        steps = zip(inputs, self.conversions(at.inputs, at.dtype), strict=True)
+        converted = (functools.reduce(lambda x, dtype: x.cast(dtype), dtypes, x) for x, dtypes in steps)
+        return self.element(*converted).cast(at.dtype)
+
+    def permuted(
+        self, order: Sequence[int], result: TensorType, x: TensorType
+    ) -> tuple[Op, list[int]] | None:
+        return (self, list(order)) if result.rank == len(order) else None
 
 
 class Binary(Pointwise):

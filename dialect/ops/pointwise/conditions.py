@@ -8,8 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from devir.dialect.constants import Data
+from devir.dialect.definition.op import Element
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.ops.pointwise.base import Binary, Comparison, Element, Pointwise
+from devir.dialect.ops.pointwise.base import Binary, Comparison, Pointwise
 from devir.dialect.types import TensorType, promote
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ExecutionError
@@ -82,6 +83,9 @@ class Checked(Binary, name="checked"):
     """`a`. Wherever the bool `b` is false, the call fails with `message`."""
 
     message: str = "a check failed"
+
+    def can_fail(self, result: TensorType) -> bool:
+        return True
 
     def result_dtype(self, inputs: Sequence[TensorType]) -> DType:
         if inputs[1].dtype is not DType.bool:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from devir.dialect.constants import Data
+from devir.dialect.definition.op import Element
 from devir.dialect.diagnostics import Invalid
-from devir.dialect.ops.pointwise.base import Element, Pointwise
+from devir.dialect.ops.pointwise.base import Pointwise
 from devir.dialect.types import TensorType
 from devir.runtime.dtypes import DType
 

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from devir.dialect.constants import Data, convert
-from devir.dialect.ops.pointwise.base import Element, Pointwise
+from devir.dialect.definition.op import Element
+from devir.dialect.ops.pointwise.base import Pointwise
 from devir.dialect.types import TensorType
 from devir.runtime.dtypes import DType
 

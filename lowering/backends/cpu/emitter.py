@@ -6,12 +6,12 @@ import functools
 import itertools
 import operator
 
+from devir.dialect.definition.access import Access, counters_in, stride_of
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
-from devir.lowering.codegen.emitter import Emitter, stride_of
+from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access, counters_in
 
 # The most vectors that the lanes of one load may be spread over.
 MAX_PIECES = 4

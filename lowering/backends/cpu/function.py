@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 
 from devir.dialect.mlir import func, ir
-from devir.lowering.backends.cpu.math import approximations, wide_functions
+from devir.lowering.backends.cpu.math import approximations, half_precision, wide_functions
 from devir.lowering.backends.cpu.target import Target
 from devir.lowering.codegen.function import FunctionBuilder, Parameter, parameter_attributes, parameter_types
 from devir.lowering.codegen.value import Value, register_type
@@ -23,9 +23,18 @@ class CpuFunctionBuilder(FunctionBuilder):
     target: Target
     returned: Value | None = None
 
-    @property
-    def converts_half(self) -> bool:
-        return self.target.architecture != "x86_64" or "f16c" in self.target.features
+    def _lacks_conversions(self, dtype: DType) -> bool:
+        return dtype is DType.float16 and self.target.architecture == "x86_64" and "f16c" not in self.features
+
+    def widened(self, value: Value) -> Value:
+        if self._lacks_conversions(value.dtype):
+            return half_precision.widened(value.converted("arith.extui", DType.int32))
+        return super().widened(value)
+
+    def narrowed(self, value: Value, dtype: DType) -> Value:
+        if self._lacks_conversions(dtype):
+            return half_precision.narrowed(value).converted("arith.trunci", dtype)
+        return super().narrowed(value, dtype)
 
     def function(self, name: str, *operands: Value) -> Value:
         dtype = operands[0].dtype

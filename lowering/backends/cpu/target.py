@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from devir.dialect.mlir import func, ir
@@ -25,6 +25,9 @@ class Target:
     features: tuple[str, ...]
     vector_bytes: int
     registers: int
+    # A core's second-level cache and the last-level one, as is usual for the level.
+    private_cache_bytes: int = 1 << 20
+    shared_cache_bytes: int = 32 << 20
 
     @property
     def triple(self) -> str:
@@ -42,8 +45,8 @@ TARGETS = {
     target.name: target
     for target in (
         Target("x86-64-v4", "x86_64", "x86-64-v4", _V4, vector_bytes=64, registers=32),
-        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, vector_bytes=32, registers=16),
-        Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, vector_bytes=16, registers=16),
+        Target("x86-64-v3", "x86_64", "x86-64-v3", _V3, 32, 16, private_cache_bytes=512 << 10),
+        Target("x86-64-v2", "x86_64", "x86-64-v2", _V2, 16, 16, private_cache_bytes=256 << 10),
         Target("armv8-a", "aarch64", "generic", (), vector_bytes=16, registers=32),
     )
 }
@@ -51,9 +54,15 @@ TARGETS = {
 
 @functools.cache
 def host_target() -> Target:
-    for target in TARGETS.values():
-        if target.architecture == ARCHITECTURE and host_features().issuperset(target.features):
-            return target
+    """This machine's level, with this machine's caches."""
+    for level in TARGETS.values():
+        if level.architecture == ARCHITECTURE and host_features().issuperset(level.features):
+            private = _cache_bytes(2) or level.private_cache_bytes
+            return replace(
+                level,
+                private_cache_bytes=private,
+                shared_cache_bytes=_cache_bytes(3) or level.shared_cache_bytes,
+            )
     raise DeviceError(f"this CPU is not supported; devir needs one of {', '.join(TARGETS)}")
 
 
@@ -73,16 +82,6 @@ def set_target(function: func.FuncOp, target: Target) -> None:
     function.attributes[ATTRIBUTE] = ir.StringAttr.get(target.name)
 
 
-def private_cache_bytes() -> int:
-    """The size of a core's second-level cache on this machine."""
-    return _cache_bytes(2) or 512 << 10
-
-
-def shared_cache_bytes() -> int:
-    return _cache_bytes(3) or 32 << 20
-
-
-@functools.cache
 def _cache_bytes(index: int) -> int | None:
     try:
         size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text().strip()

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.codegen.emitter import Emitter, coordinates
-from devir.lowering.codegen.loop_nest import Loop
 from devir.lowering.codegen.value import Value
+from devir.lowering.fusion.loop_nest import Loop
 
 # Handing work to another thread costs about as much as this many vector instructions.
 THREAD_COST = 6000
 
 
 @dataclass(frozen=True)
-class Work:
-    items: Size
+class WorkItems:
+    count: Size
     # Of one item, in vector instructions.
     cost: Size
 
@@ -40,10 +40,10 @@ def runs(
         yield [], begin, end
         return
     length = emitter.integer(extents[-1])
-    with code.loop(begin // length, (end - 1) // length + 1) as line:
-        offset = line * length
+    with code.loop(begin // length, (end - 1) // length + 1) as row:
+        offset = row * length
         yield (
-            coordinates(emitter, line, extents[:-1]),
+            coordinates(emitter, row, extents[:-1]),
             (begin - offset).greatest(0),
             (end - offset).least(length),
         )
@@ -84,11 +84,11 @@ class Grid:
 
     def emit(self, emitter: Emitter, begin: Value, end: Value, body: Callable[[Emitter], None]) -> None:
         with runs(emitter, begin, end, self.extents) as (position, start, stop):
-            line = emitter.inner(dict(zip(self.counters, position, strict=False)))
+            row = emitter.inner(dict(zip(self.counters, position, strict=False)))
             if self.across:
                 extent = self.across.extent
-                stop = (stop * self.width).least(line.integer(extent))
-                vector_loop(line, self.across.counter, start * self.width, stop, self.width, extent, body)
+                stop = (stop * self.width).least(row.integer(extent))
+                vector_loop(row, self.across.counter, start * self.width, stop, self.width, extent, body)
             else:
                 with emitter.code.loop(start, stop) as last:
-                    body(line.inner(dict.fromkeys(self.counters[-1:], last)))
+                    body(row.inner(dict.fromkeys(self.counters[-1:], last)))

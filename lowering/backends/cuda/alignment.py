@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from devir.dialect.definition.access import Access, Lookup, stride_of
 from devir.dialect.graph import Graph
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Monomial, Size, Symbol
+from devir.dialect.types import context_cache
 from devir.lowering.backends.cuda.function import VECTOR_BYTES
-from devir.lowering.codegen.emitter import stride_of
-from devir.lowering.codegen.loop_nest import Loop
-from devir.lowering.fusion.access import Access, Lookup
+from devir.lowering.backends.kernel import Schedule
+from devir.lowering.fusion.loop_nest import Loop
 
 # The most instructions, roughly, for one thread's vector. More would only cost registers and compile time.
 MAX_VECTOR_COST = 1200
@@ -31,7 +32,12 @@ class Footprint:
 
 
 def footprint(graph: Graph, access: Access, lane: Counter, width: int) -> Footprint:
-    offset = access.offset(graph)
+    return _footprint(access.offset(graph), access.guards, lane, width)
+
+
+@context_cache
+def _footprint(offset: Size, guards: tuple[Size, ...], lane: Counter, width: int) -> Footprint:
+    """The schedule and the code ask for the same ones many times."""
     if any(lane in leaf.source.counters() for leaf in sizes.leaves(offset) if isinstance(leaf, Lookup)):
         return Footprint(None)
     vector, within = Counter("vector", sizes.ceildiv(lane.extent, width)), Counter("within", width)
@@ -41,7 +47,7 @@ def footprint(graph: Graph, access: Access, lane: Counter, width: int) -> Footpr
         return sizes.substitute(size, lambda x: vector.expr * width + within.expr if x == lane else x.expr)
 
     step = sizes.coefficient(split(offset), within)
-    if step != 1 or any(stride_of(split(guard) // width, within) != 0 for guard in access.guards):
+    if step != 1 or any(stride_of(split(guard) // width, within) != 0 for guard in guards):
         return Footprint(step)
     factors: dict[Monomial, Size] = defaultdict(int)
     for monomial, factor in sizes.terms(split(offset) - within.expr).items():
@@ -81,6 +87,21 @@ def choose_vectors(
             is_aligned = 1 if misfit == 0 else 1 - sizes.Call("min", misfit, 1).expr
             return Vectors(width, loop.extent // width * width * is_aligned)
     return Vectors()
+
+
+def schedule_vectors(
+    schedule: Schedule,
+    name: str,
+    graph: Graph,
+    accesses: Sequence[Access],
+    loop: Loop,
+    cost: int,
+    most: int = 16,
+) -> Vectors:
+    """`choose_vectors`, or the narrower ones that `schedule` asks for."""
+    best = choose_vectors(graph, accesses, loop, cost, most)
+    width = schedule.choose(name, best.width, [width for width in (1, 2, 4, 8) if width < best.width])
+    return best if width == best.width else choose_vectors(graph, accesses, loop, cost, width)
 
 
 def consecutive_along(graph: Graph, accesses: Sequence[Access], loop: Loop) -> int:

@@ -6,12 +6,12 @@ import functools
 import operator
 from collections.abc import Iterator
 
+from devir.dialect.definition.access import Access
 from devir.lowering.backends.cuda.alignment import footprint
 from devir.lowering.backends.cuda.function import GpuFunctionBuilder, alignment_of, joined, lane_of
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access
 
 
 class GpuEmitter(Emitter):
@@ -27,7 +27,7 @@ class GpuEmitter(Emitter):
         return pieces[0] if len(pieces) == 1 else joined(pieces)
 
     def store(self, access: Access, value: Value) -> None:
-        for lane, (pointer, width, active) in enumerate(self._pieces(self.output, access)):
+        for lane, (pointer, width, active) in enumerate(self._pieces(self.outputs[access.value], access)):
             piece = value.spread(width) if width > 1 else lane_of(value, lane)
             pointer.store(piece, active, alignment_of(pointer.dtype, width))
 

@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 
 from devir.dialect.definition.op import OPS, Constraints
 from devir.dialect.diagnostics import CompileError, Invalid
@@ -16,27 +17,32 @@ from devir.dialect.reference import scalar_operation
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Symbol
 from devir.dialect.types import is_tensor
-from devir.lowering.backends.interface import Launcher, backend_of
+from devir.lowering.backends.interface import build_kernel
+from devir.lowering.backends.kernel import Kernel, Schedule
 from devir.lowering.framework.passes import Pass
 from devir.lowering.fusion.fusion import Fusion, by_value
-from devir.lowering.fusion.verify import verify_fusion
 from devir.lowering.host.builder import LOWERED, HostBuilder, is_lowered
 from devir.lowering.host.in_place import arrange_in_place
 from devir.lowering.host.provenance import describe_launch
 from devir.lowering.passes.normalize.resolve_sizes import add_checks, detach_sizes
-from devir.runtime.device import Device, DeviceType
+from devir.runtime.device import Device
 
 
 class LowerToHost(Pass, name="lower-to-host"):
-    """Makes a kernel of each distinct fusion, and the function a host function that launches them.
+    """Makes a kernel of each distinct fusion, and each function a host function that launches them.
 
+    A kernel follows its fusion's `devir.schedule`, and chooses for itself what that leaves out.
     The host function checks the arguments' sizes, and then allocates, copies and launches. A result with
     `devir.writes` is copied to its argument at the end, unless scatters can update that in place.
     """
 
-    def run_on(self, function: func.FuncOp, module: Module) -> None:
-        if is_lowered(function):
-            return
+    def run(self, module: Module) -> None:
+        kernels: dict[Hashable, Kernel] = {}
+        for function in module.functions():
+            if not is_lowered(function):
+                self._lower(function, module, kernels)
+
+    def _lower(self, function: func.FuncOp, module: Module, kernels: dict[Hashable, Kernel]) -> None:
         host = HostBuilder(Graph(function), module)
         first = function.entry_block.operations[0].operation
         add_checks(host)
@@ -46,18 +52,19 @@ class LowerToHost(Pass, name="lower-to-host"):
         operations = [operation.operation for operation in function.entry_block]
         host.position, host.location = first, function.location
         _check_arguments(host)
-        launchers: dict[DeviceType, Launcher] = {}
         for argument in filter(is_tensor, function.arguments):
             host.buffers[argument] = host.buffer(ops.ToBuffer(argument), _device(host, argument))
         for operation in operations:
             host.position, host.location = operation, operation.location
             if operation.name == "devir.fused":
-                _lower_kernel(host, Fusion(host.graph, operation), launchers, in_place.get(operation.result))
+                _lower_kernel(
+                    host, Fusion(host.graph, operation), kernels, in_place.get(operation.results[0])
+                )
             elif operation.name in OPS:
                 _lower_standalone(host, operation)
             elif operation.name == "func.return":
                 _return_results(host, operation)
-            elif operation.name not in ("devir.dim", "tensor.dim", "devir.check"):
+            elif operation.name not in ("devir.dim", "devir.check"):
                 scalar_operation(operation)
         function.attributes[LOWERED] = ir.UnitAttr.get()
         host.finish()
@@ -121,11 +128,10 @@ def _check_writes(host: HostBuilder) -> None:
 
 
 def _lower_kernel(
-    host: HostBuilder, fusion: Fusion, launchers: dict[DeviceType, Launcher], replaced: ir.Value | None
+    host: HostBuilder, fusion: Fusion, kernels: dict[Hashable, Kernel], replaced: ir.Value | None
 ) -> None:
     """`replaced` is the input whose buffer the result is to have, if any."""
-    result, device = fusion.fused.result, _device(host, fusion.fused.result)
-    verify_fusion(fusion)
+    result, device = fusion.fused.results[0], _device(host, fusion.fused.results[0])
     if replaced is not None and isinstance(fusion.root.op, Scatter):
         host.buffers[result] = host.buffers[replaced]
         fusion.overwrite(replaced)
@@ -133,16 +139,21 @@ def _lower_kernel(
         host.buffers[result] = host.buffers[fusion.buffers[0]]
         return
     else:
-        host.buffers[result] = host.allocate(fusion.root.type.nbytes, device)
-    if device.type not in launchers:
-        launchers[device.type] = backend_of(fusion.root).launcher(host)
-    if fusion.root.type.numel != 0:
-        describe_launch(launchers[device.type].launch(fusion, host.buffers[result]), fusion)
+        for value in fusion.fused.results:
+            host.buffers[value] = host.allocate(host.graph.type_of(value).nbytes, device)
+    if fusion.root.type.numel == 0:
+        return
+    if (key := fusion.key()) not in kernels:
+        kernels[key] = build_kernel(fusion, Schedule(fusion.schedule))
+        kernels[key].define(host)
+    describe_launch(kernels[key].launch(host, fusion, list(map(host.sized, fusion.fused.results))), fusion)
 
 
 def _only_renames(fusion: Fusion) -> bool:
     """Whether it reshapes a kernel's result that nothing else reads."""
-    if not all(isinstance(node.op, Reshape) for node in fusion.nodes) or not fusion.buffers:
+    if len(fusion.results) > 1 or len(fusion.buffers) != 1:
+        return False
+    if not all(isinstance(node.op, Reshape) for node in fusion.nodes):
         return False
     (source,) = fusion.buffers
     is_computed = isinstance(source, ir.OpResult) and source.owner.name == "devir.fused"

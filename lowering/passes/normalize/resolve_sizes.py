@@ -18,6 +18,7 @@ class ResolveSizes(Pass, name="resolve-sizes"):
     """
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
+        _replace_tensor_dims(function, module)
         graph = Graph(function)
         if _unify(graph):
             graph = Graph(function)
@@ -25,6 +26,20 @@ class ResolveSizes(Pass, name="resolve-sizes"):
         add_checks(builder)
         detach_sizes(builder)
         builder.finish()
+
+
+def _replace_tensor_dims(function: func.FuncOp, module: Module) -> None:
+    """Upstream's `tensor.dim` becomes `devir.dim`, so that no later pass needs to know it."""
+    found = [each.operation for each in function.entry_block if each.operation.name == "tensor.dim"]
+    if not found:
+        return
+    builder = OpBuilder(Graph(function), module.weights)
+    for operation in found:
+        tensor, dim = operation.operands[0], builder.graph.constant(operation.operands[1])
+        if isinstance(dim, int) and 0 <= dim < tensor.type.rank:
+            builder.position, builder.location = operation, operation.location
+            operation.result.replace_all_uses_with(builder.dim(tensor, dim))
+            operation.erase()
 
 
 def _stated_equalities(graph: Graph) -> list[tuple[Size, Size]]:
@@ -85,7 +100,7 @@ def add_checks(builder: OpBuilder) -> None:
 def detach_sizes(builder: OpBuilder) -> None:
     """Compute every size from the arguments, so that no tensor is kept just for its shape."""
     for operation in list(builder.graph.block):
-        if operation.operation.name in ("devir.dim", "tensor.dim"):
+        if operation.operation.name == "devir.dim":
             builder.position, builder.location = operation.operation, operation.location
             size = builder.index(builder.graph.size_of(operation.result))
             if size != operation.result:  # MLIR never finishes replacing a value with itself.

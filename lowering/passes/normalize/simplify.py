@@ -9,9 +9,9 @@ from devir.dialect.mlir import func
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Constant
 from devir.lowering.framework.passes import Pass
-from devir.lowering.framework.rewrite import drop_unused_weights, rewrite_nodes
+from devir.lowering.framework.rewrite import Rule, drop_unused_weights, rewrite_nodes
 from devir.lowering.simplify.algebra import RULES
-from devir.lowering.simplify.folding import fold
+from devir.lowering.simplify.folding import Folder
 
 
 class Simplify(Pass, name="simplify"):
@@ -26,10 +26,11 @@ class Simplify(Pass, name="simplify"):
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
         seen: dict[Hashable, Node] = {}
+        folder = Folder()
 
         def simplify(builder: OpBuilder, node: Node) -> Array | None:
             graph = builder.graph
-            if (simpler := simplified(builder, node)) is not None:
+            if (simpler := simplified(builder, node, folder)) is not None:
                 return simpler
             # Open ops stay apart, since placement may want them on different devices.
             if isinstance(node.op, Constant) or node.type.device is None:
@@ -43,11 +44,12 @@ class Simplify(Pass, name="simplify"):
         rewrite_nodes(function, module, simplify)
 
 
-def simplified(builder: OpBuilder, node: Node) -> Array | None:
+def simplified(builder: OpBuilder, node: Node, folder: Folder | None = None) -> Array | None:
     graph = builder.graph
     tensors = [value for value in node.inputs if not graph.is_scalar(value)]
     if all(graph.type_of(value).device == node.type.device for value in tensors):
-        for rule in (*RULES, fold):
+        rules: tuple[Rule, ...] = (*RULES, folder or Folder())
+        for rule in rules:
             if (simpler := rule(builder, node)) is not None:
                 return simpler
     return None

@@ -13,5 +13,6 @@ class Unfuse(Pass, name="unfuse"):
             *body, terminator = fused.regions[0].blocks[0]
             for operation in body:
                 operation.move_before(fused)
-            fused.result.replace_all_uses_with(terminator.operands[0])
+            for result, yielded in zip(fused.results, terminator.operands, strict=True):
+                result.replace_all_uses_with(yielded)
             fused.erase()

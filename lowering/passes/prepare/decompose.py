@@ -19,6 +19,6 @@ class Decompose(Pass, name="decompose"):
 
 
 def _decompose(builder: OpBuilder, node: Node) -> Array | None:
-    if not isinstance(node.op, Composite) or backend_of(node).keeps(builder.graph, node):
+    if not isinstance(node.op, Composite) or backend_of(node).handles(builder.graph, node):
         return None
     return node.op.decompose(*inputs_of(builder, node)).cast(node.type.dtype)

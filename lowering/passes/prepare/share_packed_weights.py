@@ -10,7 +10,8 @@ from devir.dialect.mlir import func
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
 from devir.dialect.ops.indexing import Gather
-from devir.dialect.ops.linear import Matmul, PackedMatmul
+from devir.dialect.ops.internal import PackedMatmul
+from devir.dialect.ops.linear import Matmul
 from devir.dialect.types import TensorType
 from devir.lowering.framework.passes import Pass
 from devir.lowering.framework.rewrite import drop_unused_weights

@@ -14,7 +14,8 @@ from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
 from devir.dialect.ops.convolution import Convolution
 from devir.dialect.ops.indexing import Gather, Scatter
-from devir.dialect.ops.linear import Attention, Matmul, PackedMatmul
+from devir.dialect.ops.internal import PackedMatmul
+from devir.dialect.ops.linear import Attention, Matmul
 from devir.dialect.ops.ordering import Argsort, Scan
 from devir.dialect.ops.pointwise.base import Pointwise
 from devir.dialect.ops.views import View

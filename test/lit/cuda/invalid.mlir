@@ -2,7 +2,7 @@
 
 !t = tensor<8x8xi32, #devir.device<"cuda:0">>
 func.func @main(%a: !t) -> !t {
-  // expected-error @+1 {{'devir.matmul' op has no CUDA kernel; run --decompose and --prepare-layouts before --fuse}}
+  // expected-error @+1 {{'devir.matmul' op has no kernel on cuda:0; run --decompose and --prepare-layouts before --fuse}}
   %0 = "devir.matmul"(%a, %a) : (!t, !t) -> !t
   return %0 : !t
 }

@@ -154,7 +154,7 @@ func.func @main() {
 // -----
 
 func.func @main(%a: tensor<4xf32>) {
-  // expected-error@+1 {{needs the result type that its body yields}}
+  // expected-error@+1 {{needs the result types that its body yields}}
   %0 = "devir.fused"() ({
     %1 = "devir.neg"(%a) : (tensor<4xf32>) -> tensor<4xf32>
     "devir.yield"(%1) : (tensor<4xf32>) -> ()

@@ -1,1 +1,1 @@
-"""Matrix products on the CPU, and the convolutions that become them."""
+"""GEMMs on the CPU, and the convolutions that become them."""

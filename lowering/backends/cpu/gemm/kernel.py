@@ -1,4 +1,4 @@
-"""The kernel for a matrix product and the pointwise ops after it.
+"""The kernel for a GEMM and the pointwise ops after it.
 
 The right input comes in panels of columns. A work item multiplies a few rows by a group of panels that fits
 the cache, and applies the epilogue to each tile while that is still in the first-level cache.
@@ -6,43 +6,82 @@ the cache, and applies the epilogue to each tile while that is still in the firs
 
 from __future__ import annotations
 
-from devir.dialect.graph import Node
+from devir.dialect.builders.array import Array
+from devir.dialect.builders.op_builder import OpBuilder
+from devir.dialect.definition.access import counters_in, known_stride, stride_of
+from devir.dialect.graph import Graph, Node
+from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.internal import PackedMatmul
+from devir.dialect.ops.linear import Matmul
 from devir.dialect.symbolic import sizes
-from devir.lowering.backends.cpu.function import KernelModule
-from devir.lowering.backends.cpu.gemm import tiles
-from devir.lowering.backends.cpu.gemm.packing import ProductIndices
-from devir.lowering.backends.cpu.target import private_cache_bytes
-from devir.lowering.backends.cpu.work import Work, runs, vector_loop
-from devir.lowering.codegen.emitter import Emitter, known_stride
+from devir.lowering.backends.cpu.gemm import packing, tiles
+from devir.lowering.backends.cpu.gemm.packing import GemmIndices
+from devir.lowering.backends.cpu.kernel import CpuKernel
+from devir.lowering.backends.cpu.target import target_of
+from devir.lowering.backends.cpu.work import WorkItems, runs, vector_loop
+from devir.lowering.backends.kernel import Schedule
+from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access
+from devir.lowering.framework.rewrite import inputs_of
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.dtypes import DType
 
 # The tiles that use one chunk of a deep panel before the next chunk takes its place.
 BAND = 64
+# The most panels in a group, and chunks in a panel, that a schedule may ask for.
+MAX_PARTS = 256
 
 
-class GemmKernel:
-    def __init__(self, fusion: Fusion, anchor: Node, module: KernelModule) -> None:
-        self.module, self.anchor = module, anchor
-        self.at = at = ProductIndices(fusion.graph, anchor)
+class GemmKernel(CpuKernel, name="gemm"):
+    computes, prepares, takes_epilogue = (PackedMatmul,), (Matmul, Convolution), True
+
+    @staticmethod
+    def prepare(builder: OpBuilder, node: Node) -> Array:
+        target, (a, b) = target_of(builder.graph.function), inputs_of(builder, node)
+        if isinstance(node.op, Convolution):
+            return packing.pack_convolution(target, node.op, a, b)
+        return packing.pack_matmul(target, a, b)
+
+    @staticmethod
+    def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:
+        at = GemmIndices(graph, anchor)
+        *_, stored = graph.view_chain((at.left, at.right)[position], padded=True)
+        offset = stored.offset(graph)
+        if position == 0:
+            step = stride_of(offset, at.k)
+            if stored.guards:
+                short = sizes.at_most(at.k.extent, packing.MAX_PADDED_SEGMENT)
+                return short and step == 1 and at.k not in counters_in(stored.guards)
+            return step is not None
+        stride = stride_of(offset, at.depth)
+        if stored.guards or stride is None or stride_of(offset, at.lane) != 1:
+            return False
+        # A panel with a long stride falls into few cache sets, so it pays to pack one that is read often.
+        return stride == at.lane.extent or sizes.example(at.row.extent) <= 2 * tiles.MAX_ROWS
+
+    def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
+        super().__init__(fusion, schedule)
+        anchor = self.anchor
+        self.at = at = GemmIndices(fusion.graph, anchor)
         self.rows, self.columns = at.row.extent, at.column.extent
         self.panels, self.depth = at.panel.extent, at.depth.extent
         self.width, self.dtype = sizes.example(at.lane.extent), fusion.graph.type_of(anchor.inputs[0]).dtype
         self.left, self.right = fusion.stored(at.left), fusion.stored(at.right)
-        self.root = Access(fusion.root.result, fusion.root_index(anchor, at.result))
-        self.tile_rows = tiles.tile_rows(module.target, self.dtype, self.width)
+        self.root = fusion.root_access(at.result)
+        self.tile_rows = tiles.choose_rows(schedule, tiles.tile_rows(self.target, self.dtype, self.width))
+        schedule.choose("tile_columns", self.width)  # The packed input fixes it.
         self.tiles = sizes.ceildiv(self.rows, self.tile_rows)
-        self.group = self._panels_per_group()
-        self.chunks = self._chunks_per_panel()
+        self.group = schedule.choose("panels_per_group", self._panels_per_group(), range(1, MAX_PARTS + 1))
+        # The sums that wait between chunks are those of one panel.
+        possible = range(1, MAX_PARTS + 1) if self.group == 1 else ()
+        self.chunks = schedule.choose("chunks_per_panel", self._chunks_per_panel(), possible)
         self.extents = [at.batch.extent, sizes.ceildiv(self.panels, self.group), self.tiles]
 
     def _panels_per_group(self) -> int:
         """Groups save passes over the left input and the result, where those outgrow the cache."""
         rows, depth, panels = (max(sizes.example(size), 1) for size in (self.rows, self.depth, self.panels))
-        budget = private_cache_bytes() // self.dtype.itemsize // 4
+        budget = self.target.private_cache_bytes // self.dtype.itemsize // 4
         if rows * (depth + self.width) <= budget:
             return 1
         return -(-panels // -(-panels // max(budget // (depth * self.width), 1)))
@@ -50,17 +89,17 @@ class GemmKernel:
     def _chunks_per_panel(self) -> int:
         """A deep panel is taken in chunks, so that one chunk and the next fit the cache together."""
         panel_bytes = sizes.example(self.depth) * self.width * self.dtype.itemsize
-        if self.group > 1 or self.tiles == 1 or panel_bytes <= private_cache_bytes() * 2 // 5:
+        if self.group > 1 or self.tiles == 1 or panel_bytes <= self.target.private_cache_bytes * 2 // 5:
             return 1
-        return -(-panel_bytes * 4 // private_cache_bytes())
+        return -(-panel_bytes * 4 // self.target.private_cache_bytes)
 
     @property
-    def work(self) -> Work:
-        vectors = -(-self.width // self.module.target.lanes(self.dtype))
+    def work(self) -> WorkItems:
+        vectors = -(-self.width // self.target.lanes(self.dtype))
         cost = (self.depth + 16) * (
             self.group * vectors * min(self.tile_rows, max(sizes.example(self.rows), 4))
         )
-        return Work(sizes.product(self.extents), cost)
+        return WorkItems(sizes.product(self.extents), cost)
 
     def _possible_rows(self) -> list[int]:
         """Rows are shared evenly between tiles, so that none is left with too few to hide latency."""
@@ -100,7 +139,7 @@ class GemmKernel:
         sums: Pointer,
         zeros: Pointer | None,
     ) -> None:
-        """One chunk of the product of a tile's rows with each panel of a group."""
+        """One chunk of the multiplication of a tile's rows with each panel of a group."""
         code, graph, at = emitter.code, emitter.graph, self.at
         rows, tile_count = emitter.integer(self.rows), emitter.integer(self.tiles)
         first = number * rows // tile_count
@@ -130,7 +169,7 @@ class GemmKernel:
             upcoming = self._panel(
                 emitter, is_last.where(panel + self.group, panel), is_last.where(0, offset + length)
             )
-            product = tiles.Product(
+            operands = tiles.Operands(
                 left=table,
                 left_step=1 if left_step == 1 else emitter.integer(left_step),
                 right=self._panel(emitter, panel, offset),
@@ -143,7 +182,7 @@ class GemmKernel:
                 upcoming=upcoming.to(DType.uint8) + number * share * length,
                 upcoming_step=share,
             )
-            tiles.multiply_rows(self.module, count, self._possible_rows(), self.width, self.dtype, product)
+            tiles.multiply_rows(self.module, count, self._possible_rows(), self.width, self.dtype, operands)
             with code.when(is_last), code.loop(0, count) as row:
                 self._epilogue(
                     emitter.inner({at.row: first + row}), sums + row * self.width, panel * self.width
@@ -157,12 +196,7 @@ class GemmKernel:
         column = self.at.column
 
         def finish(at: Emitter) -> None:
-            at.supplied = {
-                self.anchor.result: (sums + (at.bound[column] - first))
-                .load(at.width)
-                .cast(self.anchor.type.dtype)
-            }
-            at.store(self.root, at.element(self.root))
+            at.store_epilogue(self.root, (sums + (at.bound[column] - first)).load(at.width))
 
         stop = (first + self.width).least(emitter.integer(self.columns))
-        vector_loop(emitter, column, first, stop, self.module.target.lanes(self.dtype), self.columns, finish)
+        vector_loop(emitter, column, first, stop, self.target.lanes(self.dtype), self.columns, finish)

@@ -1,4 +1,4 @@
-"""The form in which the CPU's matrix products take their inputs."""
+"""The form in which the CPU's GEMMs take their inputs."""
 
 from __future__ import annotations
 
@@ -6,21 +6,25 @@ import functools
 import math
 
 from devir.dialect.builders.array import Array
+from devir.dialect.definition.access import (
+    Access,
+    broadcast_index,
+    counting,
+    stride_of,
+    unflatten,
+)
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.convolution import Convolution
-from devir.dialect.ops.linear import PackedMatmul
-from devir.dialect.ops.views import Stored, broadcast_index, unflatten
+from devir.dialect.ops.internal import PackedMatmul
+from devir.dialect.ops.views import Stored
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
-from devir.lowering.backends.cpu.gemm import tiles, winograd
-from devir.lowering.backends.cpu.kernels import depthwise
+from devir.lowering.backends.cpu.gemm import tiles
 from devir.lowering.backends.cpu.target import Target
-from devir.lowering.codegen.emitter import stride_of
-from devir.lowering.fusion.access import Access, counters_in, counting, view_chain
 
 # A segment of a row shorter than this is not worth the loop around it.
 SHORT_SEGMENT = 16
-# A product with so many times fewer rows than columns is quicker to turn around than to pack.
+# A GEMM with so many times fewer rows than columns is quicker to transpose than to pack.
 LOPSIDED = 4
 # With at most so many channels in and out, vectors run along the image instead.
 FEW_CHANNELS = 3
@@ -29,16 +33,16 @@ MAX_SEGMENTS = 256
 MAX_PADDED_SEGMENT = 8192
 
 
-def product(target: Target, a: Array, b: Array) -> Array:
+def pack_matmul(target: Target, a: Array, b: Array) -> Array:
     """`a @ b` in the compute type, in the form that leaves least to pack during a call."""
     rows = sizes.product(a.shape[:-1]) if b.rank == 2 else a.shape[-2]
     (depth, columns), wide = b.shape[-2:], a.dtype.compute
     if not a.dtype.is_float:
         return pack(target, a, b)
-    is_turned = b.builder.data_of(b.value) is None and _is_turned(b)
-    if columns == 1 or (rows == 1 and is_turned):
+    is_transposed = b.builder.data_of(b.value) is None and _is_transposed(b)
+    if columns == 1 or (rows == 1 and is_transposed):
         return (a.cast(wide).unsqueeze(-2) * b.cast(wide).transpose(-1, -2).unsqueeze(-3)).sum(-1)
-    if is_turned and LOPSIDED * sizes.example(rows) <= min(sizes.example(depth), sizes.example(columns)):
+    if is_transposed and LOPSIDED * sizes.example(rows) <= min(sizes.example(depth), sizes.example(columns)):
         # The left input is read where it lies, so the large one goes there.
         flat = a.reshape(rows, depth) if b.rank == 2 else a
         result = pack(target, b.transpose(-1, -2), flat.transpose(-1, -2)).transpose(-1, -2)
@@ -46,10 +50,10 @@ def product(target: Target, a: Array, b: Array) -> Array:
     return pack(target, a, b)
 
 
-def _is_turned(matrix: Array) -> bool:
+def _is_transposed(matrix: Array) -> bool:
     """Whether its columns are consecutive in memory, as those of `weight.T` are."""
     graph, index = matrix.builder.graph, counting("i", matrix.shape)
-    *_, stored = view_chain(graph, Access(matrix.value, index))
+    *_, stored = graph.view_chain(Access(matrix.value, index))
     depth = sizes.as_atom(index[-2])
     return isinstance(depth, Counter) and stride_of(stored.offset(graph), depth) == 1
 
@@ -69,21 +73,20 @@ def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
 
 
 def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -> Array:
-    """The product reads the windows where they lie, with the channels of each tap as a segment."""
-    if depthwise.suits(target, op, x, weight):
-        return depthwise.pack(op, x, weight)
+    """The GEMM reads the windows where they lie, with the channels of each tap as a segment."""
     if sizes.at_most(x.shape[1], FEW_CHANNELS) and sizes.at_most(weight.shape[0], FEW_CHANNELS):
         return _filtered(op, x, weight)
     taps = [sizes.example(side) for side in weight.shape[2:]]
     if sizes.example(weight.shape[1]) < SHORT_SEGMENT and op.groups == op.dilation[-1] == 1:
-        # With few channels, storing the padded input makes each line of a window one segment.
+        # With few channels, storing the padded input makes each row of a window one segment.
         multiply = functools.partial(pack, target, segments=math.prod(taps[:-1]))
         return op.decompose(x, weight, multiply, store=_stored)
-    channels_last = _stored(x.permute(0, *range(2, x.rank), 1))
-    x = channels_last.permute(0, -1, *range(1, x.rank - 1))
-    if winograd.suits(op, x, weight):
-        return winograd.pack(target, op, x, weight)
+    x = channels_last(x).permute(0, -1, *range(1, x.rank - 1))
     return op.decompose(x, weight, functools.partial(pack, target, segments=math.prod(taps)))
+
+
+def channels_last(x: Array) -> Array:
+    return _stored(x.permute(0, *range(2, x.rank), 1))
 
 
 def _stored(x: Array) -> Array:
@@ -104,7 +107,7 @@ def _filtered(op: Convolution, x: Array, weight: Array) -> Array:
     return total.reshape(x.shape[0], outputs, *places).cast(wide)
 
 
-class ProductIndices:
+class GemmIndices:
     """The counters of a `packed_matmul`, and where they lead in its inputs and its result."""
 
     def __init__(self, graph: Graph, node: Node) -> None:
@@ -122,20 +125,3 @@ class ProductIndices:
         in_panel = (self.panel.expr, self.depth.expr, self.lane.expr)
         self.right = Access(node.inputs[1], broadcast_index((*outer, *in_panel), right))
         self.result = (*outer, self.row.expr, self.column.expr)
-
-
-def reads_in_place(graph: Graph, node: Node, position: int) -> bool:
-    at = ProductIndices(graph, node)
-    *_, stored = view_chain(graph, (at.left, at.right)[position], padded=True)
-    offset = stored.offset(graph)
-    if position == 0:
-        step = stride_of(offset, at.k)
-        if stored.guards:
-            short = sizes.at_most(at.k.extent, MAX_PADDED_SEGMENT)
-            return short and step == 1 and at.k not in counters_in(stored.guards)
-        return step is not None
-    stride = stride_of(offset, at.depth)
-    if stored.guards or stride is None or stride_of(offset, at.lane) != 1:
-        return False
-    # A panel with a long stride falls into few cache sets, so it pays to pack one that is read often.
-    return stride == at.lane.extent or sizes.example(at.row.extent) <= 2 * tiles.MAX_ROWS

@@ -1,4 +1,4 @@
-"""The register-blocked inner loop of every matrix product. One copy of each variant serves all kernels."""
+"""The register-blocked inner loop of every GEMM. One copy of each variant serves all kernels."""
 
 from __future__ import annotations
 
@@ -6,22 +6,23 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from devir.dialect.definition.access import Access
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cpu.function import CpuFunctionBuilder, KernelModule
 from devir.lowering.backends.cpu.target import Target
+from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.function import Buffer, FunctionBuilder
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access
 from devir.runtime.dtypes import DType
 
 # Each row takes a general register for its address.
 MAX_ROWS = 8
 # A tile of so few rows only waits for memory. It reads its panel at several places at once, since the
 # hardware fetches ahead on each, and does better at that than prefetch instructions.
-FEW_ROWS, STREAMS = 2, 8
+FEW_ROWS, SPLITS = 2, 8
 # The steps of a taller tile between two looks at what is left to do and to prefetch.
 UNROLL = 4
 
@@ -43,8 +44,12 @@ def tile_rows(target: Target, dtype: DType, width: int) -> int:
     return max(1, min(MAX_ROWS, (target.registers - vectors - 1) // vectors))
 
 
+def choose_rows(schedule: Schedule, best: int) -> int:
+    return schedule.choose("tile_rows", best, range(1, MAX_ROWS + 1))
+
+
 @dataclass(frozen=True)
-class Product:
+class Operands:
     """`result[r, :] (+)= sum(left[s, r][k * left_step] * right[s * depth + k, :])` over all `s` and `k`.
 
     `left` holds the address of each row in each of `segments`, MAX_ROWS to a segment, so rows can lie
@@ -64,32 +69,32 @@ class Product:
     upcoming_step: Value | int = 0
 
 
-def multiply(module: KernelModule, rows: int, width: int, left: DType, product: Product) -> None:
+def multiply(module: KernelModule, rows: int, width: int, left: DType, operands: Operands) -> None:
     """A tile of `rows` by `width`, whose left input has the dtype `left`."""
     # Consecutive elements are reached by constant offsets, which take fewer instructions.
-    is_strided = not isinstance(product.left_step, int) or product.left_step != 1
-    given = {name: value for name, value in vars(product).items() if value is not None}
+    is_strided = not isinstance(operands.left_step, int) or operands.left_step != 1
+    given = {name: value for name, value in vars(operands).items() if value is not None}
     if not is_strided:
         del given["left_step"]
-    name = f"tile_{rows}x{width}_{left}_{product.right.dtype}"
-    name += ("_strided" if is_strided else "") + ("_prefetching" if product.upcoming else "")
+    name = f"tile_{rows}x{width}_{left}_{operands.right.dtype}"
+    name += ("_strided" if is_strided else "") + ("_prefetching" if operands.upcoming else "")
     if name not in module:
         kinds = [
             Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64
             for v in given.values()
         ]
         with module.function(name, kinds, inline=False) as code:
-            _tile(code, rows, width, left, Product(**dict(zip(given, code.arguments, strict=True))))
-    product.result.code.call(name, *given.values())
+            _tile(code, rows, width, left, Operands(**dict(zip(given, code.arguments, strict=True))))
+    operands.result.code.call(name, *given.values())
 
 
 def multiply_rows(
-    module: KernelModule, rows: Value, possible: Iterable[int], width: int, left: DType, product: Product
+    module: KernelModule, rows: Value, possible: Iterable[int], width: int, left: DType, operands: Operands
 ) -> None:
     """A tile whose number of rows is known only at run time."""
     for count in possible:
         with rows.code.when(rows.eq(count)):
-            multiply(module, count, width, left, product)
+            multiply(module, count, width, left, operands)
 
 
 def zeros(code: FunctionBuilder, dtype: DType, count: int) -> Pointer:
@@ -115,57 +120,57 @@ def prefetch_share(row_bytes: int, tiles: Value) -> Value:
     return (tiles.code.integer(row_bytes - 1) // tiles + 1).least(128)
 
 
-def _tile(code: CpuFunctionBuilder, rows: int, width: int, left: DType, product: Product) -> None:
+def _tile(code: CpuFunctionBuilder, rows: int, width: int, left: DType, operands: Operands) -> None:
     # A register at a time: LLVM takes a vector whose length is no power of two apart into scalars.
-    dtype, lanes = product.result.dtype, math.gcd(code.target.lanes(product.result.dtype), width)
+    dtype, lanes = operands.result.dtype, math.gcd(code.target.lanes(operands.result.dtype), width)
     columns = range(0, width, lanes)
     results = [
-        product.result + (product.result_stride * row + column) for row in range(rows) for column in columns
+        operands.result + (operands.result_stride * row + column) for row in range(rows) for column in columns
     ]
     sums = [code.variable(code.constant(0, dtype).spread(lanes)) for _ in results]
-    with code.when(code.integer(product.accumulates).ne(0)):
+    with code.when(code.integer(operands.accumulates).ne(0)):
         for result, total in zip(results, sums, strict=True):
             total.set(result.load(lanes))
 
     def step(starts: list[Pointer], right: Pointer, k: Value | int) -> None:
-        right = right + product.right_stride * k
+        right = right + operands.right_stride * k
         vectors = [(right + column).load(lanes).cast(dtype) for column in columns]
         for row, start in enumerate(starts):
-            factor = start[k * product.left_step].cast(dtype).spread(lanes)
+            factor = start[k * operands.left_step].cast(dtype).spread(lanes)
             for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
                 total.set(vector.fma(factor, total.get()))
 
-    with code.loop(0, product.segments) as segment:
-        starts = [Pointer.at(product.left[segment * MAX_ROWS + row], left) for row in range(rows)]
-        depth = code.integer(product.depth)
-        right = product.right + segment * depth * product.right_stride
+    with code.loop(0, operands.segments) as segment:
+        starts = [Pointer.at(operands.left[segment * MAX_ROWS + row], left) for row in range(rows)]
+        depth = code.integer(operands.depth)
+        right = operands.right + segment * depth * operands.right_stride
         if rows <= FEW_ROWS:
-            # An odd length keeps the streams in different cache sets.
-            length = ((depth // STREAMS - 1) | 1).greatest(0)
-            done = length * STREAMS
+            # An odd length keeps the splits in different cache sets.
+            length = ((depth // SPLITS - 1) | 1).greatest(0)
+            done = length * SPLITS
             with code.loop(0, length) as k:
-                for stream in range(STREAMS):
-                    step(starts, right, k + length * stream)
+                for split in range(SPLITS):
+                    step(starts, right, k + length * split)
         else:
             done = depth & -UNROLL
             with code.loop(0, done, UNROLL) as k:
-                _prefetch(product, segment * depth + k)
-                moved = [start + k * product.left_step for start in starts]
+                _prefetch(operands, segment * depth + k)
+                moved = [start + k * operands.left_step for start in starts]
                 for ahead in range(UNROLL):
-                    step(moved, right + k * product.right_stride, ahead)
+                    step(moved, right + k * operands.right_stride, ahead)
         with code.loop(done, depth) as k:
             step(starts, right, k)
     for result, total in zip(results, sums, strict=True):
         result.store(total.get())
 
 
-def _prefetch(product: Product, position: Value) -> None:
+def _prefetch(operands: Operands, position: Value) -> None:
     """The share of UNROLL steps. The more tiles there are, the fewer lines it has."""
-    if product.upcoming:
-        code, start = position.code, product.upcoming + position * product.upcoming_step
+    if operands.upcoming:
+        code, start = position.code, operands.upcoming + position * operands.upcoming_step
         start.prefetch()
         for first, last in ((1, UNROLL), (UNROLL, 2 * UNROLL)):
-            with code.when(code.integer(product.upcoming_step) > first * 64 // UNROLL):
+            with code.when(code.integer(operands.upcoming_step) > first * 64 // UNROLL):
                 for line in range(first, last):
                     (start + line * 64).prefetch()
 

@@ -13,18 +13,18 @@ from collections.abc import Callable
 
 import numpy as np
 
+from devir.dialect.definition.access import Access, broadcast_index, unflatten
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.linear import Attention
-from devir.dialect.ops.views import broadcast_index, unflatten
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
-from devir.lowering.backends.cpu.function import KernelModule
 from devir.lowering.backends.cpu.gemm import tiles
-from devir.lowering.backends.cpu.work import Work, runs, vector_loop
+from devir.lowering.backends.cpu.kernel import CpuKernel
+from devir.lowering.backends.cpu.work import WorkItems, runs, vector_loop
+from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.dtypes import DType
 
@@ -33,9 +33,9 @@ MAX_DEPTH = 512
 KEY_BYTES, QUERY_BYTES = 128 << 10, 96 << 10
 
 
-def has_kernel(graph: Graph, node: Node) -> bool:
-    depths = [graph.type_of(value).shape[-1] for value in node.inputs[:3]]
-    return all(isinstance(depth, int) and 0 < depth <= MAX_DEPTH for depth in depths)
+def _block(schedule: Schedule, name: str, room: int, unit: int) -> int:
+    most = max(room // unit, 1) * unit
+    return schedule.choose(name, most, range(unit, most, unit))
 
 
 def _larger(a: Value, b: Value) -> Value:
@@ -43,26 +43,42 @@ def _larger(a: Value, b: Value) -> Value:
     return (b > a).where(b, a)
 
 
-class AttentionKernel:
-    def __init__(self, fusion: Fusion, anchor: Node, module: KernelModule) -> None:
+class AttentionKernel(CpuKernel, name="attention"):
+    computes, takes_epilogue = (Attention,), True
+
+    @staticmethod
+    def supports(graph: Graph, anchor: Node) -> bool:
+        depths = [graph.type_of(value).shape[-1] for value in anchor.inputs[:3]]
+        return all(isinstance(depth, int) and 0 < depth <= MAX_DEPTH for depth in depths)
+
+    @staticmethod
+    def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:
+        return True
+
+    def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
+        super().__init__(fusion, schedule)
+        anchor = self.anchor
         assert isinstance(anchor.op, Attention)
-        self.module, self.anchor, self.op = module, anchor, anchor.op
+        self.op = anchor.op
         self.dtype = anchor.type.dtype.compute
-        self.lanes = lanes = module.target.lanes(self.dtype)
+        self.lanes = lanes = self.target.lanes(self.dtype)
         self._index(fusion)
-        self.score_width = tiles.panel_width(module.target, self.dtype, 1 << 20)
+        self.score_width = tiles.panel_width(self.target, self.dtype, 1 << 20)
         self.depth = -(-sizes.example(self.d.extent) // lanes) * lanes
-        self.value_width = tiles.panel_width(module.target, self.dtype, self.e.extent)
+        self.value_width = tiles.panel_width(self.target, self.dtype, self.e.extent)
         self.breadth = -(-sizes.example(self.e.extent) // self.value_width) * self.value_width
         row_bytes = (self.depth + self.breadth) * self.dtype.itemsize
-        self.key_block = max(min(KEY_BYTES // row_bytes, 512) // self.score_width, 1) * self.score_width
+        self.key_block = _block(schedule, "key_block", min(KEY_BYTES // row_bytes, 512), self.score_width)
         # The extra vector keeps rows out of each other's cache sets.
         self.score_stride = self.key_block + lanes
-        self.tile_rows = tiles.tile_rows(module.target, self.dtype, self.score_width)
+        self.tile_rows = tiles.tile_rows(self.target, self.dtype, self.score_width)
         if isinstance(rows := self.row.extent, int):
             self.tile_rows = -(-rows // -(-rows // self.tile_rows))
+        self.tile_rows = tiles.choose_rows(schedule, self.tile_rows)
         most = 48 if sizes.example(self.batch.extent) < 4 else 256
-        self.query_block = max(min(QUERY_BYTES // row_bytes, most) // self.tile_rows, 1) * self.tile_rows
+        self.query_block = _block(
+            schedule, "query_block", min(QUERY_BYTES // row_bytes, most), self.tile_rows
+        )
         self.blocks = sizes.ceildiv(rows, self.query_block)
 
     def _index(self, fusion: Fusion) -> None:
@@ -87,13 +103,13 @@ class AttentionKernel:
             Access(value, broadcast_index((*outer, *index), shape))
             for value, index, shape in zip(self.anchor.inputs, inner, shapes, strict=False)
         )
-        self.root = Access(fusion.root.result, fusion.root_index(self.anchor, (*outer, self.query, e)))
+        self.root = fusion.root_access((*outer, self.query, e))
 
     @property
-    def work(self) -> Work:
+    def work(self) -> WorkItems:
         rows = sizes.minimum(self.row.extent, self.query_block) + 8
         per_key = (self.depth + self.breadth + 30) // self.lanes
-        return Work(self.batch.extent * self.blocks, rows * (self.key.extent + 16) * per_key)
+        return WorkItems(self.batch.extent * self.blocks, rows * (self.key.extent + 16) * per_key)
 
     def emit(self, emitter: Emitter, begin: Value, end: Value) -> None:
         code, dtype = emitter.code, self.dtype
@@ -206,18 +222,18 @@ class AttentionKernel:
         for start, stop, width in ((0, wide, self.score_width), (wide, seen, self.lanes)):
             with code.loop(start, stop, width) as column:
                 right, scores = self._keys_from(column), self.scores + column
-                product = tiles.Product(queries, right, self.score_width, depth, scores, self.score_stride)
-                tiles.multiply(self.module, self.tile_rows, width, self.dtype, product)
+                operands = tiles.Operands(queries, right, self.score_width, depth, scores, self.score_stride)
+                tiles.multiply(self.module, self.tile_rows, width, self.dtype, operands)
         with code.loop(0, live) as each:
             at = emitter.inner({self.row: first + row + each})
             self._weigh(at, row + each, self.scores + (each * self.score_stride - first_key), first_key, seen)
         weights = self._rows(self.scores, self.score_stride)
         with code.loop(0, self.breadth, self.value_width) as column:
             results = self.results + (row * self.breadth + column)
-            product = tiles.Product(
+            operands = tiles.Operands(
                 weights, self.values + column, self.breadth, seen, results, self.breadth, accumulates=1
             )
-            tiles.multiply(self.module, self.tile_rows, self.value_width, self.dtype, product)
+            tiles.multiply(self.module, self.tile_rows, self.value_width, self.dtype, operands)
 
     def _rows(self, first: Pointer, stride: int) -> Pointer:
         table = first.code.stack(DType.int64, tiles.MAX_ROWS)
@@ -265,7 +281,6 @@ class AttentionKernel:
 
         def finish(at: Emitter) -> None:
             value = (self.results + (row * self.breadth + at.bound[self.e])).load(at.width) * factor
-            at.supplied = {self.anchor.result: value.cast(self.anchor.type.dtype)}
-            at.store(self.root, at.element(self.root))
+            at.store_epilogue(self.root, value)
 
         self._along(emitter, self.e, finish)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
-from devir.dialect.graph import Node
 from devir.dialect.mlir import ir
-from devir.dialect.ops.ordering import Argsort, PartialArgsort
+from devir.dialect.ops.internal import PartialArgsort
+from devir.dialect.ops.ordering import Argsort
 from devir.dialect.ops.views import Slice
 from devir.dialect.symbolic import sizes
 from devir.lowering.backends.cpu.function import CpuFunctionBuilder
@@ -31,12 +31,6 @@ def sort_partly(builder: OpBuilder, op: Slice, positions: ir.Value) -> Array | N
 
 class NetworkFibers(ArgsortFibers):
     """Batcher's merge exchange, on words that hold a key above its position. It has no branch on data."""
-
-    @staticmethod
-    def suits(node: Node, key: DType) -> bool:
-        if type(node.op) is not Argsort or key.itemsize > 4:
-            return False
-        return sizes.product(node.type.shape[node.op.dim + 1 :]) == 1
 
     def emit(self, emitter: Emitter) -> None:
         code, length = emitter.code, emitter.integer(self.length)

@@ -1,4 +1,4 @@
-"""Matrix products, as calls of cuBLAS's strided-batched GEMM.
+"""Matmuls, as calls of cuBLAS's strided-batched GEMM.
 
 cuBLAS's matrices are column-major, so it sees each of ours transposed, and `c = a b` becomes `c' = b' a'`.
 """
@@ -6,18 +6,22 @@ cuBLAS's matrices are column-major, so it sees each of ours transposed, and `c =
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from devir.dialect.builders.array import Array
+from devir.dialect.builders.op_builder import OpBuilder
+from devir.dialect.definition.access import Access, counting, loops_of
 from devir.dialect.definition.op import Requirement
-from devir.dialect.graph import Graph
+from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.ops.linear import Matmul
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
-from devir.lowering.fusion.access import Access, counting, loops_of, view_chain
+from devir.lowering.backends.kernel import Kernel
+from devir.lowering.framework.rewrite import inputs_of
 from devir.lowering.fusion.fusion import Fusion, by_value
-from devir.lowering.host.builder import HostBuilder
+from devir.lowering.host.builder import HostBuilder, SizedBuffer
 from devir.runtime.cuda.libraries.gemm import Gemm
 from devir.runtime.dtypes import DType
 from devir.runtime.plan.routine import Span
@@ -37,7 +41,7 @@ class Layout:
     transposed: bool = False
 
 
-def prepare(a: Array, b: Array, dtype: DType) -> Array | None:
+def _prepare(a: Array, b: Array, dtype: DType) -> Array | None:
     """`a @ b` with the same leading dimensions on both sides, or without cuBLAS. None if it is so already."""
     (m, k), n = a.shape[-2:], b.shape[-1]
     rank = max(a.rank, b.rank)
@@ -56,7 +60,8 @@ def prepare(a: Array, b: Array, dtype: DType) -> Array | None:
     if rows != m and not sizes.at_most(LIMIT + 1, rows):
         tall = a.reshape(*left[:kept], rows, k)
         spread = (x.broadcast(*batch, *x.shape[-2:]) for x in (a, b))
-        if _is_readable(tall) or not all(map(_is_readable, spread)):
+        graph = a.builder.graph
+        if _is_readable(graph, tall.value) or not all(_is_readable(graph, x.value) for x in spread):
             return a.builder.emit(Matmul(), tall, b.reshape(*right[:kept], k, n), dtype=dtype).reshape(
                 *batch, m, n
             )
@@ -65,12 +70,8 @@ def prepare(a: Array, b: Array, dtype: DType) -> Array | None:
     return a.builder.emit(Matmul(), a.broadcast(*batch, m, k), b.broadcast(*batch, k, n), dtype=dtype)
 
 
-def _is_readable(x: Array) -> bool:
-    return reads_in_place(x.builder.graph, x.value)
-
-
-def reads_in_place(graph: Graph, value: ir.Value) -> bool:
-    *_, stored = view_chain(graph, _whole(graph, value))
+def _is_readable(graph: Graph, value: ir.Value) -> bool:
+    *_, stored = graph.view_chain(_whole(graph, value))
     return not by_value(graph, stored.value) and _layout(graph, value, stored) is not None
 
 
@@ -101,48 +102,65 @@ def _layout(graph: Graph, value: ir.Value, stored: Access) -> Layout | None:
     return None
 
 
-def multiply(host: HostBuilder, fusion: Fusion, output: ir.Value) -> ir.Operation | None:
-    """Writes the call for a fusion that ends in a matmul, unless it is not one that `prepare` leaves."""
-    graph, node = fusion.graph, fusion.root
-    if not isinstance(node.op, Matmul) or not node.type.dtype.is_float:
-        return None
-    *batch, m, n = node.type.shape
-    left, right = (_operand(fusion, value) for value in node.inputs)
-    if left is None or right is None:
-        return None
-    k = graph.type_of(node.inputs[0]).shape[-1]
-    for size in dict.fromkeys([n, m, k, sizes.product(batch), left.leading, right.leading]):
-        if not sizes.at_most(size, LIMIT):
-            message = "a matmul has a size or a stride of {}, but cuBLAS takes at most {}; split the product"
-            host.require(Requirement(size, "sle", LIMIT, message))
-    call = Gemm(
-        Span(output, node.type.nbytes),
-        Span(*host.sized(right.stored)),
-        Span(*host.sized(left.stored)),
-        m=n,
-        n=m,
-        k=k,
-        batch=sizes.product(batch),
-        offset_a=right.offset,
-        lda=right.leading,
-        stride_a=right.stride,
-        offset_b=left.offset,
-        ldb=left.leading,
-        stride_b=left.stride,
-        offset_c=0,
-        ldc=n,
-        stride_c=m * n,
-        dtype=graph.type_of(node.inputs[0]).dtype,
-        result_dtype=node.type.dtype,
-        transpose_a=right.transposed,
-        transpose_b=left.transposed,
-    )
-    return host.call_library(call)
+class CublasKernel(Kernel, name="cublas"):
+    computes = prepares = (Matmul,)
+
+    @staticmethod
+    def prepare(builder: OpBuilder, node: Node) -> Array | None:
+        a, b = inputs_of(builder, node)
+        return _prepare(a, b, node.type.dtype)
+
+    @staticmethod
+    def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:
+        return _is_readable(graph, anchor.inputs[position])
+
+    @staticmethod
+    def suits(fusion: Fusion) -> bool:
+        """Whether it is in the form that `prepare` leaves."""
+        return fusion.root.type.dtype.is_float and all(
+            _operand(fusion, value) for value in fusion.root.inputs
+        )
+
+    def launch(self, host: HostBuilder, fusion: Fusion, outputs: Sequence[SizedBuffer]) -> ir.Operation:
+        graph, node = fusion.graph, fusion.root
+        *batch, m, n = node.type.shape
+        left, right = (_operand(fusion, value) for value in node.inputs)
+        assert left is not None and right is not None
+        k = graph.type_of(node.inputs[0]).shape[-1]
+        for size in dict.fromkeys([n, m, k, sizes.product(batch), left.leading, right.leading]):
+            if not sizes.at_most(size, LIMIT):
+                message = (
+                    "a matmul has a size or a stride of {}, but cuBLAS takes at most {}; split the product"
+                )
+                host.require(Requirement(size, "sle", LIMIT, message))
+        call = Gemm(
+            Span(*outputs[0]),
+            Span(*host.sized(right.stored)),
+            Span(*host.sized(left.stored)),
+            m=n,
+            n=m,
+            k=k,
+            batch=sizes.product(batch),
+            offset_a=right.offset,
+            lda=right.leading,
+            stride_a=right.stride,
+            offset_b=left.offset,
+            ldb=left.leading,
+            stride_b=left.stride,
+            offset_c=0,
+            ldc=n,
+            stride_c=m * n,
+            dtype=graph.type_of(node.inputs[0]).dtype,
+            result_dtype=node.type.dtype,
+            transpose_a=right.transposed,
+            transpose_b=left.transposed,
+        )
+        return host.call_library(call)
 
 
 def _operand(fusion: Fusion, value: ir.Value) -> Layout | None:
     graph = fusion.graph
-    chain = view_chain(graph, _whole(graph, value))
+    chain = graph.view_chain(_whole(graph, value))
     stored = next((access for access in chain if access.value in fusion.buffers), None)
     if stored is None or graph.type_of(value).shape[:-2] != fusion.root.type.shape[:-2]:
         return None

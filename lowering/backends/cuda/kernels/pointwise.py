@@ -5,28 +5,38 @@ from __future__ import annotations
 import contextlib
 
 from devir.dialect.symbolic import sizes
-from devir.lowering.backends.cuda.alignment import Vectors, choose_vectors, consecutive_along
+from devir.lowering.backends.cuda.alignment import Vectors, consecutive_along, schedule_vectors
 from devir.lowering.backends.cuda.emitter import GpuEmitter
+from devir.lowering.backends.cuda.kernel import GpuKernel, Stage, blocks_for
 from devir.lowering.backends.cuda.kernels.spans import spans, vector_count
-from devir.lowering.backends.cuda.stage import Stage, blocks_for
-from devir.lowering.codegen.loop_nest import Loop, LoopNest
+from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.pointers import Pointer
+from devir.lowering.fusion.fusion import Fusion
+from devir.lowering.fusion.loop_nest import Loop
 
 # Where an input is transposed, so many neighbouring threads read along it, and the rest of the warp writes
 # along the result. Both then use whole 32-byte sectors of memory.
 TILE = 8
 
 
-class PointwiseKernel:
-    def __init__(self, nest: LoopNest) -> None:
-        self.nest = nest
-        self.loads = list(filter(nest.is_load, nest.order))
+class PointwiseKernel(GpuKernel, name="pointwise"):
+    @staticmethod
+    def suits(fusion: Fusion) -> bool:
+        return len(fusion.nest.inner_nests) == 1
+
+    def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
+        super().__init__(fusion, schedule)
+        self.nest = nest = fusion.nest
         self.vectors = Vectors()
         if nest.outer:
-            accesses = [*self.loads, nest.root]
-            self.vectors = choose_vectors(nest.graph, accesses, nest.outer[-1], nest.cost(nest.order))
+            accesses = [*nest.loads, *nest.stores]
+            self.vectors = schedule_vectors(
+                schedule, "vector_width", nest.graph, accesses, nest.outer[-1], nest.cost(nest.order)
+            )
         self.tiled = self._choose_tiled()
-        self.tile = 1 if self.tiled is None else TILE * min(self.vectors.width, 2)
+        self.tile = 1
+        if self.tiled:
+            self.tile = schedule.choose("tile", TILE * min(self.vectors.width, 2), (1, 2, 4, 8, 16, 32))
         self.loops = [
             Loop(loop.counter, sizes.ceildiv(loop.extent, self.tile), loop.absorbed)
             if loop is self.tiled
@@ -39,7 +49,7 @@ class PointwiseKernel:
         graph, loops = self.nest.graph, self.nest.outer
         scattered = [
             load
-            for load in self.loads
+            for load in self.nest.loads
             if loops
             and loops[-1].counter in load.counters()
             and not consecutive_along(graph, [load], loops[-1])
@@ -63,4 +73,4 @@ class PointwiseKernel:
                     position = at.bound[self.tiled.counter] * self.tile + item % self.tile
                     within.enter_context(code.when(position < at.integer(self.tiled.extent)))
                     at = at.inner({self.tiled.counter: position})
-                at.store(root, at.element(root))
+                at.store_results(root)

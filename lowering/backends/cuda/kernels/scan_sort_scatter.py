@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from devir.dialect.definition.op import Op, replaced
-from devir.dialect.graph import Node
+from devir.dialect.definition.access import Access, broadcast_index, counting, loops_of, unflatten
+from devir.dialect.definition.op import replaced
+from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.indexing import OUT_OF_RANGE, Scatter
 from devir.dialect.ops.ordering import Argsort, Scan
 from devir.dialect.ops.pointwise.arithmetic import combiner
-from devir.dialect.ops.views import broadcast_index, unflatten
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.backends.cuda.emitter import GpuEmitter
+from devir.lowering.backends.cuda.kernel import GpuKernel, Scratch, Stage, blocks_for
 from devir.lowering.backends.cuda.kernels.spans import Span
-from devir.lowering.backends.cuda.kernels.team import Team, team_size
-from devir.lowering.backends.cuda.stage import Scratch, Stage, blocks_for
+from devir.lowering.backends.cuda.kernels.team import Team, schedule_team, team_size
+from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.emitter import Emitter
-from devir.lowering.codegen.loop_nest import Loop
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.scan_sort_scatter import ArgsortFibers, Fibers, ScanFibers
 from devir.lowering.codegen.value import Value
-from devir.lowering.fusion.access import Access, counting, loops_of
 from devir.lowering.fusion.fusion import Fusion
+from devir.lowering.fusion.loop_nest import Loop
 from devir.runtime.dtypes import DType
 
 
@@ -32,11 +32,23 @@ def _span(counters: list[Counter]) -> Span:
     return Span(loops, steps=loops[-1].extent if loops else 1)
 
 
-class _TeamPerFiber:
-    def __init__(self, fibers: Fibers, spread: bool) -> None:
+class _FibersKernel(GpuKernel):
+    @staticmethod
+    def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:
+        return True
+
+
+class _TeamPerFiber(_FibersKernel):
+    def __init__(self, fusion: Fusion, schedule: Schedule, fibers: Fibers, spread: bool) -> None:
+        super().__init__(fusion, schedule)
         self.span, self.spread = _span(fibers.counters), spread
-        self.size = team_size(self.span.items, fibers.length, spread)
-        self.blocks = blocks_for(self.span.items * self.size)
+        self.size = schedule_team(schedule, team_size(self.span.items, fibers.length, spread))
+
+    def stages(self) -> list[Stage]:
+        return [Stage(blocks_for(self.span.items * self.size), self._emit)]
+
+    def _emit(self, emitter: GpuEmitter, _: list[Pointer]) -> None:
+        raise NotImplementedError
 
     @contextlib.contextmanager
     def each(self, emitter: GpuEmitter) -> Iterator[tuple[Team, Emitter, Value]]:
@@ -45,17 +57,23 @@ class _TeamPerFiber:
             yield team, self.span.at(emitter, number), exists
 
 
-def _scan(fusion: Fusion, anchor: Node) -> list[Stage]:
+class ScanKernel(_TeamPerFiber, name="scan"):
     """A team takes one element for each member at a time, and carries their total on."""
-    op, fibers, dtype = anchor.op, ScanFibers(fusion, anchor), anchor.type.dtype
-    assert isinstance(op, Scan)
-    wide, combine = op.accumulator(dtype), combiner(op.combine).element
-    teams = _TeamPerFiber(fibers, spread=sizes.product(anchor.type.shape[op.dim + 1 :]) != 1)
 
-    def emit(emitter: GpuEmitter, _: list[Pointer]) -> None:
+    computes = (Scan,)
+
+    def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
+        self.fibers = ScanFibers(fusion)
+        spread = sizes.product(fusion.root.type.shape[self.fibers.dim + 1 :]) != 1
+        super().__init__(fusion, schedule, self.fibers, spread)
+
+    def _emit(self, emitter: GpuEmitter, _: list[Pointer]) -> None:
+        op, fibers, dtype = self.fusion.root.op, self.fibers, self.fusion.root.type.dtype
+        assert isinstance(op, Scan)
+        wide, combine = op.accumulator(dtype), combiner(op.combine).element
         code, length = emitter.code, emitter.integer(fibers.length)
         carried = code.variable(code.constant(0, wide))
-        with teams.each(emitter) as (team, fiber, exists), code.loop(0, length, team.size) as start:
+        with self.each(emitter) as (team, fiber, exists), code.loop(0, length, team.size) as start:
             position = start + team.member
             scanned = team.scan(fibers.read(fiber, position.least(length - 1)).cast(wide), combine)
             running, total = (start.eq(0).where(value, combine(carried.get(), value)) for value in scanned)
@@ -63,17 +81,20 @@ def _scan(fusion: Fusion, anchor: Node) -> list[Stage]:
             with code.when(exists & (position < length)):
                 fibers.write(fiber, position, running.cast(dtype))
 
-    return [Stage(teams.blocks, emit)]
 
-
-def _argsort(fusion: Fusion, anchor: Node) -> list[Stage]:
+class BitonicSortKernel(_TeamPerFiber, name="bitonic_sort"):
     """A bitonic sort of the positions. Every comparison ascends, so those past the end can be left out."""
-    fibers = ArgsortFibers(fusion, anchor)
-    teams = _TeamPerFiber(fibers, spread=False)
 
-    def emit(emitter: GpuEmitter, _: list[Pointer]) -> None:
+    computes = (Argsort,)
+
+    def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
+        self.fibers = ArgsortFibers(fusion)
+        super().__init__(fusion, schedule, self.fibers, spread=False)
+
+    def _emit(self, emitter: GpuEmitter, _: list[Pointer]) -> None:
+        fibers = self.fibers
         code, length = emitter.code, emitter.integer(fibers.length)
-        with teams.each(emitter) as (team, fiber, exists):
+        with self.each(emitter) as (team, fiber, exists):
             with code.loop(team.member, exists.where(length, 0), team.size) as position:
                 fibers.write(fiber, position, position)
             # Runs of `run` elements are sorted, and each pair of them is being merged.
@@ -92,88 +113,84 @@ def _argsort(fusion: Fusion, anchor: Node) -> list[Stage]:
                 run.set(step.eq(1).where(sorted_run * 2, sorted_run))
                 gap.set(step.eq(1).where(sorted_run * 2, step >> 1))
 
-    return [Stage(teams.blocks, emit)]
 
-
-def _scatter(fusion: Fusion, anchor: Node) -> list[Stage]:
+class ScatterKernel(_FibersKernel, name="scatter"):
     """Links the updates of each position into a list, which each element of the result then walks.
 
     That takes one kind of atomic for every dtype and every way to combine, and lets the last update win.
     """
-    op, graph, dtype = anchor.op, fusion.graph, anchor.type.dtype
-    assert isinstance(op, Scatter)
-    x, index, updates = anchor.inputs
-    length, index_shape = anchor.type.shape[op.dim], graph.type_of(index).shape
-    update = Counter("update", sizes.product(index_shape))
-    within = unflatten(update.expr, index_shape)
-    element = Access(anchor.result, counting("i", anchor.type.shape))
-    source = broadcast_index(replaced(element.index, op.dim, *within), graph.type_of(updates).shape)
-    # The first update of each position, and then the next of each update. A list ends in -1.
-    links = Scratch(DType.int64, length + update.extent)
-    head, along = Counter("head", update.extent), loops_of(element.index[op.dim : op.dim + 1])
-    updated = _span(loops_of(replaced(element.index, op.dim, head.expr)))
 
-    def clear(emitter: GpuEmitter, _: list[Pointer]) -> None:
-        with emitter.code.grid_loop(emitter.integer(length)) as position:
-            emitter.output[position] = -1
+    computes = (Scatter,)
 
-    def link(emitter: GpuEmitter, _: list[Pointer]) -> None:
-        code, count, end = emitter.code, emitter.integer(update.extent), emitter.integer(length)
-        with code.grid_loop(count) as item:
-            # Going backwards leaves the lists in order, as far as the threads run in order.
-            number = count - 1 - item
-            position = emitter.inner({update: number}).element(Access(index, within)).cast(DType.int64)
-            is_valid = (position >= 0) & (position < end)
-            emitter.fail(anchor, ~is_valid, OUT_OF_RANGE)
-            with code.when(is_valid):
-                emitter.output[end + number] = code.swap(emitter.output + position, number)
+    def stages(self) -> list[Stage]:
+        fusion, anchor = self.fusion, self.fusion.root
+        op, graph, dtype = anchor.op, fusion.graph, anchor.type.dtype
+        assert isinstance(op, Scatter)
+        x, index, updates = anchor.inputs
+        length, index_shape = anchor.type.shape[op.dim], graph.type_of(index).shape
+        update = Counter("update", sizes.product(index_shape))
+        within = unflatten(update.expr, index_shape)
+        element = Access(anchor.result, counting("i", anchor.type.shape))
+        source = broadcast_index(replaced(element.index, op.dim, *within), graph.type_of(updates).shape)
+        # The first update of each position, and then the next of each update. A list ends in -1.
+        links = Scratch(DType.int64, length + update.extent)
+        head, along = Counter("head", update.extent), loops_of(element.index[op.dim : op.dim + 1])
+        updated = _span(loops_of(replaced(element.index, op.dim, head.expr)))
 
-    def walk(emitter: GpuEmitter, passed: list[Pointer]) -> None:
-        span = _span(loops_of(element.index))
-        with emitter.code.grid_loop(emitter.integer(span.items)) as item:
-            at = span.at(emitter, item)
-            apply(at, passed, at.element(Access(x, element.index)))
+        def clear(emitter: GpuEmitter, _: list[Pointer]) -> None:
+            with emitter.code.grid_loop(emitter.integer(length)) as position:
+                emitter.output[position] = -1
 
-    def walk_in_place(emitter: GpuEmitter, passed: list[Pointer]) -> None:
-        """Only the elements that change are visited, each for the first update in its list."""
-        code, end = emitter.code, emitter.integer(length)
-        with code.grid_loop(emitter.integer(updated.items)) as item:
-            at = updated.at(emitter, item)
-            position = at.element(Access(index, unflatten(head.expr, index_shape))).cast(DType.int64)
-            is_valid = (position >= 0) & (position < end)
-            with code.when(is_valid), code.when(passed[0][position].eq(at.integer(head.expr))):
-                there = at.inner(dict.fromkeys(along, position))
-                apply(there, passed, there.load(emitter.output, element))
+        def link(emitter: GpuEmitter, _: list[Pointer]) -> None:
+            code, count, end = emitter.code, emitter.integer(update.extent), emitter.integer(length)
+            with code.grid_loop(count) as item:
+                # Going backwards leaves the lists in order, as far as the threads run in order.
+                number = count - 1 - item
+                position = emitter.inner({update: number}).element(Access(index, within)).cast(DType.int64)
+                is_valid = (position >= 0) & (position < end)
+                emitter.fail(anchor, ~is_valid, OUT_OF_RANGE)
+                with code.when(is_valid):
+                    emitter.output[end + number] = code.swap(emitter.output + position, number)
 
-    def apply(at: Emitter, passed: list[Pointer], old: Value) -> None:
-        code, end = at.code, at.integer(length)
-        value, latest = code.variable(old), code.variable(-1)
-        following = code.variable(passed[0][at.integer(element.index[op.dim])])
-        with code.repeat_while(lambda: following.get() >= 0):
-            number = following.get()
-            new = at.inner({update: number}).element(Access(updates, source))
-            if op.combine == "replace":
-                value.set((number > latest.get()).where(new, value.get()))
-                latest.set(latest.get().greatest(number))
-            else:
-                operands = value.get().cast(dtype.compute), new.cast(dtype.compute)
-                value.set(combiner(op.combine).element(*operands).cast(dtype))
-            following.set(passed[0][end + number])
-        at.store(element, value.get())
+        def walk(emitter: GpuEmitter, passed: list[Pointer]) -> None:
+            span = _span(loops_of(element.index))
+            with emitter.code.grid_loop(emitter.integer(span.items)) as item:
+                at = span.at(emitter, item)
+                apply(at, passed, at.element(Access(x, element.index)))
 
-    # With an empty result no index is checked, as on the CPU.
-    linked: Size = update.extent * sizes.minimum(anchor.type.numel, 1)
-    return [
-        Stage(blocks_for(length), clear, links),
-        Stage(blocks_for(linked), link, links),
-        Stage(blocks_for(updated.items), walk_in_place, reads=[links])
-        if fusion.overwrites
-        else Stage(blocks_for(anchor.type.numel), walk, reads=[links]),
-    ]
+        def walk_in_place(emitter: GpuEmitter, passed: list[Pointer]) -> None:
+            """Only the elements that change are visited, each for the first update in its list."""
+            code, end = emitter.code, emitter.integer(length)
+            with code.grid_loop(emitter.integer(updated.items)) as item:
+                at = updated.at(emitter, item)
+                position = at.element(Access(index, unflatten(head.expr, index_shape))).cast(DType.int64)
+                is_valid = (position >= 0) & (position < end)
+                with code.when(is_valid), code.when(passed[0][position].eq(at.integer(head.expr))):
+                    there = at.inner(dict.fromkeys(along, position))
+                    apply(there, passed, there.load(emitter.output, element))
 
+        def apply(at: Emitter, passed: list[Pointer], old: Value) -> None:
+            code, end = at.code, at.integer(length)
+            value, latest = code.variable(old), code.variable(-1)
+            following = code.variable(passed[0][at.integer(element.index[op.dim])])
+            with code.repeat_while(lambda: following.get() >= 0):
+                number = following.get()
+                new = at.inner({update: number}).element(Access(updates, source))
+                if op.combine == "replace":
+                    value.set((number > latest.get()).where(new, value.get()))
+                    latest.set(latest.get().greatest(number))
+                else:
+                    operands = value.get().cast(dtype.compute), new.cast(dtype.compute)
+                    value.set(combiner(op.combine).element(*operands).cast(dtype))
+                following.set(passed[0][end + number])
+            at.store(element, value.get())
 
-STAGES: dict[type[Op], Callable[[Fusion, Node], list[Stage]]] = {
-    Argsort: _argsort,
-    Scan: _scan,
-    Scatter: _scatter,
-}
+        # With an empty result no index is checked, as on the CPU.
+        linked: Size = update.extent * sizes.minimum(anchor.type.numel, 1)
+        return [
+            Stage(blocks_for(length), clear, links),
+            Stage(blocks_for(linked), link, links),
+            Stage(blocks_for(updated.items), walk_in_place, reads=[links])
+            if fusion.overwrites
+            else Stage(blocks_for(anchor.type.numel), walk, reads=[links]),
+        ]

@@ -9,8 +9,8 @@ from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cuda.alignment import Vectors
 from devir.lowering.codegen.emitter import Emitter, coordinates
-from devir.lowering.codegen.loop_nest import Loop
 from devir.lowering.codegen.value import Value
+from devir.lowering.fusion.loop_nest import Loop
 
 
 @dataclass(frozen=True)
@@ -23,12 +23,12 @@ class Span:
     width: int = 1
 
     @property
-    def lines(self) -> Size:
+    def outer_points(self) -> Size:
         return sizes.product(loop.extent for loop in self.loops[:-1])
 
     @property
     def items(self) -> Size:
-        return self.lines * self.steps
+        return self.outer_points * self.steps
 
     def at(self, emitter: Emitter, item: Value) -> Emitter:
         emitter = emitter.inner(

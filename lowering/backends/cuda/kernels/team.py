@@ -9,6 +9,7 @@ from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cuda.emitter import GpuEmitter
 from devir.lowering.backends.cuda.function import THREADS, WARP, alignment_of
+from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.value import Value
 
 Combine = Callable[[Value, Value], Value]
@@ -30,6 +31,10 @@ def team_size(rows: Size, items: Size, spread: bool, width: int = 1) -> Size:
         size += smaller * sizes.minimum(sizes.maximum(items - 1, 0) // enough, 1)
     # As one atom, it keeps the sizes that are made from it short.
     return size if isinstance(size, int) else sizes.Call("min", size, most).expr
+
+
+def schedule_team(schedule: Schedule, best: Size) -> Size:
+    return schedule.choose_size("team", best, [1 << bit for bit in range(THREADS.bit_length())])
 
 
 class Team:

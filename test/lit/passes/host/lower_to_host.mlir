@@ -52,7 +52,7 @@ func.func @foreign(%x: f64) -> f64 {
 !t = tensor<4x4xf32, #devir.device<"cpu">>
 func.func @not_packed(%x: !t) -> !t {
   %0 = "devir.fused"() ({
-    // expected-error@+1 {{'devir.matmul' op has no CPU kernel; run --decompose and --prepare-layouts before --fuse}}
+    // expected-error@+1 {{'devir.matmul' op has no kernel on cpu; run --decompose and --prepare-layouts before --fuse}}
     %1 = "devir.matmul"(%x, %x) : (!t, !t) -> !t
     "devir.yield"(%1) : (!t) -> ()
   }) : () -> !t

@@ -38,7 +38,7 @@ func.func @a_result_gets_its_own_memory(%x: !column) -> !column {
 
 !t = tensor<4xf32, #devir.device<"cpu">>
 func.func @composite(%x: !t) -> !t {
-  // expected-error@+1 {{'devir.softmax' op has no kernel; run --decompose first}}
+  // expected-error@+1 {{'devir.softmax' op has no kernel on cpu; run --decompose}}
   %0 = "devir.softmax"(%x) {dim = 0} : (!t) -> !t
   return %0 : !t
 }
@@ -60,4 +60,23 @@ func.func @mismatch(%x: !gpu) -> !t {
   // expected-error@+1 {{run --insert-device-copies first}}
   %0 = "devir.neg"(%x) : (!gpu) -> !t
   return %0 : !t
+}
+
+// -----
+
+!t = tensor<?x8xf32, #devir.device<"cuda:0">>
+!row = tensor<?x1xf32, #devir.device<"cuda:0">>
+
+// CHECK-LABEL: @a_norm_also_stores_its_input
+// CHECK-NEXT: %[[BOTH:.*]]:2 = "devir.fused"
+// CHECK-NEXT: %[[SUM:.*]] = "devir.add"
+// CHECK-NEXT: devir.sum
+// CHECK-NEXT: %[[NORM:.*]] = "devir.div"
+// CHECK-NEXT: "devir.yield"(%[[NORM]], %[[SUM]])
+// CHECK: return %[[BOTH]]#1, %[[BOTH]]#0
+func.func @a_norm_also_stores_its_input(%x: !t) -> (!t, !t) {
+  %0 = "devir.add"(%x, %x) : (!t, !t) -> !t
+  %1 = "devir.sum"(%0) {dims = [1], keepdim = true} : (!t) -> !row
+  %2 = "devir.div"(%0, %1) : (!t, !row) -> !t
+  return %0, %2 : !t, !t
 }

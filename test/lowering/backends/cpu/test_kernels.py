@@ -1,12 +1,20 @@
 """Which kernels the CPU back end chooses, and that those for special cases are right."""
 
+import functools
+import re
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 import devir
 from devir.dialect import reference
-from devir.lowering.backends.cpu.kernels import nontemporal
+from devir.lowering.backends.cpu import target as targets
 from devir.lowering.backends.cpu.target import TARGETS
+from devir.lowering.codegen import llvm_ir
+from devir.lowering.framework.manager import run_passes
+from devir.lowering.host.builder import find_kernels
+from devir.lowering.pipeline import after_placement
 from devir.runtime.dtypes import DType
 
 from support.programs import assert_same, random_array, run
@@ -27,6 +35,24 @@ def launches(build, *arrays, symbolic=(), tolerance=1e-5, threads=None):
     program = devir.compile(module, threads=threads)
     assert_same(run(program, *arrays)[0], reference.evaluate(module, *arrays)[0], tolerance)
     return [launch.kernel for launch in program.profile(*arrays).kernels]
+
+
+def assembly(build, *arrays, target=None):
+    """The machine code of the kernels, as text."""
+    b = devir.Builder()
+    with b.on("cpu"):
+        module = b.finish(
+            build(b, *(b.input(f"x{at}", x.shape, x.dtype, "cpu") for at, x in enumerate(arrays)))
+        )
+    chosen = TARGETS[target] if target else targets.host_target()
+    with module.editing():
+        if target:
+            targets.set_target(module.functions()[0], chosen)
+        run_passes(module, after_placement())
+        code = llvm_ir.translate(find_kernels(module, "cpu"))
+    machine = llvm_ir.target_machine(chosen.triple, chosen.llvm_cpu)
+    llvm_ir.optimize(code, machine, level=1)
+    return machine.emit_assembly(code)
 
 
 @pytest.mark.parametrize(
@@ -76,21 +102,65 @@ def test_winograd(shape, padding, symbolic):
     assert any("winograd" in kernel for kernel in kernels)
 
 
+@pytest.mark.parametrize("bad", [np.inf, -np.inf, np.nan, 3e38])
+def test_winograd_gives_infinities_and_nan_only_where_the_direct_sum_does(bad):
+    b, rng = devir.Builder(), np.random.default_rng(0)
+    x, weight = (rng.uniform(-1, 1, shape).astype(np.float32) for shape in ((2, 20, 9, 7), (70, 20, 3, 3)))
+    x[0, 3, 4, 3] = x[0, 5, 5, 4] = x[1, 19, 8, 6] = x[1, 0, 0, 0] = bad
+    module = b.finish(b.input("x", x.shape).convolution(b.constant(weight / 2, name="w"), padding=1))
+    program = devir.compile(module)
+    assert any("winograd" in launch.kernel for launch in program.profile(x).kernels)
+    np.testing.assert_allclose(program(x), reference.evaluate(module, x)[0], rtol=1e-2, atol=1e-4)
+
+
+def test_a_weight_that_is_not_finite_is_not_transformed():
+    weight = data(16, 16, 3, 3)
+    weight[2, 3, 1, 1] = np.inf
+    launches(lambda b, x: x.convolution(b.constant(weight, name="w")), data(1, 16, 9, 9))
+
+
+def test_a_stated_target_does_not_go_by_this_machines_caches(monkeypatch):
+    def code(target):
+        return assembly(lambda b, x: x + 1, data(64, 64), target=target)
+
+    host = targets.host_target()
+    stated, default = code(host.name), code(None)
+    monkeypatch.setattr(targets, "host_target", lambda: replace(host, shared_cache_bytes=64))
+    assert code(host.name) == stated == default != code(None)
+
+
 @pytest.mark.parametrize("symbolic", [(), (9001, 400)])
-def test_a_deep_product(symbolic):
+def test_a_deep_gemm(symbolic):
     assert len(launches(lambda b, x, y: x @ y + 1, data(400, 9001), data(9001, 64), symbolic=symbolic)) == 1
 
 
-@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", "armv8-a"])
-def test_the_tiles_of_every_width_stay_in_registers(target, tmp_path):
-    """Code that spills or falls apart into scalars is many times larger."""
-    sizes = []
+@functools.cache
+def gemm_loops(target):
+    """The assembly of the loops that multiply, for a tile of each width."""
+    loops = []
     for vectors in (1, 2, 3, 4):
-        b = devir.Builder()
-        product = b.input("x", [24, 5]) @ b.input("y", [5, vectors * TARGETS[target].lanes()])
-        devir.compile(b.finish(product), target=target).save(tmp_path / "product.devir")
-        sizes.append((tmp_path / "product.devir").stat().st_size)
-    assert max(sizes) - min(sizes) <= 4096
+        right = data(500, vectors * TARGETS[target].lanes())
+        text = assembly(lambda b, x, y: x @ y, data(24, 500), right, target=target)
+        blocks = re.findall(r"(?m)^\.LBB\w+:.*\n((?:\t.*\n)*)", text)
+        loops.append("".join(block for block in blocks if re.search("fmadd|fmla", block)))
+    return loops
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", "armv8-a"])
+def test_the_tiles_of_every_width_multiply_whole_vectors(target):
+    for loops in gemm_loops(target):
+        assert re.search(r"vfmadd\d+ps|fmla\s+v", loops)
+        assert not re.search(r"vfmadd\d+ss|fmadd\s+s", loops)
+
+
+_SPILLS = pytest.mark.xfail(
+    strict=True, reason="LLVM hoists the loads of the unrolled steps, and then spills"
+)
+
+
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", pytest.param("armv8-a", marks=_SPILLS)])
+def test_the_tiles_of_every_width_stay_in_registers(target):
+    assert not re.search(r"%[xyz]mm\d+, -?\d*\(%rsp\)|st[rp]\s+q.*\[sp", "".join(gemm_loops(target)))
 
 
 @pytest.mark.parametrize("count", [1, 2, 9])
@@ -103,7 +173,7 @@ def test_the_start_of_a_sort_is_found_without_the_rest(count, descending):
 
 
 @pytest.mark.parametrize("rows", [1, 2])
-def test_a_product_of_few_rows_at_every_depth(rows):
+def test_a_gemm_of_few_rows_at_every_depth(rows):
     b = devir.Builder()
     program = devir.compile(b.finish(b.input("x", [rows, "k"]) @ b.input("y", ["k", 70])))
     for depth in range(40):
@@ -123,7 +193,7 @@ def test_channels_stay_last_between_convolutions():
         pooled = (skip.convolution(weight) + skip).window(3, 2, 2).window(2, 2, 2).amax((3, 5))
         return pooled.convolution(weight).mean((2, 3))
 
-    # One to turn the input, three products, the pooling and the mean.
+    # One to transpose the input, three GEMMs, the pooling and the mean.
     assert len(launches(build, data(1, 16, 8, 8))) == 6
 
 
@@ -230,5 +300,11 @@ def test_a_sort_at_every_length(dtype, descending):
 @pytest.mark.parametrize("symbolic", [(), (131,)])
 @pytest.mark.parametrize("width", [1, 3, 131])
 def test_stores_around_the_caches(dtype, symbolic, width, monkeypatch):
-    monkeypatch.setattr(nontemporal, "shared_cache_bytes", lambda: 64)
-    launches(lambda b, x: x * x[0] + x.flip(0), data(70, width, dtype=dtype), symbolic=symbolic)
+    def build(b, x):
+        return x * x[0] + x.flip(0)
+
+    x, small = data(70, width, dtype=dtype), replace(targets.host_target(), shared_cache_bytes=64)
+    monkeypatch.setattr(targets, "host_target", lambda: small)
+    launches(build, x, symbolic=symbolic)
+    if width == 131:
+        assert re.search("movnt|stnp", assembly(build, x))

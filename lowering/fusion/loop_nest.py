@@ -1,7 +1,7 @@
 """The loops that a fusion of pointwise ops, views and reductions needs, whatever the device.
 
-The outer loops run over independent rows. Within a row each reduction is a sweep of inner loops, and a
-last sweep writes the row's results. Softmax and the norms are of this shape, and so need no kernels of
+The outer loops run over independent rows. Within a row each reduction has a nest of inner loops, and a
+last nest writes the row's results. Softmax and the norms are of this shape, and so need no kernels of
 their own.
 """
 
@@ -9,22 +9,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from devir.dialect.definition.op import Op
+from devir.dialect.definition.access import Access, counters_in, counting, loops_of, stride_of
 from devir.dialect.graph import Node
-from devir.dialect.ops.creation import Full, Iota
-from devir.dialect.ops.pointwise.base import Pointwise
 from devir.dialect.ops.reductions import Reduction
-from devir.dialect.ops.views import Concat, Stored, View
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
-from devir.lowering.codegen.emitter import stride_of
-from devir.lowering.fusion.access import Access, counters_in, counting, loops_of, reads, reduced_index
-from devir.lowering.fusion.fusion import Fusion
 
-
-def cost_of(op: Op) -> int:
-    return op.cost if isinstance(op, Pointwise) else 0 if isinstance(op, View | Stored | Full) else 1
+if TYPE_CHECKING:
+    from devir.lowering.fusion.fusion import Fusion
 
 
 @dataclass(frozen=True)
@@ -37,7 +31,7 @@ class Loop:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class InnerNest:
     """Computes `element` at each point of `loops`, for the reduction `result` or else for the output."""
 
     element: Access
@@ -51,26 +45,27 @@ class LoopNest:
         self.fusion, self.graph = fusion, fusion.graph
         self.root = self._root_access()
         self.order = list(fusion.walk(self.root))
+        self.loads, self.stores = list(filter(self.is_load, self.order)), fusion.stores(self.root)
         reductions = [access for access in self.order if self.reduction(access)]
         self.row_counters = reductions[0].counters() if reductions else self.root.counters()
         # What is the same throughout a row, each after what it needs.
         self.per_row = [access for access in self.order if access.counters() <= self.row_counters]
         # The offsets in memory, and every other expression that a kernel evaluates.
-        self.offsets = [
-            access.offset(self.graph) for access in (*filter(self.is_load, self.order), self.root)
-        ]
+        self.offsets = [access.offset(self.graph) for access in (*self.loads, *self.stores)]
         self.expressions = self.offsets + [
             size for access in self.order for size in self._other_sizes(access)
         ]
         counters = loops_of(self.root.index)
         self.outer = self._merged([counter for counter in counters if counter in self.row_counters])
-        self.sweeps: dict[Access | None, Sweep] = {}
+        self.inner_nests: dict[Access | None, InnerNest] = {}
         for access in reductions:
             node = self.reduction(access)
-            assert node is not None
-            (element,) = reads(self.graph, node, access)
-            self._add_sweep(element, loops_of(reduced_index(self.graph, node)), access)
-        self._add_sweep(
+            assert node is not None and isinstance(node.op, Reduction)
+            (element,) = self.graph.reads(node, access)
+            self._add_inner(
+                element, loops_of(node.op.reduced_index(self.graph.type_of(element.value))), access
+            )
+        self._add_inner(
             self.root, [counter for counter in counters if counter not in self.row_counters], None
         )
 
@@ -84,10 +79,10 @@ class LoopNest:
     def cost(self, accesses: Sequence[Access]) -> int:
         """Roughly, in instructions."""
         nodes = (self.fusion.member(access.value) for access in accesses)
-        return 1 + sum(cost_of(node.op) if node else 1 for node in nodes)
+        return 1 + sum(node.op.cost if node else 1 for node in nodes)
 
     def _root_access(self) -> Access:
-        """Dimensions within a row take the reductions' counters, so that sweeps can share work."""
+        """Dimensions within a row take the reductions' counters, so that inner nests can share work."""
         root = self.fusion.root
         plain = Access(root.result, counting("i", root.type.shape))
         first = next(filter(self.reduction, self.fusion.walk(plain)), None)
@@ -104,15 +99,14 @@ class LoopNest:
 
     def _other_sizes(self, access: Access) -> list[Size]:
         node = self.fusion.member(access.value)
-        counted = [access.index[node.op.dim]] if node and isinstance(node.op, Iota | Concat) else []
-        return [*access.guards, *counted]
+        return [*access.guards, *(node.op.coordinates_used(access.index) if node else ())]
 
-    def _add_sweep(self, element: Access, counters: list[Counter], result: Access | None) -> None:
+    def _add_inner(self, element: Access, counters: list[Counter], result: Access | None) -> None:
         per_row = set(self.per_row)
         needs = [
             access for access in self.fusion.walk(element, per_row.__contains__) if access not in per_row
         ]
-        self.sweeps[result] = Sweep(element, self._merged(counters), needs, result)
+        self.inner_nests[result] = InnerNest(element, self._merged(counters), needs, result)
 
     def _merged(self, counters: list[Counter]) -> list[Loop]:
         loops: list[Loop] = []

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
+from devir.lowering.codegen.value import Value
 from devir.runtime.dtypes import DType
-
-if TYPE_CHECKING:
-    from devir.lowering.codegen.value import Value
 
 _REBIAS = (127 - 15) << 23
 _INFINITY, _HALF_INFINITY, _HALF_NAN = 0x7F800000, 0x7C00, 0x7E00
