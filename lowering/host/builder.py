@@ -13,9 +13,7 @@ from devir.dialect.host.attributes import KernelSymbol
 from devir.dialect.host.ops import device_holding
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
-from devir.dialect.ops.creation import Full
 from devir.dialect.ops.pointwise.conversions import Cast
-from devir.dialect.ops.views import Stored, View
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import DYNAMIC, device_attribute
 from devir.lowering.fusion.fusion import Fusion
@@ -53,7 +51,7 @@ def find_kernels(module: Module, device_type: str) -> ir.Operation | None:
 
 def kernel_name(fusion: Fusion, kernels: ir.Operation) -> str:
     """After its most telling ops, for profiles."""
-    telling = [node.op for node in fusion.nodes if not isinstance(node.op, View | Stored | Full | Cast)] or [
+    telling = [node.op for node in fusion.nodes if node.op.cost and not isinstance(node.op, Cast)] or [
         fusion.root.op
     ]
     chosen = sorted(telling, key=lambda op: (hasattr(op, "element"), -op.cost))

@@ -7,8 +7,7 @@ from typing import Any
 from devir.dialect.definition.codec import integer_attribute
 from devir.dialect.diagnostics import module_path_of, position_of
 from devir.dialect.mlir import ir
-from devir.dialect.ops.creation import Full
-from devir.dialect.ops.views import Pad, Stored, View
+from devir.dialect.ops.views import Pad
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.fusion.fusion import Fusion
@@ -23,7 +22,7 @@ EXAMPLE_BYTES = "devir.example_bytes"
 
 def describe_launch(launch: ir.Operation, fusion: Fusion) -> None:
     """A kernel belongs to the module of its matmul or the like, wherever its epilogue came from."""
-    working = [node for node in fusion.nodes if not isinstance(node.op, View | Pad | Stored | Full)]
+    working = [node for node in fusion.nodes if node.op.cost and not isinstance(node.op, Pad)]
     working = working or [fusion.root]
     names = [ir.StringAttr.get(node.op.name.removeprefix("packed_")) for node in working]
     launch.attributes[OPS] = ir.ArrayAttr.get(names)

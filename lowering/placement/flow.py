@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from devir.dialect.definition.op import OPS
 from devir.dialect.diagnostics import Invalid, module_path_of
 from devir.dialect.mlir import func, ir
+from devir.dialect.ops.creation import Generated
 from devir.dialect.traversal import blocks_of, nested_operations
 from devir.dialect.types import context_cache, device_of, with_device
 from devir.runtime.device import CPU, Device
 
 COPY = "devir.copy"
 # They read no tensor, so any device can make their result for itself.
-CREATIONS = frozenset({"devir.constant", "devir.weight", "devir.full", "devir.iota"})
+CREATIONS = frozenset(name for name, op in OPS.items() if op.arity == 0 or issubclass(op, Generated))
+# These passes also run alone, on IR whose `tensor.dim` has not been replaced.
 SIZE_QUERIES = frozenset({"devir.dim", "tensor.dim"})
 CALLS = frozenset({"func.call", "func.call_indirect"})
 

@@ -131,3 +131,16 @@ def test_mistakes_point_at_their_line(mistake, message):
     with pytest.raises(devir.Error, match=re.escape(message)) as caught:
         mistake(builder, builder.input("x", (2, 3)))
     assert str(caught.value).startswith(f"{__file__}:{mistake.__code__.co_firstlineno}:")
+
+
+def test_a_pad_of_negative_zero_keeps_its_sign():
+    b = devir.Builder()
+    x = b.input("x", (1,))
+    padded = evaluate(b.finish(x.pad(0, 1, 0, -0.0), x.pad(0, 1, 0, False)), np.ones(1, np.float32))
+    assert [np.signbit(each[0]) for each in padded] == [True, False]
+
+
+def test_bitcast_takes_a_dtype():
+    b = devir.Builder()
+    module = b.finish(b.input("x", (1,)).bitcast("int32"))
+    assert evaluate(module, np.ones(1, np.float32))[0] == 0x3F800000

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from devir.dialect.definition.op import OPS
+from devir.dialect.builders.op_builder import erase_unused
 from devir.dialect.mlir import func, ir, rewrite
 from devir.lowering.placement import flow
 from devir.runtime.device import Device
@@ -38,7 +38,7 @@ class CopyPattern:
         patterns = rewrite.RewritePatternSet()
         patterns.add(flow.COPY, match)
         rewrite.walk_and_apply_patterns(function, patterns.freeze())
-        _erase_unused(self._copies + self._replaced)
+        erase_unused(filter(None, map(flow.producer, self._copies + self._replaced)))
         return bool(self._replaced)
 
 
@@ -51,13 +51,3 @@ def remake(
         clone.operands[0] = x
     clone.result.set_type(flow.on_device(clone.result.type, device))
     return clone.result
-
-
-def _erase_unused(values: list[ir.Value]) -> None:
-    pending = dict.fromkeys(values)
-    while pending:
-        value, _ = pending.popitem()
-        operation = flow.producer(value)
-        if operation and operation.name in OPS and next(iter(value.uses), None) is None:
-            pending.update(dict.fromkeys(operation.operands))
-            operation.erase()

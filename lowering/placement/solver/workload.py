@@ -8,23 +8,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from devir.dialect.definition.op import OPS
+from devir.dialect.definition import codec
+from devir.dialect.definition.op import OPS, Role
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph
 from devir.dialect.mlir import func, ir
-from devir.dialect.ops.convolution import Convolution
-from devir.dialect.ops.indexing import Gather, Scatter
-from devir.dialect.ops.internal import PackedMatmul
-from devir.dialect.ops.linear import Attention, Matmul
-from devir.dialect.ops.ordering import Argsort, Scan
-from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.ops.creation import Generated
 from devir.dialect.ops.views import View
 from devir.dialect.symbolic import sizes
-from devir.dialect.types import DYNAMIC
-from devir.lowering.placement.flow import COPY, CREATIONS, Site
-
-# What a step costs that cannot share a vector with the next, in operations.
-_SERIAL_COST = 16
+from devir.dialect.types import DYNAMIC, from_mlir
+from devir.lowering.placement.flow import Site
 
 
 @dataclass(frozen=True)
@@ -51,34 +44,13 @@ class Workload:
         declaration = OPS.get(site.name)
         if (
             declaration is None
-            or site.name == COPY
-            or site.name in CREATIONS
-            or issubclass(declaration, View)
+            or declaration.role is Role.BUFFER
+            or issubclass(declaration, Generated | View)
         ):
             return None
-        inputs = [self._shapes[source] for source in site.inputs]
-        elements = math.prod(self._shapes[site])
-        traffic = self.nbytes[site] + sum(self.nbytes[source] for source in site.inputs)
-        if issubclass(declaration, Pointwise):
-            return Work(elements * declaration.cost, traffic)
-        if issubclass(declaration, Matmul | PackedMatmul):
-            return Work(2 * elements * inputs[0][-1], traffic)
-        if issubclass(declaration, Attention):
-            queries, (keys, depth) = math.prod(self._shapes[site][:-1]), inputs[1][-2:]
-            return Work(2 * keys * (queries * depth + elements), traffic)
-        if issubclass(declaration, Gather):  # it reads only the rows that it takes
-            return Work(elements, traffic - self.nbytes[site.inputs[0]] + self.nbytes[site])
-        if issubclass(declaration, Convolution):
-            return Work(2 * elements * math.prod(inputs[1][1:]), traffic)
-        if issubclass(declaration, Scatter):  # it copies the tensor, and then visits each update
-            dim = site.value.owner.attributes["dim"].value if "dim" in site.value.owner.attributes else 0
-            return Work(elements + math.prod([*inputs[0][:dim], *inputs[1], *inputs[0][dim + 1 :]]), traffic)
-        if issubclass(declaration, Scan):  # each step waits for the one before
-            return Work(elements * _SERIAL_COST, traffic)
-        if issubclass(declaration, Argsort):
-            rounds = max(inputs[0][site.value.owner.attributes["dim"].value] - 1, 1).bit_length()
-            return Work(elements * rounds * _SERIAL_COST, traffic * rounds)
-        return Work(max([elements, *map(math.prod, inputs)]), traffic)
+        op, _ = codec.decode(site.value.owner.operation, lambda _: sizes.DEFAULT_EXAMPLE)
+        types = [from_mlir(each.value.type).with_shape(self._shapes[each]) for each in (site, *site.inputs)]
+        return Work(op.operations(*types), op.traffic(*types))
 
     @functools.cached_property
     def _graph(self) -> Graph | None:
