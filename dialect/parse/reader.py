@@ -14,6 +14,7 @@ from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.parse.bytecode import disassemble
 from devir.dialect.parse.limits import check_limits
+from devir.dialect.parse.names import name_shared_state
 from devir.dialect.parse.text import blanked, clean, error_at, with_canonical_devices, without_properties
 from devir.dialect.traversal import blocks_of, nested_operations
 from devir.runtime.errors import ArgumentError
@@ -59,6 +60,7 @@ def parse(source: str | bytes, name: str = "<string>", allow_unregistered: bool 
         with module.editing():
             _name_locations(module, name)
     module.verify_signatures()
+    name_shared_state(module)
     return module
 
 

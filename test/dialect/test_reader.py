@@ -3,6 +3,7 @@ import os
 import pickle
 import re
 
+import numpy as np
 import pytest
 
 import devir
@@ -83,6 +84,18 @@ def test_arguments_of_public_functions_get_their_written_names():
         ("2", "z"),
         ("0", "arg0_b"),
     ]
+
+
+def test_entries_share_the_state_that_has_one_name_in_the_text():
+    program = devir.compile("""
+        !t = tensor<f32>
+        func.func @add(%x: !t, %total: !t {devir.state}) -> (!t {devir.writes = 1}) {
+          %0 = "devir.add"(%total, %x) : (!t, !t) -> !t
+          return %0 : !t
+        }
+        func.func @read(%total: !t {devir.state}) -> !t { return %total : !t }""")
+    program["add"](arg0=np.array(3, np.float32))
+    assert np.asarray(program["read"]()) == 3
 
 
 @pytest.mark.parametrize("name", ["two words é.mlir", 'a"b\\c:1.mlir', os.fsdecode(b"\xff.mlir")], ids=ascii)
