@@ -8,19 +8,25 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
+import devir
 from devir.console import writing
 from devir.dialect.constants import Weights
 from devir.dialect.diagnostics import CompileError, Diagnostic
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.parse import reader
+from devir.files.kinds import kind_of
 from devir.files.weights import read_weights, write_weights
 from devir.lowering.framework.manager import Hook, PrintIR, Timing, expanded, run_passes, verify_each
 from devir.lowering.framework.options import pipeline_text
 from devir.lowering.framework.passes import Pass
 from devir.opt.expectations import mismatches
 from devir.runtime.errors import ArgumentError
+
+# Text, bytecode, or the path of an exported PyTorch program.
+Source = str | bytes | Path
 
 
 class Driver:
@@ -36,7 +42,7 @@ class Driver:
 
     def run(self) -> int:
         options = self.options
-        name, source = reader.read_source(options.input)
+        name, source = self._source()
         outputs = []
         for chunk in _chunks(source, options.split_input_file):
             module = self._transform(chunk, name)
@@ -51,7 +57,16 @@ class Driver:
             print(self.timing, file=sys.stderr)
         return int(self.failed)
 
-    def _transform(self, source: str | bytes, name: str) -> Module | None:
+    def _source(self) -> tuple[str, Source]:
+        file = self.options.input
+        kind = kind_of(file)
+        if kind == "saved":
+            raise ArgumentError(f"'{file}' is compiled and holds no IR; give the file that it was made from")
+        if kind == "exported" and self.options.weights:
+            raise ArgumentError(f"'{file}' already has its weights; leave out --weights")
+        return (file, Path(file)) if kind == "exported" else reader.read_source(file)
+
+    def _transform(self, source: Source, name: str) -> Module | None:
         """The module after the passes, or None after an error. Reports the diagnostics."""
         options = self.options
         diagnostics: list[Diagnostic] = []
@@ -77,7 +92,9 @@ class Driver:
             self.failed |= diagnostic.severity == "error"
         return module
 
-    def _read(self, source: str | bytes, name: str) -> Module:
+    def _read(self, source: Source, name: str) -> Module:
+        if isinstance(source, Path):
+            return devir.to_ir(source)
         module = reader.parse(source, name, bool(self.options.allow_unregistered_dialect))
         module.weights = Weights(self.weights)
         return module
@@ -133,9 +150,9 @@ def _chosen(every: bool, names: str | None) -> Callable[[str], bool]:
     return lambda name: every or name in (names or "").split(",")
 
 
-def _chunks(source: str | bytes, marker: str | None) -> Iterator[str | bytes]:
+def _chunks(source: Source, marker: str | None) -> Iterator[Source]:
     """Each chunk starts with blank lines in place of those before it, so that its line numbers are true."""
-    if not marker or isinstance(source, bytes):
+    if not marker or not isinstance(source, str):
         yield source
         return
     lines = 0

@@ -2,6 +2,7 @@
 
 import cProfile
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 
-from devir import Builder
+from devir import Builder, compile, to_ir
+from devir.files.weights import read_weights
 from devir.opt import main
 from devir.runtime.dtypes import DType
 
@@ -77,6 +80,20 @@ def test_weights_in_and_out(tmp_path, capfd, dtype):
         data.shape,
         data.tobytes(),
     )
+
+
+def test_an_exported_program_becomes_ir_and_weights_that_compile(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    model, x = torch.nn.Linear(16, 8), torch.ones(2, 16)
+    torch.export.save(torch.export.export(model, (x,)), "m.pt2")
+    assert main(["m.pt2", "--verify-roundtrip", "--canonicalize", "-o", "m.mlir", "--output-weights=w"]) == 0
+    module = to_ir("m.mlir")
+    module.weights = read_weights("w")
+    program = compile(module)
+    np.testing.assert_allclose(program(x.numpy()), model(x).detach(), atol=1e-6)
+    program.save("m.devir")
+    assert main(["m.pt2", "--weights=w"]) == main(["m.devir"]) == 1
+    assert re.search(r"(?s)already has its weights.*holds no IR", capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(
