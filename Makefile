@@ -38,7 +38,7 @@ demo: .venv/.base ## Lower and run a small program; needs no PyTorch
 
 test: install ## Run pytest and lit; needs no GPU and no model
 	$(BIN)/pytest -q --numprocesses=auto --maxprocesses=8
-	$(BIN)/lit -sv test/lit
+	$(BIN)/lit -sv test/lit examples/extension
 
 conformance: install ## Run PyTorch's OpInfo database against eager; see ARGS=--help
 	PYTHONPATH=test $(BIN)/python -m conformance $(ARGS)

@@ -19,6 +19,7 @@ from devir.runtime.interop.shim import get_include
 from devir.runtime.tensor import Tensor, from_dlpack, tensor
 
 if TYPE_CHECKING:
+    from devir import ext
     from devir.compiler import compile, to_ir
     from devir.dialect.builders.array import Array
     from devir.dialect.builders.builder import Builder
@@ -52,6 +53,7 @@ __all__ = [
     "compile",
     "default_device",
     "emulate_cuda",
+    "ext",
     "from_dlpack",
     "get_default_device_ordinal",
     "get_default_device_type",
@@ -81,6 +83,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ext":
+        return importlib.import_module("devir.ext")
     if name not in _LAZY:
         raise AttributeError(f"module 'devir' has no attribute '{name}'")
     return getattr(importlib.import_module(_LAZY[name]), name)

@@ -34,8 +34,24 @@ class DeviceAttribute(DevirDialect.Attribute, name="device"):  # type: ignore[ca
     device: Any
 
 
-class HostDialect(ext.Dialect, name="devir_host"):  # type: ignore[call-arg]
-    pass
+_DIALECTS: dict[str, Any] = {"devir": DevirDialect}
+# The declaration that MLIR has for each name in `OPS`. A plugin may add or replace one at any time.
+_REGISTERED: dict[str, type[Op]] = {}
+
+
+def _dialect(name: str) -> Any:
+    declare_dialect_module(name)
+    if name not in _DIALECTS:
+        _DIALECTS[name] = types.new_class(name, (ext.Dialect,), {"name": name})
+    return _DIALECTS[name]
+
+
+def is_reserved(dialect: str) -> bool:
+    """Whether devir or MLIR has a dialect of this name."""
+    try:
+        return dialect in ("devir", "devir_host") or bool(ir.Context().get_dialect_descriptor(dialect))
+    except ValueError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -104,7 +120,8 @@ def _register(
 ) -> None:
     """IRDL checks only the counts. It gives all operands of a variadic group one type."""
     dialect_name, op_name = name.split(".")
-    dialect: Any = {"devir": DevirDialect, "devir_host": HostDialect}[dialect_name]
+    dialect = _dialect(dialect_name)
+    dialect.operations[:] = [other for other in dialect.operations if name != other.OPERATION_NAME]
     annotations = ({"body": ext.Region} if has_body else {}) | dict(operands)
     annotations |= {f"out{position}": ext.Result[Any] for position in range(results)}
     if has_further_results:
@@ -130,10 +147,6 @@ def _register_structural_op(op: type[StructuralOp]) -> None:
     )
 
 
-for _name in ("devir", "devir_host"):
-    declare_dialect_module(_name)
-for _name, _op in OPS.items():
-    _register_tensor_op(_name, _op)
 for _structural in STRUCTURAL_OPS.values():
     _register_structural_op(_structural)
 
@@ -153,6 +166,10 @@ def new_context() -> ir.Context:
     # With threads, a nested pipeline over ops that have Python verifiers deadlocks.
     context.enable_multithreading(False)
     with COMPILER_LOCK, context:
-        DevirDialect.load()
-        HostDialect.load()
+        for name, op in list(OPS.items()):
+            if _REGISTERED.get(name) is not op:
+                _register_tensor_op(name, op)
+                _REGISTERED[name] = op
+        for dialect in _DIALECTS.values():
+            dialect.load()
     return context

@@ -1,0 +1,71 @@
+"""The base classes of passes and rewrite patterns outside devir."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from devir.dialect import graph
+from devir.dialect.builders.array import Array
+from devir.dialect.builders.op_builder import OpBuilder
+from devir.dialect.definition.op import fields_of
+from devir.dialect.mlir import func
+from devir.dialect.module import Module
+from devir.dialect.types import TensorType
+from devir.lowering.framework import passes
+from devir.lowering.framework.rewrite import inputs_of, rewrite_nodes
+from devir.runtime.errors import ArgumentError
+
+
+class Pass(passes.Pass):
+    """Changes the IR through MLIR's bindings, in `run(module)` or in `run_on(function, module)`.
+
+    Its annotated fields are its options. With a `name`, it is also a flag of `devir-opt`.
+    """
+
+    def __init_subclass__(cls, name: str | None = None) -> None:
+        if (other := passes.all_passes().get(name or "")) and not issubclass(other, Pass):
+            raise ArgumentError(f"devir has a pass named '{name}'; choose another name")
+        super().__init_subclass__(name)
+        cls.name = name or cls.__name__
+
+
+class Node:
+    """An op that a pattern is offered."""
+
+    def __init__(self, builder: OpBuilder, node: graph.Node) -> None:
+        self._builder, self._node = builder, node
+        self.name: str = node.op.full_name
+        self.attributes: dict[str, Any] = {
+            field.name: getattr(node.op, field.name) for field in fields_of(node.op)
+        }
+        self.inputs: list[Array] = inputs_of(builder, node)
+        self.type: TensorType = node.type
+
+    def producer(self, position: int = 0) -> Node | None:
+        """The op that makes an input. None for an argument, a scalar, or an op on another device."""
+        source = self._builder.graph.node(self.inputs[position].value)
+        return Node(self._builder, source) if source and source.type.device == self.type.device else None
+
+    @property
+    def has_one_use(self) -> bool:
+        return len(list(self._node.result.uses)) == 1
+
+
+class Pattern(Pass):
+    """A pass that offers each op to `rewrite` once, in order, and then erases what has lost its uses."""
+
+    def rewrite(self, node: Node) -> Array | None:
+        """What replaces the op's result, or None to keep it."""
+        raise NotImplementedError
+
+    def run_on(self, function: func.FuncOp, module: Module) -> None:
+        rewrite_nodes(function, module, self._replacement)
+
+    def _replacement(self, builder: OpBuilder, node: graph.Node) -> Array | None:
+        if (new := self.rewrite(Node(builder, node))) is None:
+            return None
+        if not isinstance(new, Array) or (new.shape, new.dtype) != (node.type.shape, node.type.dtype):
+            raise builder.error(f"the pattern '{self.name}' gives {new!r} for a {node.type}; keep the type")
+        new = new if node.type.device in (new.device, None) else new.to(node.type.device)
+        builder.made.clear()  # Offering them again might never end.
+        return new
