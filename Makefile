@@ -7,11 +7,13 @@ EDITABLE := --config-settings editable_mode=strict --editable
 # As pip does for any other install. Python may have been told to write no bytecode itself.
 PRECOMPILE := $(BIN)/python -m compileall -q build/__editable__.devir-*
 FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name __pycache__)
+# The ends of the range in pyproject.toml and frontend/torch_internals.py.
+TORCH_VERSIONS := 2.11 2.16
 
-.PHONY: help install demo test conformance test-models test-soak test-fuzz test-torchrun test-install gpu-bundle lint format docs bench clean
+.PHONY: help install demo test conformance test-models test-soak test-fuzz test-torchrun test-install test-torch-versions gpu-bundle lint format docs bench clean
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-14s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -57,6 +59,14 @@ test-torchrun: install ## Run the sharded example on two local ranks
 
 test-install: install ## Install the last commit as a wheel and by git URL, on each of DEVIR_TEST_PYTHONS
 	$(BIN)/pytest -q -m install
+
+test-torch-versions: $(TORCH_VERSIONS:%=test-torch-%) ## Test the front end on the oldest and newest PyTorch
+
+# Each has an environment of its own, of several GB.
+test-torch-%:
+	$(PYTHON) -m venv build/torch-$*
+	build/torch-$*/bin/python -m pip install --quiet '.[dev]' 'torch==$*.*' $$(grep '^transformers' constraints.txt)
+	build/torch-$*/bin/pytest -q test/frontend
 
 gpu-bundle: install ## Write the GPU check's programs to build/gpu-check; ALSO=minilm adds that model
 	$(BIN)/python benchmarks/gpu_check/write.py build/gpu-check $(addprefix --also=,$(ALSO))

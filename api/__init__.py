@@ -14,7 +14,7 @@ from devir.runtime.device import (
     set_default_device_type,
 )
 from devir.runtime.dtypes import DType
-from devir.runtime.errors import ArgumentError, DeviceError, Error, ExecutionError
+from devir.runtime.errors import ArgumentError, DeviceError, Error, ExecutionError, explaining_small_install
 from devir.runtime.interop.shim import get_include
 from devir.runtime.tensor import Tensor, from_dlpack, tensor
 
@@ -31,6 +31,8 @@ if TYPE_CHECKING:
     from devir.runtime.program import Program
     from devir.runtime.report.explanation import Explanation
     from devir.runtime.report.profile import Profile
+
+__version__ = "0.1.0"
 
 __all__ = [
     "ArgumentError",
@@ -87,7 +89,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("devir.ext")
     if name not in _LAZY:
         raise AttributeError(f"module 'devir' has no attribute '{name}'")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+    with explaining_small_install():
+        return getattr(importlib.import_module(_LAZY[name]), name)
 
 
 def __dir__() -> list[str]:

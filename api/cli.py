@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import importlib
-import importlib.metadata
 import pkgutil
 import sys
 from collections.abc import Sequence
 
-from devir import commands
+from devir import __version__, commands
 from devir.console import Parser, exit_status
+from devir.runtime.errors import explaining_small_install
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     return exit_status("devir", lambda: _dispatch(sys.argv[1:] if arguments is None else arguments))
 
 
+@explaining_small_install()
 def _dispatch(arguments: Sequence[str]) -> int | None:
     modules = {
         found.name.replace("_", "-"): importlib.import_module(f"{commands.__name__}.{found.name}")
@@ -23,7 +24,7 @@ def _dispatch(arguments: Sequence[str]) -> int | None:
         if not found.name.startswith("_")
     }
     parser = Parser(prog="devir", description="Compiles and runs tensor programs.")
-    parser.add_argument("--version", action="version", version=f"devir {importlib.metadata.version('devir')}")
+    parser.add_argument("--version", action="version", version=f"devir {__version__}")
     choices = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     for name, module in modules.items():
         choices.add_parser(name, help=(module.__doc__ or "").partition("\n")[0])

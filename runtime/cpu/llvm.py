@@ -2,7 +2,10 @@
 
 import os
 
-import llvmlite.binding as binding
+from devir.runtime.errors import explaining_small_install
+
+with explaining_small_install():
+    import llvmlite.binding as binding
 
 __all__ = ["binding"]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib.util
 from pathlib import Path
@@ -26,11 +27,18 @@ _NO_LIBDEVICE = (
 
 
 def find_libdevice() -> Path | None:
-    """NVIDIA's math library, from the wheel nvidia-nvvm."""
+    """NVIDIA's math library, from the newest wheel that has it, or else from conda or a CUDA toolkit."""
     package = importlib.util.find_spec("nvidia")
     folders = (package and package.submodule_search_locations) or ()
-    found = (path for folder in folders for path in Path(folder).glob("*/nvvm/libdevice/libdevice.10.bc"))
-    return max(found, default=None)
+    for wheel in ("cu13", "cuda_nvcc"):
+        for folder in folders:
+            if (path := Path(folder, wheel, "nvvm/libdevice/libdevice.10.bc")).is_file():
+                return path
+    with contextlib.suppress(ImportError, RuntimeError):
+        from cuda.pathfinder import find_bitcode_lib  # It comes with CuPy, and with PyTorch for CUDA.
+
+        return Path(find_bitcode_lib("device"))
+    return None
 
 
 def compile_kernels(kernels: ir.Operation) -> CudaCode:

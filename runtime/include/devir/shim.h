@@ -2,14 +2,23 @@
  *
  * Every getter returns AOTI_TORCH_SUCCESS or, given a null tensor or a null output,
  * DEVIR_ERROR_INVALID_ARGUMENT, in which case it writes nothing.
+ *
+ * In C++ the getters are overloads, so they can stand beside PyTorch's own. Where PyTorch's shim.h is on
+ * the include path, it supplies the names that cannot be overloaded, and AtenTensorHandle is PyTorch's.
  */
 #ifndef DEVIR_SHIM_H
 #define DEVIR_SHIM_H
 
 #include <stdint.h>
 
+#if defined(__cplusplus) && __cplusplus >= 201703L && !defined(DEVIR_WITHOUT_TORCH_SHIM)
+#if __has_include(<torch/csrc/inductor/aoti_torch/c/shim.h>)
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#endif
+#endif
+
 #ifdef __cplusplus
-extern "C" {
+extern "C++" {
 #endif
 
 /* Device types and dtypes have PyTorch's codes. */
@@ -41,10 +50,27 @@ typedef struct DevirTensor {
   int32_t device_index; /* 0 for the CPU */
 } DevirTensor;
 
+#ifndef AOTI_TORCH_SHIM
 typedef DevirTensor *AtenTensorHandle;
 typedef int32_t AOTITorchError;
 
 #define AOTI_TORCH_SUCCESS 0
+
+static inline int32_t aoti_torch_device_type_cpu(void) { return DEVIR_DEVICE_CPU; }
+static inline int32_t aoti_torch_device_type_cuda(void) { return DEVIR_DEVICE_CUDA; }
+
+static inline int32_t aoti_torch_dtype_uint8(void) { return DEVIR_UINT8; }
+static inline int32_t aoti_torch_dtype_int8(void) { return DEVIR_INT8; }
+static inline int32_t aoti_torch_dtype_int16(void) { return DEVIR_INT16; }
+static inline int32_t aoti_torch_dtype_int32(void) { return DEVIR_INT32; }
+static inline int32_t aoti_torch_dtype_int64(void) { return DEVIR_INT64; }
+static inline int32_t aoti_torch_dtype_float16(void) { return DEVIR_FLOAT16; }
+static inline int32_t aoti_torch_dtype_float32(void) { return DEVIR_FLOAT32; }
+static inline int32_t aoti_torch_dtype_float64(void) { return DEVIR_FLOAT64; }
+static inline int32_t aoti_torch_dtype_bool(void) { return DEVIR_BOOL; }
+static inline int32_t aoti_torch_dtype_bfloat16(void) { return DEVIR_BFLOAT16; }
+#endif
+
 #define DEVIR_ERROR_INVALID_ARGUMENT 0x12
 
 /* The bytes of one element, or 0 for an unknown dtype. */
@@ -86,6 +112,19 @@ DEVIR_FIELD_GETTER(strides, int64_t *)      /* aoti_torch_get_strides */
 DEVIR_FIELD_GETTER(dtype, int32_t)          /* aoti_torch_get_dtype */
 
 #undef DEVIR_FIELD_GETTER
+
+/* A negative `dim` counts from the end, and one that is out of range is an invalid argument. */
+#define DEVIR_DIM_GETTER(name, field)                                                                       \
+  static inline AOTITorchError aoti_torch_get_##name(const DevirTensor *tensor, int64_t dim, int64_t *out) { \
+    if (!tensor || !out || dim < -tensor->dim || dim >= tensor->dim) return DEVIR_ERROR_INVALID_ARGUMENT;   \
+    *out = tensor->field[dim < 0 ? dim + tensor->dim : dim];                                                \
+    return AOTI_TORCH_SUCCESS;                                                                              \
+  }
+
+DEVIR_DIM_GETTER(size, sizes)     /* aoti_torch_get_size */
+DEVIR_DIM_GETTER(stride, strides) /* aoti_torch_get_stride */
+
+#undef DEVIR_DIM_GETTER
 
 /* The address of the view's first element, on the tensor's device. */
 static inline AOTITorchError aoti_torch_get_data_ptr(const DevirTensor *tensor, void **out) {

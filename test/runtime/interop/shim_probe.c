@@ -19,6 +19,30 @@ PROBE(sizes, int64_t *)
 PROBE(strides, int64_t *)
 PROBE(dtype, int32_t)
 
+AOTITorchError get_size(AtenTensorHandle tensor, int64_t dim, int64_t *out) {
+  return aoti_torch_get_size(tensor, dim, out);
+}
+
+AOTITorchError get_stride(AtenTensorHandle tensor, int64_t dim, int64_t *out) {
+  return aoti_torch_get_stride(tensor, dim, out);
+}
+
+#define CODE(name) \
+  int32_t name(void) { return aoti_torch_##name(); }
+
+CODE(device_type_cpu)
+CODE(device_type_cuda)
+CODE(dtype_uint8)
+CODE(dtype_int8)
+CODE(dtype_int16)
+CODE(dtype_int32)
+CODE(dtype_int64)
+CODE(dtype_float16)
+CODE(dtype_float32)
+CODE(dtype_float64)
+CODE(dtype_bool)
+CODE(dtype_bfloat16)
+
 #ifdef __cplusplus
 }
 #endif

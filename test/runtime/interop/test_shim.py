@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import devir
 from devir.runtime.dtypes import DType
@@ -83,6 +84,36 @@ def test_a_null_pointer_gives_0x12_and_writes_nothing(probe, name):
     assert probe[f"get_{name}"](None, ctypes.byref(out)) == 0x12
     assert out.value == -12345
     assert probe[f"get_{name}"](ctypes.c_void_p(tensor.handle), None) == 0x12
+
+
+def test_one_size_or_stride(probe):
+    def ask(name, dim):
+        out = ctypes.c_int64(-1)
+        status = probe[f"get_{name}"](ctypes.c_void_p(view.handle), ctypes.c_int64(dim), ctypes.byref(out))
+        return status, out.value
+
+    view, refused = devir.tensor(GRID)[1:3, ::2], (0x12, -1)
+    assert [ask("size", dim) for dim in (0, -1, 2, -3)] == [(0, 2), (0, 3), refused, refused]
+    assert [ask("stride", dim) for dim in (-2, 1, 2)] == [(0, 6), (0, 2), refused]
+
+
+def test_the_codes_of_dtypes_and_device_types(probe):
+    assert [probe[f"dtype_{dtype}"]() for dtype in DType] == [dtype.value for dtype in DType]
+    assert (probe.device_type_cpu(), probe.device_type_cuda()) == (0, 1)
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs c++")
+@pytest.mark.parametrize("step", [1, -1], ids=["first", "second"])
+def test_it_stands_beside_pytorchs_header(step):
+    headers = ["devir/shim.h", "torch/csrc/inductor/aoti_torch/c/shim.h"][::step]
+    source = "".join(f"#include <{header}>\n" for header in headers)
+    source += """
+    bool agree(DevirTensor *ours, AtenTensorHandle theirs, int64_t *a, int64_t *b) {
+      return aoti_torch_get_size(ours, 0, a) == aoti_torch_get_size(theirs, 0, b);
+    }"""
+    folders = ["-I", devir.get_include(), "-isystem", Path(torch.__file__).with_name("include")]
+    command = ["c++", "-std=c++20", "-Wall", "-Werror", "-fsyntax-only", *folders, "-xc++", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
 
 
 def test_a_handle_is_stable_and_belongs_to_one_view():

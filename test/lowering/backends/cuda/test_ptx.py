@@ -2,7 +2,9 @@
 
 import re
 import subprocess
+import sys
 from pathlib import Path
+from types import SimpleNamespace as Namespace
 
 import numpy as np
 import nvidia
@@ -113,6 +115,19 @@ def test_exact_arithmetic_is_not_contracted_approximated_or_flushed():
     text = ptx_of(devir.compile(build(lambda x, y: ((x * y + x) / y).sqrt().cast("float16"), (1,), (1,))))
     arithmetic = set(re.findall(r"^\t((?:add|mul|div|sqrt|fma|cvt)\S*\.f32)", text, re.MULTILINE))
     assert arithmetic == {"mul.rn.f32", "add.rn.f32", "div.rn.f32", "sqrt.rn.f32", "cvt.rn.f16.f32"}
+
+
+def test_libdevice_is_found_in_wheels_of_either_release_and_then_elsewhere(monkeypatch, tmp_path):
+    monkeypatch.setattr(
+        ptx.importlib.util, "find_spec", lambda name: Namespace(submodule_search_locations=[tmp_path])
+    )
+    monkeypatch.setitem(sys.modules, "cuda.pathfinder", Namespace(find_bitcode_lib="/toolkit/{}.bc".format))
+    assert str(ptx.find_libdevice()) == "/toolkit/device.bc"
+    for wheel in ("cuda_nvcc", "cu13"):
+        path = tmp_path / wheel / "nvvm/libdevice/libdevice.10.bc"
+        path.parent.mkdir(parents=True)
+        path.touch()
+        assert ptx.find_libdevice() == path
 
 
 def test_without_libdevice_a_program_still_runs_emulated(monkeypatch, tmp_path):
