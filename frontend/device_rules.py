@@ -142,6 +142,7 @@ _MANY_CPU_SCALARS = {"where", "binary_cross_entropy_with_logits"}
 _ANY_DEVICES = {
     *("copy", "fill", "bernoulli", "linspace", "logspace", "randint_like", "resize_as", "set"),
     *("as_strided_scatter", "diagonal_scatter", "select_scatter", "slice_scatter"),
+    *("_nested_view_from_jagged", "_nested_view_from_buffer", "_nested_from_padded"),
     *("is_same_size", "is_set_to", "_has_same_storage_numel", "_new_zeros_with_same_feature_meta"),
 }
 _INDEX_READS = {"index", "_unsafe_index"}

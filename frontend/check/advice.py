@@ -26,7 +26,7 @@ class Holder:
 
     name: str
     fix: str
-    tensors: list[torch.Tensor]  # all that the fix moves
+    weights: list[torch.Tensor]  # of the modules that the fix moves, whose other layers would fail in turn
     line: Line | None = None  # that assigns it
 
 
@@ -81,11 +81,10 @@ def find_holder(tracker: Tracker, record: Record) -> Holder | None:
         for path, module in root.named_modules():
             prefix = ".".join(filter(None, [type(root).__name__, path]))
             for name, value in _plain_attributes(module):
-                held = tensors_in(value) + [tensor for each in _modules_in(value) for tensor in _state(each)]
-                if has_it(held):
-                    return Holder(
-                        f"{prefix}.{name}", _registration(name, value), held, _assigned(module, name)
-                    )
+                weights = [tensor for each in _modules_in(value) for tensor in _state(each)]
+                if has_it(tensors_in(value) + weights):
+                    fix = _registration(name, value)
+                    return Holder(f"{prefix}.{name}", fix, weights, _assigned(module, name))
     for root in running:
         for name, tensor in [*root.named_parameters(), *root.named_buffers()]:
             if has_it([tensor]):

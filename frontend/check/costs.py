@@ -26,7 +26,7 @@ _WAITS = {
 class _Uploads:
     """Those of one shape, by one call in the source. They are a waste only if all of them are alike."""
 
-    checksum: int | None  # None once two have differed
+    data: tuple[int, Record | None] | None  # what identifies it; None once two have differed
     count: int = 1
     finding: Finding | None = None
 
@@ -58,7 +58,7 @@ class Costs:
                 text = f"data makes a round trip: it left the GPU at {source.line}, and returns here"
                 self._log.add(ROUND_TRIP, lambda: (text, ()), size_of(tensor))
             else:
-                self._upload(call, tensor)
+                self._upload(call, tensor, source)
 
     def to_numpy(self, tensor: torch.Tensor, record: Record) -> None:
         if record.is_download:
@@ -68,23 +68,26 @@ class Costs:
         last, self._last_array = self._last_array, None
         return last[0] if last and last[1] == tensor.numel() else Record.here(CPU, call)
 
-    def _upload(self, call: Any, tensor: torch.Tensor) -> None:
+    def _upload(self, call: Any, tensor: torch.Tensor, source: Record) -> None:
         if tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
             return
         frame = stack.calling_frame()
         key = frame.f_code, frame.f_lasti, tensor.shape, tensor.dtype
         uploads = self._uploads.get(key)
-        if uploads is None:
-            self._uploads[key] = _Uploads(_checksum(tensor))
-        elif uploads.checksum is None:
+        if uploads and uploads.data is None:
             return
-        elif uploads.checksum == _checksum(tensor):
+        # A library that loads a model uploads many weights that are alike, so there it must be one tensor.
+        is_library = stack.owner_of(frame.f_code.co_filename) is stack.Owner.LIBRARY
+        data = _checksum(tensor), source if is_library else None
+        if uploads is None:
+            self._uploads[key] = _Uploads(data)
+        elif uploads.data == data:
             text = f"{stack.call_name(call)} uploads the same data each time; keep it on the GPU"
             uploads.count += 1
             for _ in range(1 if uploads.finding else 2):  # The first upload counts too.
                 uploads.finding = self._log.add(UPLOAD, lambda: (text, ()), size_of(tensor))
         else:
-            uploads.checksum = None
+            uploads.data = None
             if uploads.finding:
                 uploads.finding.count -= uploads.count
                 uploads.finding.bytes -= uploads.count * size_of(tensor)

@@ -14,7 +14,7 @@ from devir.frontend.check.report import ERROR
 from devir.frontend.check.stack import call_name
 from devir.frontend.check.tracker import Record, Tracker, gpu
 from devir.frontend.device_rules import Operand
-from devir.frontend.torch_internals import DisableTorchFunction
+from devir.frontend.torch_internals import DisableTorchFunction, storage_of
 from devir.runtime.device import CPU, Device
 
 
@@ -84,9 +84,9 @@ class Machine:
         record = self.tracker.record(stray.tensor)
         holder = advice.find_holder(self.tracker, record)
         # A batch that a worker failed to put on a GPU arrives on the host.
-        if not (stray.tensor.is_shared() and self.log.collect_from_forks()):
+        if not (storage_of(stray.tensor).is_shared() and self.log.collect_from_forks()):
             self.log.add(ERROR, lambda: advice.explain_conflict(self.tracker, call, stray, anchor, holder))
-        for tensor in [*(holder.tensors if holder else ()), *([stray.tensor] if stray.is_written else ())]:
+        for tensor in [*(holder.weights if holder else ()), *([stray.tensor] if stray.is_written else ())]:
             self.tracker.allow(tensor, anchor.device)
         is_open = stray.device is not CPU or (anchor.name == "indices" and not holder)
         return Record.here(anchor.device, call, alternative=stray.device if is_open else None)

@@ -28,7 +28,8 @@ Handler = Callable[[Any, Args, Kwargs], Any]
 
 # These have nothing to do with devices, or are checked where they reach the autograd engine.
 _UNCHECKED = {
-    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad", "is_sparse")),
+    *(getattr(Tensor, name).__get__ for name in ("shape", "dtype", "ndim", "requires_grad")),
+    *(getattr(Tensor, name).__get__ for name in ("is_sparse", "layout", "is_leaf", "grad_fn", "is_meta")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point, torch.is_complex),
     *(Tensor.data.__set__, Tensor.backward, torch.autograd.backward, torch.autograd.grad),
 }
@@ -48,7 +49,8 @@ class DeviceMode(TorchFunctionMode):
             **dict.fromkeys(rules.FROM_DATA, self._from_data),
             **dict.fromkeys((torch.device, parse_to), self._name_device),
             **dict.fromkeys((getattr(Tensor, name) for name in rules.HOST_ONLY), self._host_only),
-            **dict.fromkeys((Tensor.tolist, Tensor.__repr__, Tensor.__format__), self._read),
+            **dict.fromkeys((Tensor.item, Tensor.tolist), self._read),
+            **dict.fromkeys((Tensor.__repr__, Tensor.__format__), self._print),
             Tensor.device.__get__: self._device,
             Tensor.is_pinned: lambda _, args, kwargs: self._tracker.record(args[0]).is_pinned,
             Tensor.__deepcopy__: self._deepcopy,
@@ -60,6 +62,8 @@ class DeviceMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if func in _UNCHECKED or not self.machine.is_running:  # A thread may outlive the check.
             return func(*args, **(kwargs or {}))
+        if func is Tensor.__getitem__ and type(args[1]) is int and args[0].layout is torch.strided:
+            return func(*args)  # A view, which a data set takes for every sample.
         return self._handlers.get(func, self.call)(func, args, kwargs or {})
 
     def call(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -68,9 +72,9 @@ class DeviceMode(TorchFunctionMode):
             return self._create(func, args, kwargs, operands)
         if not operands:
             return func(*args, **kwargs)
-        records = [self._tracker.record(tensor) for tensor in operands]
+        records = self._tracker.records(operands)
         first = records[0]
-        is_uniform = all(each.device is first.device and each.alternative is None for each in records)
+        is_uniform = not [each for each in records if each.device is not first.device or each.alternative]
         source = first if is_uniform else leading(records)
         if kwargs:
             self._check_generator(func, kwargs, source)
@@ -78,7 +82,8 @@ class DeviceMode(TorchFunctionMode):
             result = func(*args, **kwargs)
         else:
             result = self._on_gpu(func, args, kwargs, operands, is_uniform)
-        self._tracker.inherit(tensors_in(result), source, func)
+        if not args or result is not args[0]:
+            self._tracker.inherit(tensors_in(result), source, func)
         return result
 
     def _on_gpu(
@@ -214,8 +219,11 @@ class DeviceMode(TorchFunctionMode):
 
     def _read(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         self._wait_for(func, args[:1])
-        result, device = func(*args, **kwargs), self._tracker.device(args[0])
-        if device is CPU or not isinstance(result, str) or not result.endswith(")"):
+        return func(*args, **kwargs)
+
+    def _print(self, func: Any, args: Args, kwargs: Kwargs) -> str:
+        result, device = self._read(func, args, kwargs), self._tracker.device(args[0])
+        if device is CPU or not result.endswith(")"):
             return result
         return re.sub(r"(,\s+(dtype|grad_fn|requires_grad)=|\)$)", rf", device='{device}'\1", result, count=1)
 

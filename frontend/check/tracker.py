@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,6 +61,10 @@ class Tracker:
     def record(self, tensor: torch.Tensor) -> Record:
         """A tensor that has not been seen yet is on the host."""
         return self.find(tensor) or self.set(tensor, Record.here(CPU))
+
+    def records(self, tensors: Sequence[torch.Tensor]) -> list[Record]:
+        with DisableTorchFunction():
+            return [self.storages.get(storage_of(tensor)) or self.record(tensor) for tensor in tensors]
 
     def device(self, tensor: torch.Tensor) -> Device:
         return record.device if (record := self.find(tensor)) else CPU

@@ -33,7 +33,8 @@ class Watcher(EagerDispatchMode):
         kwargs = kwargs or {}
         if not name_of(op):  # a higher-order op
             return op(*args, **kwargs)
-        if kernel := composite_kernel(op):  # Inference mode passes these on whole.
+        # Inference mode passes these on whole. A tensor subclass must get them so.
+        if not types and (kernel := composite_kernel(op)):
             with self:
                 return kernel(*args, **kwargs)
         result = op(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -35,7 +36,8 @@ def check(
     if not isinstance(kwargs, Mapping | None):
         raise ArgumentError(f"kwargs must be a dict, not a {type(kwargs).__name__}")
     args = tuple(args) if type(args) in (tuple, list) else (args,)
-    owner = getattr(model, "__self__", model)
+    function = model.func if isinstance(model, functools.partial) else model
+    owner = getattr(function, "__self__", function)
     module = owner if isinstance(owner, nn.Module) else None
     target = read_device(device)
     places = {} if device_map is None else read_device_map(module, device_map)

@@ -41,7 +41,6 @@ def register_hook(machine: Machine, func: Any, args: Sequence[Any], kwargs: Any)
     tensor, hook = args[0], args[1] if args[1:] else kwargs["hook"]
     # A parameter may move after this. Holding on to any other tensor would keep its graph alive.
     leaf, fixed = tensor if tensor.is_leaf else None, machine.tracker.record(tensor)
-    del args
 
     def placed_hook(gradient: Any) -> Any:
         if not machine.is_running:
@@ -86,8 +85,14 @@ def install(patches: Patches, mode: TorchFunctionMode) -> None:
     comparisons = torch.utils.checkpoint._allowed_determinism_checks_to_fns
     describe = comparisons["default"]
     patches.enter_context(mock.patch.dict(comparisons, default=lambda x: {**describe(x), "device": None}))
+    patches.replace(torch.autograd.graph.save_on_cpu, __init__=_save_in_place)
     patches.set(base, "apply", classmethod(apply))
     patches.wrap(torch.autograd.function.BackwardCFunction, "apply", backward)
+
+
+def _save_in_place(hooks: Any, *args: Any, **kwargs: Any) -> None:
+    """`save_on_cpu` packs in the middle of a call, where tensors show their real device."""
+    torch.autograd.graph.saved_tensors_hooks.__init__(hooks, torch.Tensor.detach, lambda tensor: tensor)
 
 
 class _Engine:

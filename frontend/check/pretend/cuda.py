@@ -27,6 +27,16 @@ _PROPERTIES = SimpleNamespace(
     multi_processor_count=108,
     max_threads_per_multi_processor=2048,
     warp_size=32,
+    clock_rate=1_400_000,
+    memory_clock_rate=1_500_000,
+    memory_bus_width=5120,
+    L2_cache_size=40 << 20,
+    regs_per_multiprocessor=1 << 16,
+    shared_memory_per_block=48 << 10,
+    shared_memory_per_block_optin=160 << 10,
+    shared_memory_per_multiprocessor=160 << 10,
+    gcnArchName="",
+    uuid="",
     is_integrated=0,
     is_multi_gpu_board=0,
 )
@@ -114,6 +124,7 @@ def _memory(patches: Patches) -> None:
     )
     for module in (torch.cuda, torch.accelerator):
         patches.replace(module, memory_stats=memory_stats, **resets)
+    patches.replace(torch.cuda, memory_summary=lambda device=None, **_: f"{used(device):,} bytes are in use")
     patches.replace(torch.accelerator, get_memory_info=free_and_total)
     patches.replace(
         torch.cuda,
@@ -186,6 +197,8 @@ def _legacy_types(patches: Patches) -> None:
     def set_default(original: Callable[[Any], None], kind: Any) -> None:
         name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
         original(name.replace(".cuda", ""))
+        if ".cuda." in name:
+            machine.log.not_imitated("torch.Tensor(...) stays on the CPU, whatever the default tensor type")
         torch.set_default_device("cuda" if ".cuda." in name else None)
 
     for name in LEGACY_DTYPES:
@@ -227,6 +240,12 @@ def _not_imitated(patches: Patches) -> None:
         machine.log.not_imitated("these functions run as they are, and not as CUDA graphs")
         return callables
 
+    def profile(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if kwargs.pop("use_cuda", False) | (kwargs.pop("use_device", None) is not None):
+            machine.log.not_imitated("the profiler records only the CPU")
+        original(*args, **{**kwargs, "use_cpu": True})
+
+    patches.wrap(torch.autograd.profiler.profile, "__init__", profile)
     for module in (torch.cuda, torch.cuda.memory, torch.cuda.random):
         patches.replace(module, _lazy_init=refuse)
     patches.replace_class(torch.cuda, "CUDAGraph", graph, lambda value: False)

@@ -63,8 +63,17 @@ def install(patches: Patches, mode: TorchFunctionMode) -> None:
     patches.enter_context(torch.compiler.set_stance("force_eager"))
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         patches.wrap(kind, "__call__", run_script)
+    # With a GPU, transformers would download CUDA kernels in place of its PyTorch code.
+    patches.callback(_set_variable, "USE_HUB_KERNELS", os.environ.get("USE_HUB_KERNELS"))
+    _set_variable("USE_HUB_KERNELS", "NO")
     _forget_availability()
     patches.callback(_forget_availability)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
 
 
 def _forget_availability() -> None:
