@@ -7,6 +7,7 @@ import itertools
 import os
 import re
 import sys
+import traceback
 from dataclasses import dataclass
 from types import CodeType, FrameType
 
@@ -17,7 +18,7 @@ import devir
 from devir.dialect.diagnostics import CompileError, Diagnostic, Position
 from devir.runtime.device import Device
 
-_LIBRARY_FILES = (
+LIBRARY_FILES = (
     *(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, devir)),
     contextlib.__file__,
     "<eval_with_key>",  # code that torch.fx generates
@@ -44,7 +45,7 @@ def position_of(node: fx.Node) -> Position | None:
     if origin := origin_of(node):
         return origin.position
     frames = [Position(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-    own = [frame for frame in frames if not frame.file.startswith(_LIBRARY_FILES)]
+    own = [frame for frame in frames if not frame.file.startswith(LIBRARY_FILES)]
     return next(reversed(own or frames), None)
 
 
@@ -61,10 +62,16 @@ def caller() -> Position:
     return _position(frame.f_code, frame.f_lasti)
 
 
+def library_calls() -> list[str]:
+    """The names of the functions on the stack above the user's innermost frame."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return [frame.f_code.co_name for frame in itertools.takewhile(lambda each: not _is_users(each), frames)]
+
+
 def _is_users(frame: FrameType) -> bool:
     # Functions that PyTorch makes with `eval` belong to no module.
     file = frame.f_code.co_filename
-    return not file.startswith(_LIBRARY_FILES) and (file != "<string>" or "__name__" in frame.f_globals)
+    return not file.startswith(LIBRARY_FILES) and (file != "<string>" or "__name__" in frame.f_globals)
 
 
 def _position(code: CodeType, instruction: int) -> Position:

@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ import torch.utils._device
 from torch._C import DisableTorchFunction
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._guards import TracingContext, detect_fake_mode
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
@@ -40,6 +41,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     unset_fake_temporarily,
 )
+from torch.export._trace import _compiling_state_context
 from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
@@ -53,7 +55,6 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.fx.traceback import annotate, preserve_node_meta
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.nn.utils.stateless import _reparametrize_module as reparametrize_module
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -70,6 +71,7 @@ __all__ = [
     "ShapeEnv",
     "StorageWeakRef",
     "SymExprPrinter",
+    "TorchDispatchMode",
     "TracingContext",
     "annotate",
     "decomposition_table",
@@ -81,7 +83,6 @@ __all__ = [
     "make_fx",
     "preserve_node_meta",
     "pytree",
-    "reparametrize_module",
     "statically_known_true",
     "sym_eq",
     "unset_fake_temporarily",
@@ -117,8 +118,66 @@ def _registered_for(key: str) -> frozenset[str]:
 
 def ambient_device(function: Any) -> torch.device | None:
     """The device that `with torch.device(...)` gives to a call of `function`."""
-    is_affected = function in torch.utils._device._device_constructors()
-    return torch.utils._device.CURRENT_DEVICE if is_affected else None
+    if function not in torch.utils._device._device_constructors():
+        return None
+    contexts = (mode for mode in function_modes() if isinstance(mode, torch.utils._device.DeviceContext))
+    return next((context.device for context in contexts), None)
+
+
+@contextlib.contextmanager
+def answering_fake_devices(answer: Callable[[torch.Tensor], torch.device | None]) -> Iterator[None]:
+    """A fake tensor answers `.device` itself, without asking the modes. `answer` gives None to let it."""
+    original: Any = FakeTensor.device
+    FakeTensor.device = property(lambda x: answer(x) or original.fget(x), original.fset)  # type: ignore
+    try:
+        yield
+    finally:
+        FakeTensor.device = original  # type: ignore[method-assign]
+
+
+@contextlib.contextmanager
+def as_in_export() -> Iterator[None]:
+    """A model runs on fake tensors as it does while it is exported, but nothing is recorded."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), export=True),
+        enable_python_dispatcher(),
+        ignore_backend_decomps(),
+        _compiling_state_context(),
+        _NonStrictTorchFunctionHandler(),
+    ):
+        yield
+
+
+def clamping_symbolically() -> contextlib.AbstractContextManager[Any]:
+    """The size of `x[:8]` is `min(8, n)`, rather than 8 under the assumption that `n` is at least that."""
+    return torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+# How the names begin of the functions that work out a fake tensor's strides, and those of a reshape.
+LAYOUT_FUNCTIONS = (
+    *("is_contiguous", "check_contiguous", "is_channels_last", "are_strides_like_channels_last"),
+    *("is_non_overlapping_and_dense", "_is_non_overlapping_and_dense", "compute_elementwise_output"),
+)
+RESHAPE_FUNCTIONS = ("_reshape_view_helper", "_collapse_view_helper")
+
+
+@contextlib.contextmanager
+def intercepting_guards(shape_env: Any, takes: Callable[[Any], bool]) -> Iterator[None]:
+    """Offer `takes` each condition that holds for the examples' sizes. One that it takes leaves no record."""
+    evaluate = shape_env.evaluate_expr
+
+    def intercept(expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(hint, bool) and expr.free_symbols and takes(expr if hint else ~expr):
+            return hint
+        return evaluate(expr, hint, *args, **kwargs)
+
+    shape_env.evaluate_expr = intercept
+    try:
+        yield
+    finally:
+        del shape_env.evaluate_expr
 
 
 @contextlib.contextmanager

@@ -37,12 +37,13 @@ class Aliases:
     def __init__(self, graph: fx.Graph) -> None:
         self._parents: dict[fx.Node, fx.Node] = {}
         self._bases: dict[fx.Node, fx.Node] = {}
-        self.written: dict[fx.Node, fx.Node] = {}
+        self.writes: dict[fx.Node, fx.Node] = {}  # each with its base
         for node in graph.nodes if any(map(is_write, graph.nodes)) else ():
             if (parent := parent_of(node)) is not None:
                 self._parents[node], self._bases[node] = parent, self._bases.get(parent, parent)
             if is_write(node):
-                self.written[self._bases[node]] = node
+                self.writes[node] = self._bases[node]
+        self.written = {base: write for write, base in self.writes.items()}
         self._current: dict[fx.Node, Array] = {}
         self._views: dict[fx.Node, _View] = {}
         self._sources: dict[fx.Node, _View] = {}  # the parent of each view, as it was then

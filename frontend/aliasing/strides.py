@@ -31,8 +31,8 @@ _DENSE = ("new_", "linear", "matmul", "mm", "bmm", "addmm", "embedding")
 Family = dict[fx.Node, fx.Node | None]
 
 
-def deciding_inputs(graph: fx.Graph) -> dict[int, list[fx.Node]]:
-    """Their positions among the placeholders, each with the calls that it decides."""
+def deciding_inputs(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """The tensors whose strides do, inputs or not, each with the calls that it decides."""
     calls = [node for node in graph.nodes if _may_copy(node)] if any(map(_written, graph.nodes)) else []
     parents = {call: call.all_input_nodes[0] for call in calls}
     # A family is the tensors that share memory if every such call gives a view, each with its parent.
@@ -45,7 +45,7 @@ def deciding_inputs(graph: fx.Graph) -> dict[int, list[fx.Node]]:
     for call in calls:
         for source in _sources(parents[call]) if _shows(call, families[call]) else ():
             found.setdefault(source, []).append(call)
-    return {at: found[node] for at, node in enumerate(graph.find_nodes(op="placeholder")) if node in found}
+    return found
 
 
 def _shows(call: fx.Node, family: Family) -> bool:

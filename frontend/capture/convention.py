@@ -7,7 +7,8 @@ import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from devir.frontend.capture.exporting import Capture
+from torch.export import ExportedProgram
+
 from devir.frontend.origins import refusal
 from devir.frontend.torch_internals import pytree
 from devir.runtime.call.convention import Parameter
@@ -46,10 +47,12 @@ def _keys(spec: pytree.TreeSpec) -> Sequence[Any]:
     return getattr(spec.type, "__match_args__", range(spec.num_children))[: spec.num_children]
 
 
-def parameters_of(captured: Capture, leaves: Sequence[Tree]) -> tuple[list[Parameter], dict[int, str]]:
+def parameters_of(
+    program: ExportedProgram, signature: inspect.Signature | None, leaves: Sequence[Tree]
+) -> tuple[list[Parameter], dict[int, str]]:
     """The parameters, and a name for each of `leaves` that is an argument, in the order of the arguments."""
-    positional, keywords = captured.program.call_spec.in_spec.children()
-    signature = captured.signature or _signature_of(captured, positional.num_children, keywords.context)
+    positional, keywords = program.call_spec.in_spec.children()
+    signature = signature or _signature_of(program, positional.num_children, keywords.context)
     slots = [each.name for each in signature.parameters.values() if each.kind in _POSITIONAL]
     rest = next(
         (each.name for each in signature.parameters.values() if each.kind is each.VAR_POSITIONAL), "args"
@@ -94,9 +97,9 @@ def _paths(tree: Tree, path: str) -> Iterator[str]:
         yield from _paths(child, f"{path}[{key!r}]")
 
 
-def _signature_of(captured: Capture, count: int, keywords: Sequence[str]) -> inspect.Signature:
+def _signature_of(program: ExportedProgram, count: int, keywords: Sequence[str]) -> inspect.Signature:
     """An exported program remembers its arguments' names, but not the places of those that came by name."""
-    recorded = captured.program.module_call_graph[0].signature
+    recorded = program.module_call_graph[0].signature
     names = (recorded and recorded.forward_arg_names) or []
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     return inspect.Signature(

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
+from devir.frontend.capture.entries import Entry, with_dicts
+from devir.frontend.capture.guards import Guards
 from devir.frontend.capture.tracer import Tracer
 from devir.frontend.origins import raised_at, refusal
+from devir.frontend.state.changes import Changes, Watch
+from devir.frontend.state.sharing import is_dense_data
+from devir.frontend.state.snapshot import Snapshot
+from devir.frontend.state.unknown import UnknownUsed, changing_value
 from devir.frontend.torch_internals import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -24,77 +28,41 @@ from devir.frontend.torch_internals import (
     detect_fake_mode,
     preserve_node_meta,
     pytree,
-    reparametrize_module,
     saved_guards,
-    statically_known_true,
-    sym_eq,
 )
-from devir.runtime.device import Device
-from devir.runtime.dtypes import DType
-from devir.runtime.errors import ArgumentError, Error
-from devir.runtime.tensor import Tensor
+from devir.runtime.errors import Error
 
 _ROOT = "traced"
 
 
 @dataclass
-class Capture:
-    """An exported program, with what export does not record. A user's own program has none of that."""
+class Facts:
+    """What devir's own tracing finds out, and export does not record."""
 
-    program: ExportedProgram
-    signature: inspect.Signature | None = None
-    input_devices: dict[int, Device] = field(default_factory=dict)  # by position among the inputs' leaves
-    tracer: Tracer | None = None
+    entry: Entry
+    tracer: Tracer
+    names: dict[str, str] = field(default_factory=dict)  # the paths of the holder's own buffers
+    changes: Changes = field(default_factory=Changes)
+    guards: Guards = field(default_factory=Guards)
 
     def path(self, exported: str) -> str:
-        """The user's name for a submodule or parameter."""
-        if self.tracer is None or not f"{exported}.".startswith(f"{_ROOT}."):
-            return exported
-        return exported[len(_ROOT) + 1 :]
-
-    def device_of(self, weight: torch.Tensor) -> Device:
-        return self.tracer.device_of(weight) if self.tracer else Device.of(weight.device)
+        """The user's name for a submodule or tensor."""
+        is_inside = f"{exported}.".startswith(f"{_ROOT}.")
+        return exported[len(_ROOT) + 1 :] if is_inside else self.names.get(exported, exported)
 
 
-def capture(
-    model: Any, args: Any, kwargs: Mapping[str, Any] | None, dynamic_shapes: Any, tracer: Tracer
-) -> Capture:
-    if isinstance(model, ExportedProgram):
-        if dynamic_shapes is not None:
-            raise ArgumentError("an ExportedProgram's sizes are settled; give dynamic_shapes to torch.export")
-        _restore_guards(model)
-        return Capture(model)
-    if not callable(model):
-        raise ArgumentError(
-            f"cannot compile a {type(model).__name__}; pass an nn.Module, a function or an ExportedProgram"
-        )
-    if not isinstance(args, tuple | list) or not isinstance(kwargs or {}, Mapping):
-        raise ArgumentError("example inputs are a tuple of arguments and a dict of keywords, as in args=(x,)")
-    inputs = tuple(args), dict(kwargs or {})
-    leaves, nesting = pytree.tree_flatten(inputs)
-    devices = {at: _device_of(leaf) for at, leaf in enumerate(leaves) if _is_tensor(leaf)}
-    examples = [_example(leaf) if at in devices else leaf for at, leaf in enumerate(leaves)]
-    holder = _Holder(model, tracer, devices)
-    try:
-        signature = inspect.signature(holder.forward)
-        signature.bind(*inputs[0], **inputs[1])
-    except TypeError as error:
-        name = model.__qualname__ if inspect.ismethod(model) else "the model"
-        raise ArgumentError(f"the example inputs do not fit {name}: {error}") from None
-    with (
-        exporting(),
-        reparametrize_module(holder, holder.stand_ins),
-        preserve_node_meta(),
-    ):
+def export(model: Snapshot, entry: Entry, tracer: Tracer) -> tuple[ExportedProgram, Facts]:
+    """It leaves the model as it was."""
+    facts = Facts(entry, tracer)
+    holder, dynamic_shapes = _Holder(model, facts), entry.dynamic_shapes
+    with model, exporting(), preserve_node_meta():
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection that knows the user's own tensors
-            dynamic_shapes = dynamic_shapes.dynamic_shapes(holder, *inputs)
-        program = torch.export.export(
-            holder, *nesting.unflatten(examples), dynamic_shapes=dynamic_shapes, strict=False
-        )
-    return Capture(program, signature, devices, tracer)
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(holder, *entry.inputs)
+        inputs = entry.nested(entry.examples)
+        return torch.export.export(holder, *inputs, dynamic_shapes=dynamic_shapes, strict=False), facts
 
 
-def _restore_guards(program: ExportedProgram) -> None:
+def restore_guards(program: ExportedProgram) -> None:
     """A saved program has its assumptions about sizes only as code. Running that states them again."""
     specs = program.graph_signature.input_specs
     nodes = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
@@ -114,6 +82,8 @@ def exporting() -> Iterator[None]:
             yield
     except Error:
         raise
+    except UnknownUsed as error:
+        raise changing_value([error.path], raised_at(error)) from None
     except Exception as error:
         raise refusal(_explained(error), raised_at(error)) from error
 
@@ -143,94 +113,45 @@ def _explained(error: Exception) -> str:
 
 
 class _Holder(torch.nn.Module):
-    """Calls the model under the tracer, which has to be entered after export's own modes."""
+    """Calls the entry under the tracer, which has to be entered after export's own modes.
 
-    def __init__(self, model: Any, tracer: Tracer, input_devices: Mapping[int, Device]) -> None:
+    Export makes an input of each of its parameters and buffers. So the tensors that the model reaches in any
+    other way become buffers of the holder.
+    """
+
+    def __init__(self, model: Snapshot, facts: Facts) -> None:
         super().__init__()
-        owner = getattr(model, "__self__", model)
-        if isinstance(owner, torch.nn.Module):
+        entry, tracer = facts.entry, facts.tracer
+        if isinstance(owner := model.roots[0][1], torch.nn.Module):
             self.add_module(_ROOT, owner)
-        state = self._state()
-        for name, tensor in state.items():
+        for name, tensor in self._tensors().items():
             if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-                raise refusal(f"'{name[len(_ROOT) + 1 :]}' has no data yet; load the model's weights first")
-        stand_ins = {name: tracer.stand_in(tensor) for name, tensor in state.items()}
-        devices = {name: tracer.device_of(tensor) for name, tensor in stand_ins.items()}
-        # Out of sight of export, which would take them for constants of the model.
-        self._stand_ins = lambda: {name: new for name, new in stand_ins.items() if new is not state[name]}
+                raise refusal(f"'{facts.path(name)}' has no data yet; load the model's weights first")
+        known = set(map(id, self._tensors().values()))
+        for path, tensor in model.tensors().items():
+            if id(tensor) not in known and is_dense_data(tensor):
+                known.add(id(tensor))
+                self.register_buffer(name := f"held_{len(known)}", tensor)
+                facts.names[name] = path
+        real = self._tensors()
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            before, leaves = self._state(), pytree.tree_leaves((args, kwargs))
-            for name, tensor in before.items():
-                tracer.place(tensor, devices[name])
-            for at, device in input_devices.items():
-                tracer.place(leaves[at], device)
-            with tracer.tracing(), _refusing_branches():
-                result = model(*args, **kwargs)
-                return self._assignments_as_writes(before, result, tracer)
+            fakes, leaves = self._tensors(), pytree.tree_leaves((args, kwargs))
+            for name, fake in fakes.items():
+                tracer.represent(real[name], fake)
+            originals = {id(fake): real[name] for name, fake in fakes.items()}
+            args, kwargs = entry.arguments(leaves, tracer)
+            shape_env = cast(Any, detect_fake_mode(leaves)).shape_env
+            with model.again() as before, facts.guards.collecting(shape_env, tracer.is_suspended):
+                watch = Watch(before, entry.signature.bind(*args, **kwargs).arguments, originals, tracer)
+                with tracer.tracing(), _refusing_branches():
+                    result = entry.function(*args, **kwargs)
+                result, facts.changes = watch.finish(with_dicts(result))
+            return result
 
-        self.forward = _with_signature(
-            forward, model.forward if isinstance(model, torch.nn.Module) else model
-        )
+        forward.__signature__ = entry.signature  # type: ignore[attr-defined]
+        self.forward = forward
 
-    def _assignments_as_writes(self, before: Mapping[str, torch.Tensor], result: Any, tracer: Tracer) -> Any:
-        """Make `self.buffer = new` a write to the buffer, which nothing else gets to see."""
-        assigned = {name: new for name, new in self._state().items() if before.get(name) is not new}
-        for name, new in assigned.items():
-            old = before.get(name)
-            if (
-                old is None
-                or old.dtype != new.dtype
-                or not statically_known_true(sym_eq(old.shape, new.shape))
-            ):
-                raise refusal(
-                    f"the model assigns a tensor of another shape or dtype to '{name[len(_ROOT) + 1 :]}'; "
-                    "state keeps its shape, so make the buffer as large as it will get and write into it",
-                    tracer.position_of(new),
-                )
-        if assigned:
-            result, assigned = pytree.tree_map_only(torch.Tensor, torch.clone, (result, assigned))
-        for name, new in assigned.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(self.get_submodule(owner), attribute, before[name].copy_(new))
-        return result
-
-    @property
-    def stand_ins(self) -> dict[str, torch.Tensor]:
-        return self._stand_ins()
-
-    def _state(self) -> dict[str, torch.Tensor]:
-        return dict(
-            itertools.chain(
-                self.named_parameters(remove_duplicate=False), self.named_buffers(remove_duplicate=False)
-            )
-        )
-
-
-def _with_signature(function: Any, original: Callable[..., Any]) -> Any:
-    with contextlib.suppress(ValueError):  # Builtins such as torch.add have none.
-        function.__signature__ = inspect.signature(original)
-    return function
-
-
-def _is_tensor(leaf: Any) -> bool:
-    return isinstance(leaf, torch.Tensor | Tensor | np.ndarray | np.generic) and not isinstance(
-        leaf, float | str
-    )
-
-
-def _device_of(example: Any) -> Device:
-    return Device.of(getattr(example, "device", "cpu"))
-
-
-def _example(given: Any) -> torch.Tensor:
-    """A new host tensor like `given`, so that one tensor given twice is still two inputs."""
-    dtype = getattr(torch, DType.of(given.dtype).name)
-    if not isinstance(given, torch.Tensor):
-        return torch.empty(given.shape, dtype=dtype, device="cpu")
-    if given.layout is not torch.strided or given.is_nested:
-        raise refusal(
-            "an example input is a sparse or nested tensor, which cannot be compiled; make it dense"
-        )
-    with torch.inference_mode(False):
-        return torch.empty_strided(given.shape, given.stride(), dtype=dtype, device="cpu")
+    def _tensors(self) -> dict[str, torch.Tensor]:
+        named = self.named_parameters(remove_duplicate=False), self.named_buffers(remove_duplicate=False)
+        return dict(itertools.chain(*named))

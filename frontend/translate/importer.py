@@ -21,7 +21,7 @@ from devir.dialect.types import ScalarType
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.writes import eager_target
 from devir.frontend.capture.graphs import fake_mode_of
-from devir.frontend.capture.tracer import leading_device
+from devir.frontend.device_rules import leading_device
 from devir.frontend.origins import caller, module_path_of, origin_of, position_of, refusal
 from devir.frontend.rules import registry
 from devir.frontend.rules.registry import Unsupported
@@ -69,6 +69,7 @@ class AtenGraph:
     is_guarded: bool = False  # The caller checks what tracing has assumed of the sizes.
     state: Collection[fx.Node] = ()  # the weights that are state even if this graph does not write to them
     name: str = "main"
+    assumptions: Sequence[Any] = ()  # conditions on the sizes, besides those that tracing has on record
 
 
 class Refusals(CompileError):
@@ -106,7 +107,7 @@ class _Importer:
             self._declare(self.given.arguments)
             states = self._declare_states()
             if not self.given.is_guarded:
-                self._check_guards(0, None)
+                self._check_guards(0, None, self.given.assumptions)
             for node in self.graph.nodes:
                 if node.op == "call_function":
                     self._import(node)
@@ -178,12 +179,12 @@ class _Importer:
             states[self.arguments[node]] = None if is_zero else self.builder.weights.add(name, data)
         return states
 
-    def _check_guards(self, start: int, node: fx.Node | None) -> None:
+    def _check_guards(self, start: int, node: fx.Node | None, others: Sequence[Any] = ()) -> None:
         """What tracing assumed of the sizes. Assumptions about strides do not matter here."""
         with self._reporting(node):
-            for guard in self.shape_env.guards[start:]:
-                if self.symbols.knows(guard.expr):
-                    self.symbols.assume(guard.expr)
+            for condition in [*(guard.expr for guard in self.shape_env.guards[start:]), *others]:
+                if self.symbols.knows(condition):
+                    self.symbols.assume(condition)
 
     def _go_to(self, position: Position | None, path: str, device: Device, is_named: bool = False) -> None:
         self.builder.location = make_location(position, path)
@@ -316,7 +317,10 @@ class _Importer:
         self.failed.add(node)
 
     def _list_modules(self) -> None:
-        paths = dict.fromkeys(map(self.given.path, self.given.modules))
+        """The paths that `device_map` may name."""
+        paths = dict.fromkeys(
+            [*map(self.given.path, self.given.modules), *(each.name for each in self.weights.values())]
+        )
         names = [ir.StringAttr.get(path) for path in paths if path]
         self.builder.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
 

@@ -1,0 +1,80 @@
+"""Calls that export cannot trace, or traces wrongly, in terms of calls that it can."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import EllipsisType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from devir.frontend.aliasing.views import DROPOUTS, is_idle
+
+Tensor: Any = torch.Tensor
+
+# Each takes the arguments of the call that it replaces, and gives NotImplemented to leave that as it is.
+REWRITES: dict[Any, Callable[..., Any]] = {}
+
+
+def _rewrite(*functions: Any) -> Callable[[Any], Any]:
+    def register(replacement: Any) -> Any:
+        REWRITES.update(dict.fromkeys(functions, replacement))
+        return replacement
+
+    return register
+
+
+@_rewrite(Tensor.pin_memory)
+def _same(x: torch.Tensor, *_: Any) -> torch.Tensor:
+    return x
+
+
+@_rewrite(Tensor.data.__get__)
+def _data(x: torch.Tensor) -> torch.Tensor:
+    return x.detach()
+
+
+@_rewrite(*(getattr(torch, name) for name in DROPOUTS), F.dropout1d, F.dropout2d, F.dropout3d)
+@_rewrite(F.dropout, F.alpha_dropout, F.feature_alpha_dropout)
+def _dropout(input: torch.Tensor, p: float, train: bool = True, training: bool = True, **_: Any) -> Any:
+    """Export would trace an idle one as a copy."""
+    return input if is_idle(p, train and training) else NotImplemented
+
+
+@_rewrite(Tensor.new)
+def _new(x: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
+    """The legacy constructor takes sizes, a tensor to share memory with, or data."""
+    if all(isinstance(each, int | torch.SymInt) for each in args):
+        return x.new_empty(options.pop("size", args or (0,)), **options)
+    if isinstance(args[0], torch.Size):
+        return x.new_empty(args[0], **options)
+    return args[0].detach() if torch.is_tensor(args[0]) else x.new_tensor(args[0], **options)
+
+
+@_rewrite(Tensor.__setitem__)
+def _set_item(x: torch.Tensor, key: Any, value: Any) -> Any:
+    """Export can read at a rank-0 tensor, but would turn it into a Python number to write there."""
+    others = [
+        each
+        for each in _entries(key)
+        if not isinstance(each, slice | None | EllipsisType) and type(each) is not int
+    ]
+    if not others or not all(map(_is_integer_tensor, others)):
+        return NotImplemented
+    x[key][...] = value
+    return None
+
+
+def _is_integer_tensor(value: Any) -> bool:
+    return torch.is_tensor(value) and value.dim() == 0 and value.dtype in (torch.int32, torch.int64)
+
+
+def _entries(key: Any) -> tuple[Any, ...]:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def has_fixed_bounds(key: Any) -> bool:
+    """Whether `x[key]` has slices, and only such as `:8`, which suit a dimension of any size."""
+    bounds = [end for each in _entries(key) if isinstance(each, slice) for end in (each.start, each.stop)]
+    return any(bounds) if all(isinstance(end, int | None) for end in bounds) else False

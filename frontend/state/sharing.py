@@ -1,0 +1,108 @@
+"""Each tensor of a program's state has memory of its own. This sees to it that the model cannot tell."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from devir.dialect.diagnostics import Position
+from devir.frontend.capture.tracer import Tracer
+from devir.frontend.origins import refusal
+from devir.frontend.state.changes import Assignment
+from devir.frontend.state.snapshot import Snapshot
+from devir.runtime.memory.overlap import Place
+
+
+class Separation(NamedTuple):
+    assignment: Assignment
+    copy: torch.Tensor
+
+
+def identity(tensor: torch.Tensor) -> Any:
+    """Equal for tensors that are the same elements, such as tied weights."""
+    if tensor.layout is not torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a is b or not (is_dense_data(a) and is_dense_data(b) and a.numel() and b.numel()):
+        return a is b
+    first, second = _place(a), _place(b)
+    (start, end), (other_start, other_end) = first.bounds(), second.bounds()
+    return start < other_end and other_start < end and first.meets(second)
+
+
+def is_dense_data(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
+    return is_plain and tensor.is_cpu and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _place(tensor: torch.Tensor) -> Place:
+    size = tensor.element_size()
+    return Place(tensor.data_ptr(), tensor.shape, [stride * size for stride in tensor.stride()], size)
+
+
+def separate(model: Snapshot, assignments: Iterable[Assignment], tracer: Tracer) -> list[Separation]:
+    """An assignment leaves alone all else that holds the old tensor, which a write to it would not.
+
+    So the slots of each such assignment get a copy.
+    """
+    tensors, made = model.tensors(), []
+    for each in assignments:
+        others = (tensor for path, tensor in tensors.items() if path not in each.paths)
+        is_shared = _place(each.old).repeats() or any(overlap(each.old, other) for other in others)
+        if is_shared and all(tensors[path] is each.old for path in each.paths):
+            copy = each.old.detach().clone()
+            copy = torch.nn.Parameter(copy, False) if isinstance(each.old, torch.nn.Parameter) else copy
+            tracer.place(copy, tracer.device_of(each.old))
+            for path in each.paths:
+                model.assign(path, copy)
+                tensors[path] = copy
+            made.append(Separation(each, copy))
+    return made
+
+
+def check_separations(separations: Iterable[Separation], written_in_place: Collection[torch.Tensor]) -> None:
+    for each, copy in separations:
+        if any(overlap(tensor, copy) or overlap(tensor, each.old) for tensor in written_in_place):
+            raise refusal(
+                f"'{each.paths[0]}' shares memory that the model writes to, until the model assigns to it; "
+                "start it as a clone",
+                each.position,
+            )
+
+
+def check_written(
+    name: str, tensor: torch.Tensor, others: Mapping[str, torch.Tensor], position: Position | None
+) -> None:
+    """`others` are the rest of the tensors that the model reads."""
+    if is_dense_data(tensor) and tensor.numel() and _place(tensor).repeats():
+        raise refusal(f"the elements of '{name}' overlap, and the model writes to it; clone it", position)
+    for other in (other for other, value in others.items() if overlap(tensor, value)):
+        raise refusal(
+            f"'{name}' and '{other}' overlap in memory, and the model writes to '{name}'; clone one of them",
+            position,
+        )
+
+
+def check_assignment(
+    each: Assignment, written_in_place: Collection[torch.Tensor], strides_decide: bool
+) -> None:
+    """`strides_decide` says whether the tensor's strides decide what shares memory with it."""
+    path, written = each.paths[0], set(map(identity, written_in_place))
+    for other, tensor in each.sharers.items():
+        if identity(each.old) in written or (tensor is not None and identity(tensor) in written):
+            raise refusal(
+                f"the model leaves '{path}' sharing memory with '{other}', and also writes to one of them in "
+                "place; assign a clone",
+                each.position,
+            )
+    if (each.repeats and identity(each.old) in written) or (each.has_other_strides and strides_decide):
+        raise refusal(
+            f"the model assigns a tensor with other strides to '{path}', which changes the effect of its "
+            "writes in later calls; use copy_ in place of the assignment",
+            each.position,
+        )

@@ -1,0 +1,90 @@
+"""A stand-in for a Python value that differs from call to call, which shows what the model does with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from devir.dialect.diagnostics import CompileError, Position
+from devir.frontend.origins import refusal
+from devir.frontend.torch_internals import pytree
+
+
+class Unknown:
+    """Whatever is computed from it is unknown too. A branch on it goes where `decide` says.
+
+    Any use that needs its value, such as an index or an operand of a tensor op, is refused.
+    """
+
+    _path: str
+    _decide: Callable[[str], bool] | None
+
+    def __init__(self, path: str, decide: Callable[[str], bool] | None = None) -> None:
+        vars(self).update(_path=path, _decide=decide)
+
+    def __bool__(self) -> bool:
+        return self._decide(self._path) if self._decide else self._refuse()
+
+    def __getattr__(self, name: str) -> Unknown:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __format__(self, _: str) -> str:
+        return repr(self)
+
+    def __repr__(self) -> str:
+        return f"<{self._path}>"
+
+    def _same(self, *_: Any, **__: Any) -> Unknown:
+        return self
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        raise UnknownUsed(self._path)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = pytree.tree_leaves((args, kwargs))
+        return next(leaf for leaf in leaves if type(leaf) is Unknown)._refuse()
+
+
+class UnknownUsed(BaseException):
+    """It is no `Exception`, which the model or PyTorch might catch."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+
+def changing_value(paths: Iterable[str], position: Position | None = None) -> CompileError:
+    names = [f"'{path}'" for path in paths]
+    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+    return refusal(
+        f"the model changes {listed}, and later calls depend on that, but a program can keep only tensors; "
+        "pass the value as an argument, or keep it in a tensor, as in "
+        "self.register_buffer(name, torch.tensor(0))",
+        position,
+    )
+
+
+for _name in (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+):
+    setattr(Unknown, f"__{_name}__", Unknown._same)
+    setattr(Unknown, f"__r{_name}__", Unknown._same)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "round", "call", "next", "contains"):
+    setattr(Unknown, f"__{_name}__", Unknown._same)
+for _name in ("getitem", "setitem", "delitem", "setattr"):
+    setattr(Unknown, f"__{_name}__", Unknown._same)
+for _name in ("index", "int", "float", "len", "iter", "hash", "array"):
+    setattr(Unknown, f"__{_name}__", Unknown._refuse)

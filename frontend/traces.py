@@ -1,0 +1,154 @@
+"""One entry of a model as a pure graph, with its inputs and weights told apart."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from devir.dialect.diagnostics import Position
+from devir.frontend.aliasing.aliases import Aliases
+from devir.frontend.aliasing.strides import deciding_inputs, layout_rule
+from devir.frontend.capture.convention import parameters_of, tree_of
+from devir.frontend.capture.exporting import Facts
+from devir.frontend.capture.functional import functional_graph
+from devir.frontend.capture.guards import Guards
+from devir.frontend.origins import position_of, refusal
+from devir.frontend.state.changes import ASSIGNMENT, Changes
+from devir.frontend.state.sharing import (
+    Separation,
+    check_assignment,
+    check_separations,
+    check_written,
+    identity,
+    overlap,
+)
+from devir.frontend.translate.importer import AtenGraph, ModelTensor, leaf_of
+from devir.runtime.call.convention import CallingConvention
+from devir.runtime.device import Device
+
+
+class Trace:
+    """`held` has the model's tensors by their identities, and is shared by all of its entries.
+
+    A program that the user exported has no `facts`.
+    """
+
+    def __init__(self, program: ExportedProgram, facts: Facts | None, held: dict[Any, ModelTensor]) -> None:
+        self.program, self.facts, self.graph = program, facts, functional_graph(program)
+        self._path: Callable[[str], str] = facts.path if facts else str
+        self.changes = facts.changes if facts else Changes()
+        self._inputs: list[fx.Node] = []
+        self.weights: dict[fx.Node, ModelTensor] = {}
+        self._sort_placeholders(held)
+        self.deciding = deciding_inputs(self.graph)
+
+    def _sort_placeholders(self, held: dict[Any, ModelTensor]) -> None:
+        """Weights that are tied become one."""
+        facts, program = self.facts, self.program
+        stored: dict[Any, Any] = {**program.state_dict, **program.constants}
+        firsts: dict[Any, fx.Node] = {}
+        placeholders = self.graph.find_nodes(op="placeholder")
+        for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+            if spec.kind is InputKind.USER_INPUT:
+                self._inputs.append(node)
+                node.meta.setdefault("val", getattr(spec.arg, "value", None))
+            elif not isinstance(tensor := stored.get(spec.target), torch.Tensor):
+                raise refusal(
+                    f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled"
+                )
+            elif firsts.setdefault(identity(tensor), node) is node:
+                device = facts.tracer.device_of(tensor) if facts else Device.of(tensor.device)
+                found = ModelTensor(self._path(spec.target or ""), tensor, device)
+                self.weights[node] = held.setdefault(identity(tensor), found)
+            else:
+                node.replace_all_uses_with(firsts[identity(tensor)])
+
+    def writes(self) -> list[tuple[ModelTensor, fx.Node]]:
+        """The writes to the model's tensors, each with its tensor."""
+        return [
+            (self.weights[base], write)
+            for write, base in Aliases(self.graph).writes.items()
+            if base in self.weights
+        ]
+
+    def read(self) -> list[ModelTensor]:
+        """The model's tensors that it does more with than assign to."""
+        return [held for node, held in self.weights.items() if not all(map(is_assignment, node.users))]
+
+    def drop_assignments(self, kept: Collection[Any]) -> None:
+        """Keep only those to the tensors that have these identities."""
+        for held, write in self.writes():
+            if is_assignment(write) and identity(held.tensor) not in kept:
+                self.graph.erase_node(write)
+
+    def described(self, name: str, state: Collection[Any]) -> tuple[AtenGraph, CallingConvention]:
+        facts, program = self.facts, self.program
+        signature, devices = (facts.entry.signature, facts.entry.devices) if facts else (None, {})
+        guards = facts.guards if facts else Guards()
+        parameters, names = parameters_of(program, signature, [leaf_of(node) for node in self._inputs])
+        aten = AtenGraph(
+            self.graph,
+            {name: (self._inputs[at], devices.get(at)) for at, name in names.items()},
+            self.weights,
+            program.range_constraints,
+            [entry.fqn for entry in program.module_call_graph],
+            self._path,
+            has_origins=facts is not None,
+            state={
+                node for node, held in self.weights.items() if node.users and identity(held.tensor) in state
+            },
+            name=name,
+            assumptions=guards.needed + (guards.of_layouts if self.deciding else []),
+        )
+        outputs: Any = self.graph.output_node().args[0]
+        result = tree_of(program.call_spec.out_spec, map(leaf_of, outputs))
+        layouts = tuple(
+            layout_rule(position, node.meta["val"], self.deciding[node])
+            for position, (node, _) in enumerate(aten.arguments.values())
+            if node in self.deciding and torch.is_tensor(node.meta["val"])
+        )
+        return aten, CallingConvention(tuple(parameters), result, "torch", layouts)
+
+
+def is_assignment(write: fx.Node) -> bool:
+    return ASSIGNMENT in write.meta.get("custom", {})
+
+
+def find_state(
+    traces: Collection[Trace],
+    separations: Iterable[Separation] = (),
+    read_in_python: Iterable[tuple[torch.Tensor, Position]] = (),
+) -> set[Any]:
+    """The identities of the model's tensors that a program has to keep. It refuses those that it cannot."""
+    read = {identity(held.tensor): held for trace in traces for held in trace.read()}
+    fixed = list(read_in_python)
+    for trace in traces:
+        trace.drop_assignments(kept=read.keys() | {identity(tensor) for tensor, _ in fixed})
+    writes = [pair for trace in traces for pair in trace.writes()]
+    for held, write in {id(held): (held, write) for held, write in writes}.values():
+        check_written(
+            held.name,
+            held.tensor,
+            {each.name: each.tensor for each in read.values() if each is not held},
+            position_of(write),
+        )
+        for position in (position for tensor, position in fixed if overlap(tensor, held.tensor)):
+            raise refusal(
+                f"the values of '{held.name}' change, so Python cannot read them; use tensor ops", position
+            )
+    in_place = [held.tensor for held, write in writes if not is_assignment(write)]
+    check_separations(separations, in_place)
+    deciding = {
+        identity(held.tensor)
+        for trace in traces
+        for node, held in trace.weights.items()
+        if node in trace.deciding
+    }
+    for each in (each for trace in traces for each in trace.changes.assignments):
+        check_assignment(each, in_place, strides_decide=identity(each.old) in deciding)
+    return {identity(held.tensor) for held, _ in writes}

@@ -1,0 +1,172 @@
+"""Whatever a forward pass changes is carried as state, has no effect, or is refused by name."""
+
+import collections
+import itertools
+import random
+import textwrap
+import types
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+
+import devir
+from devir.frontend.model import import_entries
+from devir.frontend.state.snapshot import Snapshot
+
+from support.eager import imported
+
+INPUTS = [torch.tensor([1.0, 2.0]) * n for n in (1, -2, 3, 5)]
+
+
+class Slotted:
+    __slots__ = ("h",)
+
+
+def module(init, forward, **methods):
+    """Each has global variables of its own."""
+    scope = {"torch": torch, "nn": nn, "np": np, "random": random, "z": lambda: torch.zeros(2)}
+    scope |= {
+        "NS": types.SimpleNamespace,
+        "deque": collections.deque,
+        "count": itertools.count,
+        "Slotted": Slotted,
+    }
+    bodies = {"__init__(s)": f"nn.Module.__init__(s)\n{init}", "forward(s, x)": forward}
+    bodies |= {f"{name}(s, x)": body for name, body in methods.items()}
+    text = "".join(f" def {head}:\n{textwrap.indent(body, '  ')}\n" for head, body in bodies.items())
+    exec(f"class M(nn.Module):\n{text}", scope)
+    torch.manual_seed(0)
+    return scope["M"]()
+
+
+def assert_untouched(before):
+    after = before.again()
+    assert after.slots.keys() == before.slots.keys()
+    assert all(after.slots[path].value is slot.value for path, slot in before.slots.items())
+
+
+BUFFER = "s.register_buffer('h', z())"
+RIGHT = {
+    "attribute": ("s.h = z()", "s.h = s.h + x; return s.h"),
+    "data": (BUFFER, "old = s.h.data; view = s.h[:1]; s.h.data = s.h + x; return s.h + old + view"),
+    "parameter": ("s.p = nn.Parameter(z())", "s.p.data += x; s.p.data = s.p * 2; return s.p.data + s.p"),
+    "scalar attribute": ("s.n = torch.tensor(0)", "s.n += 1; return x * s.n"),
+    "object": ("s.c = NS(d={'k': [z()]})", "s.c.d['k'][0] = s.c.d['k'][0] + x; return s.c.d['k'][0]"),
+    "new object": ("s.c = NS(h=z())", "s.c = NS(h=s.c.h + x); return s.c.h"),
+    "slots": ("s.c = Slotted(); s.c.h = z()", "s.c.h = s.c.h + x; return s.c.h"),
+    "list in place": ("s.l = [z(), z()]", "s.l[0].add_(x); s.l.reverse(); return s.l[1] * 1"),
+    "tuple": ("s.t = (z(),) * 2", "h, c = s.t; s.t = (h + c + x, c - x); return s.t"),
+    "deque": ("s.q = deque([z()] * 3, 3)", "s.q.append(x); return s.q[0] + s.q[1] * 2"),
+    "shared": (f"{BUFFER}; s.g = s.h", "s.h = s.h + x; return s.h + s.g * 10"),
+    "both shared": (f"{BUFFER}; s.g = s.h", "y = s.g + s.h; s.h = s.g = y + x; return y"),
+    "view of another": ("s.g = torch.ones(4); s.h = s.g[1:3]", "s.h = s.h + x; return s.h + s.g[:2]"),
+    "expanded": ("s.h = torch.zeros(1).expand(2)", "s.h = s.h + x; return s.h"),
+    "global": ("global h; h = z()", "global h; h = h + x; return h"),
+    "class attribute": ("type(s).h = z()", "type(s).h = s.h + x; return s.h"),
+    "unregistered module": ("s.l = [nn.BatchNorm1d(1)]", "return s.l[0](x[:, None]) + s.l[0].running_mean"),
+    "counter": ("s.n = 0; s.d = {'n': 0}; s.a = np.zeros(1)", "s.n += 1; s.d['n'] += 2; s.a += 1; return x"),
+    "counter and state": (f"{BUFFER}; s.n = 0", "s.n += 1; s.h.add_(x); return s.h * 1"),
+    "harmless branch": ("s.n = 0", "s.n += 1\nif s.n % 3 == 0: s.text = f'{s.n} calls'\nreturn x + 1"),
+    "flag": ("s.warned = False", "if not s.warned: s.warned = True\nreturn x + 1"),
+    "log": ("s.log = []; s.last = None; s.sum = 0", "s.log.append(x); s.last = x; s.sum += x; return -x"),
+    "read back": ("s.t = None", "s.t = x * 2; s.n = x.shape[0]; return s.t * s.n"),
+    "lazy table": ("s.t = None", "if s.t is None: s.t = torch.tensor([3.0, 4.0]).cos()\nreturn x * s.t"),
+    "lazy buffer": ("s.register_buffer('t', None)", "if s.t is None: s.t = torch.arange(2)\nreturn x * s.t"),
+    "unused iterator": ("s.c = count()", "s.n = next(s.c); return x + 1"),
+    "weight norm": ("s.l = nn.utils.weight_norm(nn.Linear(2, 2))", "return s.l(x)"),
+    "lstm": ("s.l = nn.LSTM(2, 2); s.t = (z()[None],) * 2", "y, s.t = s.l(x[None], s.t); return y"),
+}
+REFUSED = {
+    "offset": ("s.offset = 0", "s.offset += 2; return x * s.offset", "'offset'.*register_buffer"),
+    "late": ("s.n = 0", "s.n += 1; return x * 2 if 100 < s.n < 200 else x", "'n'"),
+    "limit": ("s.n = 0", "s.n += 1; assert s.n < 100; return x", "'n'"),
+    "first call": ("s.first = True", "y = x * (2 if s.first else 3); s.first = False; return y", "'first'"),
+    "array": ("s.a = np.zeros(1)", "s.a += 1; return x * float(s.a[0])", "'a'"),
+    "global": ("global n; n = 0", "global n; n += 1; return x * n", "'n'"),
+    "set": ("s.seen = set()", "y = x * len(s.seen); s.seen.add(1); return y", "'seen'"),
+    "iterator": ("s.c = count()", "return x * next(s.c)", "'c'"),
+    "random": ("", "return x * 2 if random.random() < 1e-9 else x", "'random'"),
+    "queue": ("s.q = []", "s.q.append(x); return s.q.pop(0) if len(s.q) > 5 else x", "'q"),
+    "delay": ("s.a = s.b = None", "y = x if s.b is None else s.b; s.b, s.a = s.a, x; return y", "'a'"),
+    "none": ("s.h = None", "if s.h is None: s.h = x * 1\nreturn x - s.h", "'h', which has none at first"),
+    "number at first": ("s.h = 0", "s.h = s.h + x; return s.h", "'h'"),
+    "lazy state": ("s.h = None", "if s.h is None: s.h = z()\ns.h += 1; return x + s.h", "'h'"),
+    "growing": ("s.h = z()", "s.h = torch.cat([s.h, x]); return s.h.sum()", "another shape or dtype to 'h'"),
+    "growing data": (BUFFER, "s.h.add_(1); s.h.data = torch.cat([s.h, x]); return s.h.sum()", "to 'h'"),
+    "left shared": ("s.a, s.b = z(), z()", "s.a += x; y = s.b * 1; s.b = s.a; return y", "'b' sharing"),
+    "starts shared": ("s.a = s.b = z()", "s.a += x; s.a = s.a * 2; return s.b", "'a' shares memory"),
+    "set_": ("s.h = z()", "s.h.set_(s.h + x); return s.h * 1", "changes the shape or strides"),
+    "read by Python": ("s.h = z()", "n = s.h.tolist()[0]; s.h = s.h + x; return x * n", "'h' change"),
+}
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("case", RIGHT)
+def test_eagers_answers(case):
+    model = module(*RIGHT[case])
+    before = Snapshot([("", model)])
+    run = imported(model if len(case) % 2 else lambda x: model(x), INPUTS[0])
+    assert_untouched(before)
+    with torch.no_grad():
+        for x in INPUTS:
+            torch.testing.assert_close(run(x), model(x.clone()))
+    assert case != "weight norm" or "devir.state" not in str(run.module)
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_refusals(case):
+    *source, message = REFUSED[case]
+    model = module(*source)
+    before = Snapshot([("", model)])
+    with pytest.raises(devir.Error, match=message):
+        imported(model, INPUTS[0])
+    assert_untouched(before)
+
+
+def test_a_failure_leaves_no_mark():
+    model = module(
+        "s.l = [z()]; s.n = torch.tensor(0); s.a = np.zeros(1)", "s.n += 1; s.a += 1; s.l += [x]; 1 / 0"
+    )
+    before = Snapshot([("", model)])
+    with pytest.raises(devir.Error, match="ZeroDivisionError"):
+        imported(model, INPUTS[0])
+    assert_untouched(before)
+    assert model.n == model.a == 0
+
+
+def test_a_remembered_size_may_only_save_work():
+    dynamic = {"dynamic_shapes": ({0: Dim.DYNAMIC},)}
+    table = "n = x.shape[0]\nif n > s.n: s.n, s.t = n, torch.arange(n)\nreturn x * s.t[:n]"
+    run = imported(module("s.n, s.t = 0, None", table), INPUTS[0], **dynamic)
+    assert run(torch.ones(3)).tolist() == [0, 1, 2]
+    with pytest.raises(devir.Error, match="'n'"):
+        imported(module("s.n = None", "s.n = s.n or x.shape[0]; return x / s.n"), INPUTS[0], **dynamic)
+
+
+def test_changes_to_arguments():
+    def keeps(x, cache):
+        cache["k"] = cache["k"] + x
+
+    def returns(features):
+        features["y"] = features["x"] * 2
+        return features
+
+    def rebinds(x):
+        x.data = x + 1
+
+    with pytest.raises(devir.Error, match=r"stores a tensor in its argument, at 'cache\['k'\]'"):
+        imported(keeps, INPUTS[0], {"k": INPUTS[1]})
+    assert imported(returns, {"x": INPUTS[0]})({"x": INPUTS[0]})["y"].tolist() == [2, 4]
+    x = torch.zeros(2)
+    devir.compile(rebinds, (x,))(x)
+    assert x.tolist() == [1, 1]
+
+
+def test_what_one_entry_changes_may_not_steer_another():
+    entries = {name: {"args": INPUTS[:1]} for name in ("forward", "other")}
+    import_entries(module("s.n = 0", "s.n += 1; return x", other="s.n = 0"), entries)
+    with pytest.raises(devir.Error, match="'scale'"):
+        import_entries(module("s.scale = 1", "return x * s.scale", other="s.scale = 2"), entries)
