@@ -103,6 +103,7 @@ class Trace:
                 node for node, held in self.weights.items() if node.users and identity(held.tensor) in state
             },
             name=name,
+            tensors=[spec.target for spec in program.graph_signature.input_specs if spec.target],
             assumptions=guards.needed + (guards.of_layouts if self.deciding else []),
         )
         outputs: Any = self.graph.output_node().args[0]

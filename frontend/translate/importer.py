@@ -69,6 +69,7 @@ class AtenGraph:
     is_guarded: bool = False  # The caller checks what tracing has assumed of the sizes.
     state: Collection[fx.Node] = ()  # the weights that are state even if this graph does not write to them
     name: str = "main"
+    tensors: Sequence[str] = ()  # the names of all the model's tensors, tied and unused ones too
     assumptions: Sequence[Any] = ()  # conditions on the sizes, besides those that tracing has on record
 
 
@@ -122,7 +123,7 @@ class _Importer:
                 error = Refusals(*self.problems)
                 error.reasons = self.reasons
                 raise error
-            self._list_modules()
+            self._list_paths()
             module = self.builder.returning(results)
             state.declare(self.builder.graph.function, states, writes)
             self.builder.finish()
@@ -316,13 +317,14 @@ class _Importer:
                 return
         self.failed.add(node)
 
-    def _list_modules(self) -> None:
+    def _list_paths(self) -> None:
         """The paths that `device_map` may name."""
-        paths = dict.fromkeys(
-            [*map(self.given.path, self.given.modules), *(each.name for each in self.weights.values())]
-        )
-        names = [ir.StringAttr.get(path) for path in paths if path]
-        self.builder.graph.function.attributes["devir.modules"] = ir.ArrayAttr.get(names)
+        listed = {"devir.modules": map(self.given.path, self.given.modules)}
+        if self.open_devices:
+            listed["devir.tensors"] = map(self.given.path, self.given.tensors)
+        for key, paths in listed.items():
+            names = [ir.StringAttr.get(path) for path in dict.fromkeys(paths) if path]
+            self.builder.graph.function.attributes[key] = ir.ArrayAttr.get(names)
 
 
 def leaf_of(value: Any) -> Tree:

@@ -3,7 +3,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import field
 
-from devir.dialect.diagnostics import CompileError, module_path_of
+from devir.dialect.diagnostics import CompileError, make_location, module_path_of, position_of
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.traversal import nested_operations
@@ -19,6 +19,7 @@ class PinDevices(Pass, name="pin-devices"):
     """Applies the `device` and `device_map` of `devir.compile` to open ops.
 
     Each entry of `device-map` is `path=device`, and the longest path that covers an op's submodule wins.
+    A path may also name a weight.
     `device` takes the rest. An op that reads only what the program itself put on one device stays there.
     With `check`, an op that mixes such a tensor with those of another device is an error.
     """
@@ -34,6 +35,8 @@ class PinDevices(Pass, name="pin-devices"):
         )
         if request.device_map:
             request.check_paths({path for function in module.functions() for path in _paths(function)})
+            for function in module.functions():
+                _single_out_weights(function, request)
         close_boundaries(module, get_default_device())
         intents = [Intent(flow.sites_of(function), request) for function in module.functions()]
         if self.check and (errors := [error for intent in intents for error in intent.mismatches]):
@@ -45,7 +48,21 @@ class PinDevices(Pass, name="pin-devices"):
 
 
 def _paths(function: func.FuncOp) -> list[str]:
-    listed = function.attributes.get("devir.modules")
-    if isinstance(listed, ir.ArrayAttr):
-        return [path.value for path in listed if isinstance(path, ir.StringAttr)]
-    return [module_path_of(operation.location) for operation in nested_operations(function.operation)]
+    """Those of its submodules and tensors."""
+    listed = [function.attributes.get(key) for key in ("devir.modules", "devir.tensors")]
+    if isinstance(listed[0], ir.ArrayAttr):
+        paths = (path for each in listed if isinstance(each, ir.ArrayAttr) for path in each)
+        return [path.value for path in paths if isinstance(path, ir.StringAttr)]
+    operations = list(nested_operations(function.operation))
+    return [*(module_path_of(operation.location) for operation in operations), *map(_weight_name, operations)]
+
+
+def _weight_name(operation: ir.Operation) -> str:
+    return operation.attributes["key"].value if operation.name == "devir.weight" else ""
+
+
+def _single_out_weights(function: func.FuncOp, request: Request) -> None:
+    """A weight that the map names has its own path from here on, rather than its submodule's."""
+    for operation in nested_operations(function.operation):
+        if (name := _weight_name(operation)) and name in request.device_map:
+            operation.location = make_location(position_of(operation.location), name)
