@@ -188,8 +188,8 @@ class Launch(Compute, name="devir_host.launch"):
     """Runs a kernel, whose parameters are the buffers, the integers and the floats.
 
     `geometry` says how the work is cut. The CPU takes the number of work items and the fewest that are worth
-    a thread, and needs no `extents`. A GPU takes the number of blocks and the threads in each. `faults`
-    describes each way in which the kernel can fail.
+    a thread, and needs no `extents`. A GPU takes the number of blocks, the threads in each and the bytes
+    of its shared memory. `faults` describes each way in which the kernel can fail.
     """
 
     floats: Sequence[Float]

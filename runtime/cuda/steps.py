@@ -50,9 +50,9 @@ class StepBinder:
     def _enqueuer(self, step: Step) -> Callable[[array[int]], Enqueue]:
         driver = self._driver
         if isinstance(step, Launch):
-            if len(step.geometry) != len(Geometry._fields):
+            if len(step.geometry) not in (2, 3):
                 raise Error(
-                    f"the launch of {step.kernel} needs its {' and '.join(Geometry._fields)} as its geometry"
+                    f"the launch of {step.kernel} needs blocks, threads and any shared bytes as its geometry"
                 )
             return functools.partial(self._launch, step)
         if isinstance(step, LibraryCall):

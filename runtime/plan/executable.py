@@ -107,14 +107,15 @@ class CpuCode(Code):
 
 @record("cuda_code")
 class CudaCode(Code):
-    """`ptx` are modules that together define every kernel. If it is empty, `no_ptx` says why.
+    """`ptx` are modules that together define every kernel. If it is empty, `no_ptx` says why. A kernel may
+    be in several, for different architectures.
 
     `emulated` are the same modules as the LLVM IR text that the PTX is made from, in UTF-8. An emulated GPU
     compiles them for the host when it first needs them.
 
     Every parameter of a kernel has 8 bytes. The first is the address of an int64 fault word in device memory,
     which a kernel without faults leaves alone, and the launch's arguments follow. A launch's geometry is the
-    number of blocks, which may be 0, and the threads in each.
+    number of blocks, which may be 0, the threads in each, and the bytes of its dynamic shared memory, if any.
     """
 
     ptx: tuple[str, ...]

@@ -213,6 +213,7 @@ class Runtime:
 class Driver:
     def __init__(self, gpus):
         self._gpus, self._emulator, self._functions = gpus, gpus.emulator, {}
+        self._allowed_shared_bytes = {}
 
     def ctxGetCurrent(self):
         return 0 if self._emulator.selection() is None else CONTEXTS + self._emulator.selection()
@@ -223,30 +224,38 @@ class Driver:
 
     def moduleLoadData(self, image):
         assert image.decode() in self._gpus.told.code.ptx
-        return self._gpus.add("module", self._gpus.told.code)
+        return self._gpus.add("module", (self._gpus.told.code, image.decode()))
 
     def moduleUnload(self, module):
         self._gpus.remove("module", module)
 
     def moduleGetFunction(self, module, funcname):
-        kernel = self._emulator.load(self._gpus.get("module", module), [funcname])[funcname]
+        kernel = self._emulator.load(self._gpus.get("module", module)[0], [funcname])[funcname]
         number = next(self._gpus.numbers)
         self._functions[number] = module, kernel
         return number
+
+    def funcSetAttribute(self, f, attribute, value):
+        assert attribute == 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._allowed_shared_bytes[f] = value
 
     def launchKernel(
         self, f, grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z,
         shared_mem_bytes, stream, kernel_params, extra,
     ):  # fmt: skip
         module, kernel = self._functions[f]
-        (text,) = self._gpus.get("module", module).ptx
+        _, text = self._gpus.get("module", module)
         names = re.findall(r"\.param \.[ubf]64[^,)]*?(\w+)\s*(?:,|$)", _parameter_list(text, kernel.name))
-        assert (shared_mem_bytes, extra) == (0, 0)
+        assert extra == 0 and shared_mem_bytes <= self._allowed_shared_bytes.get(f, 48 << 10)
         pointers = array("q", ctypes.string_at(kernel_params, 8 * len(names)))
         assert (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z) == (1, 1, 1, 1)
         if kernel.name != gather.NAME:
             return self._emulator.launch(
-                kernel, Geometry(grid_dim_x, block_dim_x), pointers, self._gpus.told.extents, stream
+                kernel,
+                Geometry(grid_dim_x, block_dim_x, shared_mem_bytes),
+                pointers,
+                self._gpus.told.extents,
+                stream,
             )
         values = {
             name: ctypes.c_int64.from_address(at).value for name, at in zip(names, pointers, strict=True)

@@ -10,17 +10,20 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
 
 from devir.runtime.cuda.driver import gather
 from devir.runtime.cuda.driver.interface import Direction, Driver, Extents, Geometry, Handle, Properties
+from devir.runtime.cuda.driver.modules import choose_modules
 from devir.runtime.cuda.libraries.routine import CudaRoutine
-from devir.runtime.errors import DeviceError, Error, install_hint
+from devir.runtime.errors import DeviceError, install_hint
 from devir.runtime.memory.layout import View
 from devir.runtime.plan import CudaCode
 
 # CUDA's error numbers, which are the same in its runtime and its driver.
 _OUT_OF_MEMORY, _NO_DEVICE, _PEER_ALREADY_ENABLED, _TOO_MANY_PEERS = 2, 100, 704, 711
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
 _REMEDIES = {
     _OUT_OF_MEMORY: "the GPU is out of memory; free some, or use smaller sizes",
     209: "this GPU is too old for the program's code",
@@ -50,9 +53,11 @@ def _reporting(method: Callable[_P, _T]) -> Callable[_P, _T]:
     return call
 
 
-class _Kernel(NamedTuple):
+@dataclass
+class _Kernel:
     function: int
     module: Handle
+    allowed_shared_bytes: int = 48 << 10  # A kernel must opt in to more.
 
 
 class CupyDriver(Driver):
@@ -231,13 +236,10 @@ class CupyDriver(Driver):
         if not code.ptx:
             raise DeviceError(f"this program has no code for real GPUs: {code.no_ptx}")
         driver, kernels = self._driver, {}
-        for text in code.ptx:
+        for text, defined in choose_modules(code, names, self.properties(self._runtime.getDevice())):
             module = self._owned(driver.moduleLoadData(text.encode()), driver.moduleUnload, True)
-            for name in names:
-                if f".entry {name}(" in text:
-                    kernels[name] = _Kernel(driver.moduleGetFunction(module.value, name), module)
-        if missing := [name for name in names if name not in kernels]:
-            raise Error(f"this program's code lacks the kernel {missing[0]}; compile it again")
+            for name in defined:
+                kernels[name] = _Kernel(driver.moduleGetFunction(module.value, name), module)
         return kernels
 
     @_reporting
@@ -245,7 +247,13 @@ class CupyDriver(Driver):
         self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents, stream: int
     ) -> None:
         grid, block = (geometry.blocks, 1, 1), (geometry.threads, 1, 1)
-        self._driver.launchKernel(kernel.function, *grid, *block, 0, stream, pointers.buffer_info()[0], 0)
+        shared = geometry.shared_bytes
+        if shared > kernel.allowed_shared_bytes:
+            self._driver.funcSetAttribute(kernel.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
+            kernel.allowed_shared_bytes = shared
+        self._driver.launchKernel(
+            kernel.function, *grid, *block, shared, stream, pointers.buffer_info()[0], 0
+        )
 
     @_reporting
     def open_library(self, library: Any, most: int | None = None) -> Any:

@@ -23,6 +23,7 @@ DEFAULT_STREAM = 0
 class Geometry(NamedTuple):
     blocks: int
     threads: int  # in each block
+    shared_bytes: int = 0  # of dynamic shared memory, for each block
 
 
 class Extents(NamedTuple):

@@ -99,7 +99,11 @@ class Kernels:
         }
         addresses = {name: array.ctypes.data for name, array in arrays.items()}
         launch = _Launch(
-            **geometry._asdict(), region_count=len(regions), first_input=2 + written, **addresses
+            blocks=geometry.blocks,
+            threads=geometry.threads,
+            region_count=len(regions),
+            first_input=2 + written,
+            **addresses,
         )
         _RUN_GRID(library["devir_run_grid"])(ctypes.addressof(launch), library[kernel])
         if launch.error:

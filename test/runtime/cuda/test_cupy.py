@@ -157,7 +157,7 @@ def test_the_gather_kernel_moves_unaligned_elements_in_parts():
         target.ctypes.data, source.ctypes.data + 2, gather.View((2,), (2,), 4)
     )
     names = ["target", "source", "count", "size0", "step0", "size1", "step1"]
-    fake_cupy.interpret(gather.ptx(rank, word), dict(zip(names, values, strict=True)), *geometry)
+    fake_cupy.interpret(gather.ptx(rank, word), dict(zip(names, values, strict=True)), *geometry[:2])
     assert target.tolist() == [2, 3, 4, 5, 10, 11, 12, 13]
 
 
