@@ -6,12 +6,9 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from devir.compiler import compile
+import devir
+from devir.frontend.dynamo.cache.lookup import cached
 from devir.frontend.dynamo.fallback import raising
-from devir.frontend.dynamo.segment import Compiler
-from devir.frontend.dynamo.tracing import compile_graph
-from devir.lowering.backends.cpu.target import named_target
-from devir.lowering.placement.request import AUTO
 from devir.runtime.cpu.threads import thread_count
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError, Error
@@ -27,24 +24,33 @@ def backend(
     name: str | None = None,
 ) -> Callable[..., Any]:
     """`mode` and `name` are `torch.compile`'s own arguments, and change nothing here."""
+    options = dict(options or {})
     try:
-        compiler = _compiler(dict(options or {}))
+        return cached(graph, inputs, options, functools.partial(_compile, graph, options))
     except Error as error:
         return raising(error)
-    return compile_graph(graph, inputs, compiler)
 
 
-def _compiler(options: dict[str, Any]) -> Compiler:
-    """A bad option is refused here, since a graph that fails to compile would run in PyTorch."""
+def _compile(graph: Any, options: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
+    # These take longer to import than a graph takes to load from the cache.
+    from devir.frontend.dynamo.segment import Compiler
+    from devir.frontend.dynamo.tracing import compile_graph
+    from devir.lowering.backends.cpu.target import named_target
+    from devir.lowering.placement.request import AUTO
+
+    # A bad option is refused first, since a graph that fails to compile runs in PyTorch.
     for name in options:
         if name not in _OPTIONS:
             raise ArgumentError(f"there is no option {name!r}; the options are {', '.join(_OPTIONS)}")
-    packs, device = options.pop("pack_weights", True), options.get("device")
+    passed = dict(options)
+    packs, device, target = passed.pop("pack_weights", True), passed.get("device"), passed.get("target")
     if not isinstance(packs, bool):
         raise ArgumentError(f"pack_weights={packs!r} is not valid; use True or False")
-    thread_count(options.get("threads"))
-    if options.get("target") is not None:
-        named_target(options["target"])
+    thread_count(passed.get("threads"))
+    if target is not None:
+        named_target(target)
     if device not in (None, AUTO):
         Device.of(device)
-    return Compiler(functools.partial(compile, **options), device is not None, packs)
+    return compile_graph(
+        graph, inputs, Compiler(functools.partial(devir.compile, **passed), device is not None, packs)
+    )

@@ -1,15 +1,10 @@
-"""What runs in PyTorch is announced, and what devir fails to compile runs there."""
+"""Tells the user what runs in PyTorch instead, and what cannot run at all."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
-
-from torch import fx
-
-from devir.frontend.origins import position_of
-from devir.frontend.torch_internals import is_dynamo_signal
 
 Function = Callable[..., Any]
 
@@ -30,19 +25,3 @@ def raising(error: Exception) -> Function:
         raise error
 
     return refuse
-
-
-def or_in_pytorch(compile: Callable[[], Function], module: fx.GraphModule) -> Function:
-    """What `compile` gives or, if it fails, `module` as it is."""
-    try:
-        try:
-            return compile()
-        except Exception as error:
-            if is_dynamo_signal(error) or isinstance(error, Warning):
-                raise
-            where = next(filter(None, map(position_of, module.graph.nodes)), None)
-            cause = str(error).strip().partition("\n")[0]
-            announce(f"the graph at {where}" if where else "a graph", f"{type(error).__name__}: {cause}")
-            return module.forward
-    except Warning as warning:  # The user has made warnings errors.
-        return raising(warning)

@@ -7,7 +7,7 @@ wherever they are needed. So a result that is a view of an input or of another r
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -105,8 +105,8 @@ class Partition:
         views = [node for node in self._reached(run) if node in self._light and not _is_number(node)]
         return sorted(run + views, key=self._order.__getitem__)
 
-    def compiled(self) -> Callable[..., Any]:
-        """A function of the graph's inputs."""
+    def compiled(self) -> fx.GraphModule:
+        """It takes the graph's inputs."""
         self._warn()
         outer = fx.Graph()
         values: dict[fx.Node, Any] = {}
@@ -136,7 +136,7 @@ class Partition:
                 waiting.append(node)
             if segment := self._segments.get(node):
                 values |= segment.call_in(outer, values)
-        return fx.GraphModule(self._owner, outer).forward
+        return fx.GraphModule(self._owner, outer)
 
     def _warn(self) -> None:
         for node, reason in self.in_pytorch.items():

@@ -13,13 +13,13 @@ from torch import fx
 
 from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.module import Module
-from devir.frontend.dynamo.packing import PackedPrograms
-from devir.frontend.dynamo.results import OwningAdapter
-from devir.frontend.dynamo.watching import Watch, readable
+from devir.frontend.dynamo.calls import ProgramCall, strided
+from devir.frontend.dynamo.weights.watching import Watch, readable
 from devir.frontend.torch_internals import FakeTensorMode, pytree
 from devir.frontend.translate.importer import AtenGraph, ModelTensor, Refusals, import_graph
 from devir.frontend.translate.symbols import SYMBOLIC, hint_of
 from devir.runtime.device import Device
+from devir.runtime.errors import ArgumentError
 from devir.runtime.program import Program
 
 aten = torch.ops.aten
@@ -87,6 +87,8 @@ class Segment:
         weights, arguments = {}, [*(self._copies[node] for node in self._plain), *self._carriers]
         for position, node in enumerate(map(self._copies.__getitem__, self._packed)):
             if (tensor := packed.get(position)) is not None:
+                if (tensor.shape, tensor.dtype) != (node.meta["val"].shape, node.meta["val"].dtype):
+                    raise ArgumentError("a weight has another shape or dtype than it was compiled with")
                 weights[node] = ModelTensor(node.name, readable(tensor), Device.of(tensor.device))
             else:
                 arguments.append(node)
@@ -96,26 +98,13 @@ class Segment:
         with COMPILER_LOCK:
             return import_graph(source, self._compiler.open_devices)
 
-    def _compile(self, module: Module) -> Program:
-        program = self._compiler.compile(module)
-        program._executor.adapters = dict.fromkeys(program.entries, OwningAdapter(len(self._results)))
-        return program
-
     def call_in(self, outer: fx.Graph, values: Mapping[fx.Node, fx.Node]) -> dict[fx.Node, fx.Node]:
         """Compile, and add the call to a graph that has `values`. Gives the results."""
-        count = len(self._results)
-        programs = PackedPrograms(
-            lambda packed: self._compile(self._import(packed)),
-            self._weights,
-            self._watch,
-            self._compile(self._first),
+        compile = self._compiler.compile
+        run_program = ProgramCall(
+            lambda packed: compile(self._import(packed)), self._weights, self._watch, compile(self._first)
         )
         del self._first, self._weights, self._watch  # They would keep the user's weights alive.
-
-        def run_program(arguments: list[Any], weights: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-            results = programs(arguments, weights)
-            return [results] if count == 1 else results
-
         arguments = [values[node] for node in self._plain] + [
             size.carry(outer, values) for size in self._sizes
         ]
@@ -125,13 +114,8 @@ class Segment:
             results[node] = outer.call_function(operator.getitem, (call, position))
             if order != sorted(order):
                 back = [order.index(dim) for dim in range(len(order))]
-                results[node] = outer.call_function(_strided, (results[node], back))
+                results[node] = outer.call_function(strided, (results[node], back))
         return results
-
-
-def _strided(dense: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """Not a view to autograd, which forbids writing to a view that a custom function has returned."""
-    return dense.permute(order).detach()
 
 
 def _memory_order(example: torch.Tensor) -> list[int]:

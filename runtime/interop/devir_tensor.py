@@ -64,6 +64,7 @@ class Tensor:
     @property
     def handle(self) -> int:
         """The address of the C struct that `devir/shim.h` reads. It is valid while this tensor lives."""
+        self.storage.share()  # C code uses the memory in streams that devir does not know.
         # setdefault is atomic, so threads that race here agree on one struct.
         struct = vars(self).get("_struct") or vars(self).setdefault("_struct", TensorStruct.of(self))
         return struct.address

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from devir.lowering.codegen import cache
 from devir.lowering.placement.solver.workload import Work
+from devir.runtime import cache
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 

@@ -13,7 +13,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import devir
-from devir import torch_backend
 
 pytestmark = pytest.mark.filterwarnings("error:devir runs")
 
@@ -127,7 +126,7 @@ def test_a_large_result_that_was_dropped_is_used_again():
 
 @pytest.mark.parametrize("needs_grad", [False, True])
 def test_a_graph_that_fails_to_compile_runs_in_pytorch(monkeypatch, needs_grad):
-    monkeypatch.setattr(torch_backend, "compile", lambda *args, **options: {}["oops"])
+    monkeypatch.setattr(devir, "compile", lambda *args, **options: {}["oops"])
     x = torch.randn(3, requires_grad=needs_grad)
     with pytest.raises(UserWarning, match=r"devir runs the graph at .*test_torch_compile.py:\d+.* KeyError"):
         compiled(lambda x: x.cos())(x)
@@ -175,7 +174,7 @@ def write_to_data(model, x):
 @pytest.mark.parametrize("step", [assign_data, write_to_data])
 @torch.no_grad()
 def test_data_within_a_graph(step):
-    warnings.filterwarnings("ignore", "devir runs aten.set_")
+    warnings.filterwarnings("ignore", r"devir runs aten.(set|shallow_copy_data)_")
     ours, x = nn.Linear(3, 3), torch.randn(3)
     theirs, fast = copy.deepcopy(ours), compiled(step)
     for _ in range(3):

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import io
 import os
+import warnings
 import weakref
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from devir.frontend.dynamo import packing, watching
+from devir.frontend.dynamo.weights import packing, watching
 
 pytestmark = pytest.mark.filterwarnings("error:devir runs")
 
@@ -173,6 +174,15 @@ def test_reading_a_weight_compiles_nothing_and_writing_is_followed(programs, tmp
     assert model.weight.data_ptr() == address
 
 
+@torch.no_grad()
+def test_a_weight_that_becomes_another_view_of_its_memory():
+    model = nn.Linear(SIZE, SIZE)
+    fast = compiled(lambda x: model(x))
+    for _ in range(2):
+        assert_close(fast(X), model(X))
+        model.weight.data = model.weight.data.t()
+
+
 def test_weights_that_were_made_in_inference_mode(programs):
     with torch.inference_mode():
         model = nn.Linear(SIZE, SIZE)
@@ -186,6 +196,7 @@ def test_weights_that_were_made_in_inference_mode(programs):
 @pytest.mark.parametrize("length", [4, SIZE * SIZE])
 @torch.no_grad()
 def test_a_buffer_can_still_be_resized(length):
+    warnings.filterwarnings("ignore", "devir runs some calls")  # Dynamo may not trace again.
     model = nn.Module()
     model.register_buffer("table", torch.ones(length))
     fast = compiled(lambda x: x * model.table.sum())

@@ -35,7 +35,7 @@ def test_kernels_are_found_whatever_their_lines_and_weights(folder, monkeypatch,
 
 def test_another_compiler_does_not_find_an_entry(folder, monkeypatch):
     cache.cached(lambda: b"old", "key")
-    monkeypatch.setattr(cache, "_compiler_digest", lambda: b"next release")
+    monkeypatch.setattr("devir.runtime.cache._compiler_digest", lambda: b"next release")
     assert cache.cached(lambda: b"new", "key") == b"new"
 
 

@@ -22,7 +22,7 @@ import torch
 from numpy.typing import NDArray
 
 from devir.frontend import torch_internals as internals
-from devir.frontend.dynamo.mapped import MappedSpans, private_mappings
+from devir.frontend.dynamo.weights.mapped import MappedSpans, private_mappings
 from devir.runtime.device import CPU
 from devir.runtime.interop.torch_adapter import to_torch
 from devir.runtime.memory import layout
@@ -31,6 +31,14 @@ from devir.runtime.memory.storage import Storage
 SMALL_BYTES = 16 << 10
 # A weight counts as changed once it has lost its mark before so many calls in a row, as hashing it is slow.
 MOST_ALARMS = 8
+
+# Dynamo's guards may skip a module's own tensors, so even their shapes are compared here.
+_PLACE: list[Callable[[Any], Any]] = [
+    internals.storage_address,
+    torch.Tensor.storage_offset,
+    torch.Tensor.stride,
+    operator.attrgetter("shape", "dtype"),
+]
 
 _marks: weakref.WeakKeyDictionary[torch.UntypedStorage, _Mark] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
@@ -78,8 +86,16 @@ def readable(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _places(tensors: list[torch.Tensor]) -> tuple[list[int], list[Any]]:
-    return list(map(internals.storage_address, tensors)), list(map(torch.Tensor.storage_offset, tensors))
+def digest_of(tensor: torch.Tensor) -> bytes:
+    """Of the memory of a tensor that has just been watched."""
+    mark = _marks.get(tensor.untyped_storage())
+    if mark and mark.digest and len(_span(tensor)) > SMALL_BYTES:
+        return mark.digest
+    return hashlib.sha256(_bytes(tensor, _span(tensor)).data).digest()
+
+
+def _places(tensors: list[torch.Tensor]) -> list[list[Any]]:
+    return [list(map(part, tensors)) for part in _PLACE]
 
 
 def _span(tensor: torch.Tensor) -> range:

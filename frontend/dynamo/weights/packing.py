@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 
-from devir.frontend.dynamo.watching import Watch
-
-Program = Callable[..., Any]
+from devir.frontend.dynamo.weights.watching import Watch
+from devir.runtime.program import Program
 
 # A weight stays an argument once it has so often changed within so few calls of being packed.
 MOST_CHANGES, FEW_CALLS = 3, 50
@@ -67,6 +66,11 @@ class PackedPrograms:
             with self._lock:
                 if self._choice[1] is programs:
                     self._renew(weights, entry, changed)
+
+    def only(self) -> tuple[Program, Watch]:
+        """The first program, before there is any other."""
+        (entry,) = self._choice[1].values()
+        return entry.held[0]
 
     def _renew(self, weights: Sequence[torch.Tensor], stale: _Packed | None, changed: list[int]) -> None:
         was_steady, old = self._choice

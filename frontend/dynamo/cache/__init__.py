@@ -1,0 +1,1 @@
+"""Keeps whole compiled graphs on disk. Finding one there imports neither MLIR nor LLVM."""

@@ -1,0 +1,1 @@
+"""Packs the weights of a graph, and notices when they change."""
