@@ -11,7 +11,11 @@ from typing import Any, ClassVar
 from devir.dialect.builders.array import Array, Operand
 from devir.dialect.definition import op as definition
 from devir.dialect.definition.registration import is_reserved
+from devir.dialect.diagnostics import CompileError, Invalid
+from devir.dialect.mlir import ir
 from devir.dialect.ops.pointwise import base
+from devir.ext.element import Element
+from devir.lowering.codegen.value import Value
 from devir.runtime.errors import ArgumentError
 
 _ATTRIBUTE_TYPES = ("bool", "int", "float", "str", "tuple[int, ...]")
@@ -74,6 +78,15 @@ class Pointwise(_Extension, base.Pointwise):
     def __call__(self, *inputs: Operand) -> Array:
         """Add the op to the IR that `inputs` belong to."""
         return self._first_array(inputs).builder.pointwise(self, *inputs)
+
+    def compute(self, at: definition.Point, *inputs: Value) -> Value:
+        try:
+            result = self.element(*(Element(value.cast(at.dtype.compute)) for value in inputs))
+        except Invalid as error:
+            raise CompileError.at(
+                ir.Location.current, f"the element code of '{self.full_name}' {error}"
+            ) from None
+        return result.value.cast(at.dtype)
 
 
 class Composite(_Extension, definition.Composite):

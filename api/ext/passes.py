@@ -13,6 +13,7 @@ from devir.dialect.module import Module
 from devir.dialect.types import TensorType
 from devir.lowering.framework import passes
 from devir.lowering.framework.rewrite import inputs_of, rewrite_nodes
+from devir.lowering.simplify.algebra import fill_value
 from devir.runtime.errors import ArgumentError
 
 
@@ -45,6 +46,11 @@ class Node:
         """The op that makes an input. None for an argument, a scalar, or an op on another device."""
         source = self._builder.graph.node(self.inputs[position].value)
         return Node(self._builder, source) if source and source.type.device == self.type.device else None
+
+    def constant(self, position: int) -> bool | int | float | None:
+        """The number that an input is, or is filled with. None if that is not known."""
+        value, builder = self.inputs[position].value, self._builder
+        return builder.graph.constant(value) if builder.graph.is_scalar(value) else fill_value(builder, value)
 
     @property
     def has_one_use(self) -> bool:

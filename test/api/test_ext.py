@@ -13,6 +13,7 @@ import torch
 import devir
 from devir import ext
 from devir.dialect.definition.op import OPS
+from devir.ext.element import FUNCTIONS
 from devir.lowering.framework import passes
 from devir.opt import main
 
@@ -103,6 +104,48 @@ def test_an_op_may_be_declared_again_as_in_a_notebook():
         np.testing.assert_array_equal(devir.compile(module)(X), X * count + count)
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_all_that_element_code_is_promised(device):
+    class Everything(ext.Pointwise, name="mine.everything"):
+        function: str
+
+        def formula(self, x):
+            raise AssertionError("nothing here is constant")
+
+        def element(self, x):
+            is_odd = (x.cast("int32") & 1 ^ 0 | 0) == 1
+            y = (is_odd & ~(x != x) & (x >= -9) & (x <= 9)).where(2 - x / 8, 1 / (-x - 7).cast("float16"))
+            return (y > 9).where(0, y.call(self.function, *[2] * (FUNCTIONS[self.function] - 1)))
+
+    b = devir.Builder()
+    x = b.input("x", X.shape)
+    with devir.emulate_cuda(count=1):
+        results = devir.compile(b.finish(*(Everything(name)(x) for name in FUNCTIONS)), device=device)(X)
+    y = torch.from_numpy(np.where(X % 2 == 1, 2 - X / 8, 1 / (-X - 7)))
+    for name, result in zip(FUNCTIONS, results, strict=True):
+        function = getattr(torch, {"absf": "abs", "powf": "pow", "roundeven": "round"}.get(name, name))
+        expected = function(y, *[torch.tensor(2.0)] * (FUNCTIONS[name] - 1))
+        np.testing.assert_allclose(result, expected, rtol=1e-5, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        (lambda x: x if x > 0 else -x, "branches on an element"),
+        (lambda x: x * 0.5, "mixes int32 with 0.5"),
+        (lambda x: x + x.cast("int64"), "mixes int32 with int64"),
+        (lambda x: x / 2, "divides elements of int32"),
+        (lambda x: x.call("exp"), "calls 'exp' on int32"),
+        (lambda x: x.call("cbrt"), "calls 'cbrt' with 1 operands; use one of absf"),
+        (lambda x: (x > 0).where(1, 2), "an element as a or b"),
+    ],
+)
+def test_element_code_that_would_give_wrong_numbers(code, message):
+    op = type("Bad", (ext.Pointwise,), {"formula": abs, "element": staticmethod(code)}, name="mine.bad")
+    with pytest.raises(devir.CompileError, match=f"the element code of 'mine.bad' .*{message}"):
+        devir.compile(module_of(lambda x: op()(x.cast("int32"))))
+
+
 def test_an_op_that_is_newer_than_the_builder_is_refused():
     x = devir.Builder().input("x", (4,))
 
@@ -169,6 +212,18 @@ def test_a_pattern_sees_attributes_and_no_further_than_its_device():
         "devir.add": ({}, "devir.softmax", True),
         "devir.copy": ({}, None, True),
     }
+
+
+def test_a_pattern_sees_constants():
+    seen = []
+
+    class Look(ext.Pattern):
+        def rewrite(self, node):
+            if len(node.inputs) == 2:
+                seen.append((node.constant(0), node.constant(1)))
+
+    devir.to_ir(module_of(lambda x: (3 - x).mul_tensor(0.5)), passes=[Look])
+    assert seen == [(3, None), (None, 0.5)]
 
 
 def test_a_pass_cannot_take_the_name_of_one_of_devirs():
