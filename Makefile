@@ -35,7 +35,7 @@ $(BIN)/python:
 
 install: .venv/.base .venv/.dev ## Build the development environment in .venv
 
-demo: .venv/.base ## Lower and run a small program; needs no PyTorch
+demo: .venv/.base ## Show a small program before and after two passes, and run it; needs no PyTorch
 	$(BIN)/python examples/demo.py
 
 test: install ## Run pytest and lit; needs no GPU and no model
@@ -52,7 +52,7 @@ test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; take
 	$(BIN)/pytest -q -m soak
 
 test-fuzz: install ## Run the random programs and the readers' fuzzers at length; PROGRAMS sets how long
-	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/lowering/test_random_programs.py
+	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/lowering/test_random_programs.py test/lowering/linalg
 
 test-torchrun: install ## Run the sharded example on two local ranks
 	$(BIN)/pytest -q -m torchrun
@@ -81,7 +81,7 @@ format: install ## Format the code
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
 
-docs: install ## Regenerate the op and pass references
+docs: install ## Regenerate the references of the ops, the passes and the host dialect
 	$(BIN)/python docs/generate.py
 
 bench: .venv/.base .venv/.bench ## Time devir beside its peers; keep the machine idle

@@ -1,4 +1,4 @@
-"""A program that spans the CPU and a GPU: its IR before and after lowering, and a checked run."""
+"""A program that spans the CPU and a GPU: its IR before and after two passes, and a checked run."""
 
 import contextlib
 import re
@@ -6,38 +6,42 @@ import re
 import numpy as np
 
 import devir
-from devir.dialect.parse.reader import parse
-from devir.lowering.framework.manager import run_passes
-from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
 from devir.runtime.cuda.machines import machine
 
-SOURCE = """\
-!host = tensor<4xf32, #devir.device<"cpu">>
-!gpu = tensor<4xf32, #devir.device<"cuda:0">>
-func.func @main(%x: !host) -> !host {
-  %two = arith.constant 2.0 : f64
-  %w = "devir.constant"() {value = dense<[1.0, 2.0, 3.0, 4.0]> : tensor<4xf32>} : () -> !gpu
-  %0 = "devir.mul_tensor"(%x, %two) : (!host, f64) -> !gpu
-  %1 = "devir.add"(%0, %w) : (!gpu, !gpu) -> tensor<4xf32>
-  %2 = "devir.copy"(%1) : (tensor<4xf32>) -> !host
-  %3 = "devir.tanh"(%2) : (!host) -> !host
-  return %3 : !host
+TYPES = {
+    "!host": 'tensor<4xf32, #devir.device<"cpu">>',
+    "!gpu": 'tensor<4xf32, #devir.device<"cuda:0">>',
+    "!gpu_scalar": 'tensor<f32, #devir.device<"cuda:0">>',
+}
+FUNCTION = """\
+func.func @main(%x: !host, %s: f64) -> !gpu {
+  %0 = "devir.mul_tensor"(%x, %s) : (!host, f64) -> !gpu
+  return %0 : !gpu
 }"""
+SOURCE = "".join(f"{alias} = {type_}\n" for alias, type_ in TYPES.items()) + FUNCTION
+PASSES = ["replace-mul-tensor-with-mul-and-full", "insert-device-copies"]
 
 
 def show(title: str, text: object) -> None:
     print(f"\n=== {title} ===\n{text}")
 
 
-def main() -> None:
-    show("The program: each tensor's device is part of its type, or left open", SOURCE)
+def abbreviated(module: devir.Module) -> str:
+    """Its function, with the aliases that MLIR's printer spells out, and without the reason for each copy."""
+    text = "\n".join(line.removeprefix("  ") for line in str(module).splitlines()[1:-1])
+    for alias, type_ in TYPES.items():
+        text = text.replace(type_, alias)
+    return re.sub(r' {devir.reason = ".*?"}', "", text)
 
-    module = parse(SOURCE)
-    run_passes(module, pipeline(module, placement_passes(None, None, "insert")))
-    with module.editing():
-        host_function = re.sub(r'memref<\?xi8, #devir.device<"(.*?)">>', r"buffer<\1>", str(module.entry()))
-    show("Lowered: the host function's buffers, copies, events and launches (types shortened)", host_function)
+
+def main() -> None:
+    show("The device is part of the type. This op runs on the GPU, but %x is on the CPU", SOURCE)
+    module = devir.to_ir(SOURCE, passes=PASSES)
+    show("mul_tensor becomes mul and full, and %x is copied to the GPU", abbreviated(module))
+    print(f"\nThat is: devir-opt {' '.join(f'--{name}' for name in PASSES)}")
+
+    program = devir.compile(module)
+    show("What the compiled program does on each device", program.explain())
 
     gpus: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
     try:
@@ -46,13 +50,13 @@ def main() -> None:
         show("No GPU, so one is emulated", error)
         gpus = devir.emulate_cuda(count=1)
 
-    program, x = devir.compile(module), np.array([-1.0, -0.75, -1.5, -2.25], np.float32)
-    expected = np.tanh(x * 2 + [1, 2, 3, 4])
+    x = np.array([1, 2, 3, 4], np.float32)
     with gpus:
-        result = program(x)
-        show(f"Run on the CPU and cuda:0 ({machine().driver.properties(0)})", program.profile(x))
-    show("Result", f"devir: {result}\nNumPy: {expected.astype(np.float32)}")
-    np.testing.assert_allclose(result, expected, rtol=1e-6)
+        result = program(x, 2.5).to("cpu").numpy()
+        show(
+            f"The result from cuda:0 ({machine().driver.properties(0)})", f"devir: {result}\nNumPy: {x * 2.5}"
+        )
+    np.testing.assert_array_equal(result, x * 2.5)
     print("They agree.")
 
 

@@ -31,7 +31,11 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 def test_the_demo_shows_both_forms_and_checks_its_answer(capsys):
     runpy.run_path(str(ROOT / "examples" / "demo.py"), run_name="__main__")
     output = capsys.readouterr().out
-    assert "devir.mul_tensor" in output and "devir_host.wait" in output and output.endswith("They agree.\n")
+    first_screen = "\n".join(output.splitlines()[:24])
+    assert re.search(
+        r'(?s)device<"cuda:0">.*"devir.mul_tensor".*"devir.full".*"devir.copy".*"devir.mul"', first_screen
+    )
+    assert output.endswith("They agree.\n")
     assert ("emulated" in output) != ("compute capability" in output)
 
 
