@@ -1,14 +1,16 @@
-"""Writes ops.md and passes.md from the declarations. Run it with `make docs`."""
+"""Writes the reference pages from the declarations. Run it with `make docs`."""
 
 import dataclasses
 import inspect
 import itertools
+import re
 import sys
 from pathlib import Path
 
 from devir.dialect.definition.codec import CODECS
 from devir.dialect.definition.op import OPS, Op, fields_of
-from devir.dialect.definition.structural import STRUCTURAL_OPS
+from devir.dialect.definition.structural import STRUCTURAL_OPS, OperandGroup, StructuralOp
+from devir.dialect.host.ops import HostOp
 from devir.dialect.ops.pointwise.base import Pointwise
 from devir.lowering.framework.options import options_of, shown_default
 from devir.lowering.framework.passes import all_passes
@@ -24,14 +26,15 @@ def table(head: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in [head, ["---"] * len(head), *rows])
 
 
+def syntax(field: dataclasses.Field) -> str:
+    kind = "a size" if field.type == "Size" else CODECS[str(field.type)].syntax
+    default = "" if field.default is dataclasses.MISSING else f" (default {shown_default(field) or 'none'})"
+    return kind.replace("dense<...>", "`dense<...>`") + default
+
+
 def attributes(op: type[Op]) -> str:
-    shown = []
-    for field in fields_of(op):
-        if field.name not in ("shape", "dtype"):
-            syntax = "a size" if field.type == "Size" else CODECS[str(field.type)].syntax
-            default = "" if field.default is dataclasses.MISSING else f" (default {shown_default(field)})"
-            shown.append(f"`{field.name}`: {syntax.replace('dense<...>', '`dense<...>`')}{default}")
-    return "; ".join(shown)
+    fields = (field for field in fields_of(op) if field.name not in ("shape", "dtype"))
+    return "; ".join(f"`{field.name}`: {syntax(field)}" for field in fields)
 
 
 def operands(op: type[Op]) -> str:
@@ -41,6 +44,35 @@ def operands(op: type[Op]) -> str:
     if any(field.name == "shape" for field in fields_of(op)) and op.name != "weight":
         parts.append("+ sizes")
     return " ".join(parts)
+
+
+def summary(op: type) -> str:
+    """Its first sentence."""
+    return re.split(r"(?<=\.)\s", inspect.getdoc(op), maxsplit=1)[0]
+
+
+def details(ops: dict[str, type]) -> list[str]:
+    """What the docs say after their first sentences, which is too long for a table."""
+    rests = {name: inspect.getdoc(op).removeprefix(summary(op)).strip() for name, op in ops.items()}
+    items = [f"- `{name}`: {' '.join(rest.split())}" for name, rest in rests.items() if rest]
+    return ["\n".join(items)] if items else []
+
+
+def structural_table(ops: dict[str, type[StructuralOp]]) -> list[str]:
+    def operand(group: OperandGroup) -> str:
+        effect = {"Read": ", read", "Written": ", written"}.get(group.role, "")
+        return f"`{group.name}`: {group}{effect}"
+
+    rows = [
+        [
+            f"`{name}`",
+            "; ".join(map(operand, op.operand_groups())),
+            "; ".join(f"`{field.name}`: {syntax(field)}" for field in op.attribute_fields()),
+            summary(op),
+        ]
+        for name, op in ops.items()
+    ]
+    return [table(["op", "operands", "attributes", "meaning"], rows), *details(ops)]
 
 
 def ops_page() -> str:
@@ -57,20 +89,28 @@ def ops_page() -> str:
     head = ["op", "inputs", "attributes", "meaning"]
     public = sorted((op for op in OPS.values() if not op.internal), key=lambda op: op.__module__)
     for module, family in itertools.groupby(public, lambda op: op.__module__):
-        rows = [[f"`devir.{op.name}`", operands(op), attributes(op), op.__doc__] for op in family]
+        ops = {op.full_name: op for op in family}
+        rows = [[f"`{name}`", operands(op), attributes(op), summary(op)] for name, op in ops.items()]
         title = module.rpartition(".")[2].replace("_", " ").capitalize()
-        parts += [f"## {title}", inspect.getdoc(sys.modules[module]), table(head, rows)]
-    rows = [
-        [
-            f"`{name}`",
-            ", ".join(map(str, op.operand_groups())),
-            "; ".join(f"`{field.name}`: {CODECS[str(field.type)].syntax}" for field in op.attribute_fields()),
-            op.__doc__,
-        ]
-        for name, op in STRUCTURAL_OPS.items()
-        if not op.internal
+        parts += [f"## {title}", inspect.getdoc(sys.modules[module]), table(head, rows), *details(ops)]
+    structural = {name: op for name, op in STRUCTURAL_OPS.items() if not op.internal}
+    return "\n\n".join([*parts, "## Sizes and checks", *structural_table(structural)]) + "\n"
+
+
+def host_page() -> str:
+    parts = [
+        "# The host dialect",
+        NOTICE,
+        "`--lower-to-host` turns each function into `devir_host` ops, which allocate buffers, copy them and "
+        "launch kernels. The [runtime](runtime.md) executes them as data. This page is for contributors: the "
+        "ops are internal, and may change between releases. They are declared in `dialect/host/ops.py`.",
+        'A buffer has the type `memref<?xi8, #devir.device<"cuda:0">>`, which stands for bytes on a device. '
+        "The passes that plan memory and order streams know of an op only the buffers that are marked here as "
+        'read or written. "..." marks any number of operands, and an op with several such groups has their '
+        "lengths in `operandSegmentSizes`.",
+        *structural_table({name: op for name, op in STRUCTURAL_OPS.items() if issubclass(op, HostOp)}),
     ]
-    return "\n\n".join([*parts, "## Sizes and checks", table(head, rows)]) + "\n"
+    return "\n\n".join(parts) + "\n"
 
 
 def passes_page() -> str:
@@ -91,7 +131,7 @@ def passes_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {"ops.md": ops_page, "passes.md": passes_page}
+PAGES = {"ops.md": ops_page, "passes.md": passes_page, "host-dialect.md": host_page}
 
 if __name__ == "__main__":
     for file, page in PAGES.items():

@@ -1,4 +1,4 @@
-"""The examples in the README and the docs run as written."""
+"""The examples in the README and the docs run as written. The tutorial has a test of its own."""
 
 import re
 from pathlib import Path
@@ -36,7 +36,9 @@ class Model(torch.nn.Module):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if blocks(page, "python") and page.stem != "tutorial"],
+    ids=lambda page: page.name,
 )
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
