@@ -6,7 +6,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -195,6 +195,25 @@ def without_guards(fake_mode: FakeTensorMode) -> Iterator[None]:
             stack.enter_context(shape_env.suppress_guards())
             stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
         yield
+
+
+@contextlib.contextmanager
+def standing_in_for_classes(names: Iterable[str], base: type) -> Iterator[None]:
+    """A saved nest may have these classes. Each that is not imported becomes a subclass of `base`, a dict."""
+    missing = set(names) - pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE.keys()
+    for name in missing:
+        module, _, short = name.rpartition(".")
+        pytree.register_pytree_node(
+            type(short, (base,), {"__module__": module}),
+            lambda fields: (list(fields.values()), list(fields)),
+            lambda values, _: dict(enumerate(values)),
+            serialized_type_name=name,
+        )
+    try:
+        yield
+    finally:
+        for name in missing:
+            del pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE[name]
 
 
 def saved_guards(program: torch.export.ExportedProgram) -> Any:

@@ -62,7 +62,7 @@ class Trace:
                     f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled"
                 )
             elif firsts.setdefault(identity(tensor), node) is node:
-                device = facts.tracer.device_of(tensor) if facts else Device.of(tensor.device)
+                device = facts.tracer.device_of(tensor) if facts else Device.of(node.meta["val"].device)
                 found = ModelTensor(self._path(spec.target or ""), tensor, device)
                 self.weights[node] = held.setdefault(identity(tensor), found)
             else:

@@ -13,7 +13,6 @@ from devir.runtime.call.arguments import expected
 from devir.runtime.errors import ArgumentError
 from devir.runtime.execute.weights import padded
 from devir.runtime.plan.records import without_folders
-from devir.runtime.plan.scalars import OPERATIONS
 from devir.runtime.plan.words import to_word
 
 _WORD, _BYTE = ir.IntType(64), ir.IntType(8)
@@ -24,8 +23,10 @@ RUNNER_VERSION = 1
 OPCODES = (
     *("END", "TENSOR", "SCALAR", "LITERAL", "DIM", "CHECK", "WEIGHT", "ARENA", "VIEW", "RESULT"),
     *("SCALAR_RESULT", "COPY", "LAUNCH"),
-    *(name.upper().replace(" ", "_") for name in OPERATIONS),
-    *("STATE", "SET_STATE", "WRITTEN"),
+    *("ADDI", "SUBI", "MULI", "FLOORDIVSI", "CEILDIVSI", "DIVSI", "REMSI", "MINSI", "MAXSI", "ANDI", "ORI"),
+    *("XORI", "INDEX_CAST", "INDEX_CASTUI", "EXTUI", "SITOFP", "ADDF", "SUBF", "MULF", "DIVF", "NEGF"),
+    *("SELECT", "CMPI_EQ", "CMPI_NE", "CMPI_SLT", "CMPI_SLE", "CMPI_SGT", "CMPI_SGE"),
+    *("STATE", "SET_STATE", "WRITTEN", "FPTOSI"),
 )
 
 

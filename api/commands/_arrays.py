@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,17 +44,27 @@ def check_outputs(paths: Sequence[str], count: int) -> None:
         raise ArgumentError("two results would go to the same file; give each -o its own")
 
 
-def write_arrays(paths: Sequence[str], arrays: Sequence[NDArray[Any]]) -> None:
+def write_arrays(paths: Sequence[str], arrays: Sequence[NDArray[Any]], names: Sequence[str]) -> None:
     """The formats have no bfloat16, so it is written as float32, which holds it exactly."""
     arrays = [array.astype(np.float32) if array.dtype.name == "bfloat16" else array for array in arrays]
     for position, path in enumerate(paths):
         content = io.BytesIO()  # NumPy cannot write to a pipe
         if _is_archive(paths):
-            np.savez(content, *arrays)
+            _write_archive(content, arrays, names)
         else:
             np.save(content, arrays[position], allow_pickle=False)
         with writing(path) as file:
             file.write(content.getbuffer())
+
+
+def _write_archive(file: io.BytesIO, arrays: Sequence[NDArray[Any]], names: Sequence[str]) -> None:
+    """As `numpy.savez` does, which cannot take a name such as "file"."""
+    keyed = {name: array for name, array in zip(names, arrays, strict=True) if name}
+    keyed |= {f"arr_{position}": array for position, array in enumerate(arrays)}
+    with zipfile.ZipFile(file, "w") as archive:
+        for key, array in keyed.items():
+            with archive.open(f"{key}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def _is_archive(paths: Sequence[str]) -> bool:

@@ -24,12 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="FILE",
-        help="a .npy file, once for each result; or one .npz file for all, as arr_0, arr_1 and so on",
+        help="a .npy file, once for each result; or one .npz file for all, as arr_0, arr_1 and so on, and "
+        "under their names if they have any",
     )
 
 
 def run(options: argparse.Namespace) -> None:
-    program = load_program(options)._flat()
+    loaded = load_program(options)
+    program, names = loaded._flat(), list(loaded.convention.result.names())
     count = len(program.plan.results)
     check_outputs(options.output, count)
     returned = program(*read_inputs(options.inputs, program.plan.arguments))
@@ -37,8 +39,9 @@ def run(options: argparse.Namespace) -> None:
     results = [returned] if count == 1 else returned or []
     arrays = [np.asarray(result.to("cpu") if isinstance(result, Tensor) else result) for result in results]
     if options.output:
-        write_arrays(options.output, arrays)
+        write_arrays(options.output, arrays, names)
         return
     for position, (array, result) in enumerate(zip(arrays, program.plan.results, strict=True)):
         kind = f"{list(array.shape)} on {result.device}" if result.device else " scalar"
-        print(f"result {position}: {result.dtype}{kind}\n{array}")
+        name = f" ({names[position]})" if names[position] else ""
+        print(f"result {position}{name}: {result.dtype}{kind}\n{array}")

@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from devir.frontend.origins import refusal
 from devir.frontend.torch_internals import pytree
 from devir.runtime.call.convention import Parameter
-from devir.runtime.call.pytree import Tree
+from devir.runtime.call.pytree import Fields, Tree
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -29,6 +29,8 @@ def tree_of(spec: pytree.TreeSpec, leaves: Iterator[Tree]) -> Tree:
     fields = dict(zip(_keys(spec), children, strict=True))
     if spec.type is dict:
         return Tree.of(fields)
+    if issubclass(spec.type, Fields):  # It stands for a class that is not imported.
+        return Tree.custom(spec.type.__name__, fields, module=spec.type.__module__)
     unflatten, context = pytree.SUPPORTED_NODES[spec.type].unflatten_fn, spec.context
     return Tree.custom(
         spec.type.__name__,

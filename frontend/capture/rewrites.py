@@ -55,15 +55,28 @@ def _new(x: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
 @_rewrite(Tensor.__setitem__)
 def _set_item(x: torch.Tensor, key: Any, value: Any) -> Any:
     """Export can read at a rank-0 tensor, but would turn it into a Python number to write there."""
+    if not _selects_by_tensor(key):
+        return NotImplemented
+    x[key][...] = value
+    return None
+
+
+@_rewrite(Tensor.__getitem__)
+def _get_item(x: Any, key: Any) -> Any:
+    """PyTorch 2.11 can select at a number that is read from a tensor, but not at the tensor."""
+    if not _selects_by_tensor(key):
+        return NotImplemented
+    return x[tuple(each.item() if torch.is_tensor(each) else each for each in _entries(key))]
+
+
+def _selects_by_tensor(key: Any) -> bool:
+    """Whether `x[key]` is a view, and one of its integers is a rank-0 tensor."""
     others = [
         each
         for each in _entries(key)
         if not isinstance(each, slice | None | EllipsisType) and type(each) is not int
     ]
-    if not others or not all(map(_is_integer_tensor, others)):
-        return NotImplemented
-    x[key][...] = value
-    return None
+    return bool(others) and all(map(_is_integer_tensor, others))
 
 
 def _is_integer_tensor(value: Any) -> bool:

@@ -56,7 +56,7 @@ class Tracer(TorchFunctionMode):
         # By id, each with the object that keeps the id taken.
         self._answers: dict[int, tuple[torch.device, Device]] = {}
         self._host_copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._substitutes = WeakIdKeyDictionary()
+        self._substitutes, self._unmoved = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.read_in_python: list[tuple[torch.Tensor, Position]] = []  # real tensors, whose values are fixed
 
     @contextlib.contextmanager
@@ -79,6 +79,10 @@ class Tracer(TorchFunctionMode):
 
     def position_of(self, tensor: torch.Tensor) -> Position | None:
         return self._origins.get(tensor, _ON_HOST).position
+
+    def unmoved(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor that it is a copy of on another device, or else itself."""
+        return self._unmoved.get(tensor, tensor)
 
     def host_copy(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host copy of a tensor that really is on a GPU; any other tensor itself."""
@@ -203,7 +207,9 @@ class Tracer(TorchFunctionMode):
             return x
         # As in eager, a tensor that is already there shares its memory with the result.
         marker = torch.ops.aten.alias.default if stays else torch.ops.aten._to_copy.default
-        return self._run(Origin(caller(), device, is_named, is_move=True), marker, x)
+        moved = self._run(Origin(caller(), device, is_named, is_move=True), marker, x)
+        self._unmoved[moved] = self.unmoved(x)
+        return moved
 
     def _answer(self, device: Device) -> torch.device:
         answer = torch.device(str(device.resolved()))

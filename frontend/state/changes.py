@@ -104,7 +104,10 @@ class Watch:
         """Those that `x.data = new` amounts to. A program cannot change the containers that it is given."""
         current, returned = self._tracer.current, set(map(id, pytree.tree_leaves(result)))
         for path, tensor in self._arguments.again().tensors().items():
-            if tensor is not self._inputs.get(path) and id(current(tensor)) not in returned:
+            if (
+                self._tracer.unmoved(tensor) is not self._inputs.get(path)
+                and id(current(tensor)) not in returned
+            ):
                 raise refusal(
                     f"the model stores a tensor in its argument, at '{path}', where the caller of a compiled "
                     "program would not find it; return the tensor, or write into the old one with copy_",

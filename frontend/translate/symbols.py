@@ -20,6 +20,7 @@ from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import Shape
 from devir.frontend.rules.registry import Unsupported
 from devir.frontend.torch_internals import SymExprPrinter
+from devir.frontend.translate import floats
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -181,8 +182,12 @@ class Symbols:
             return int(expr)
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] >= 0:
             return sizes.product([self.size(expr.args[0])] * int(expr.args[1]))
-        if kind in _ROUNDINGS:
-            return _ROUNDINGS[kind](*self._ratio(expr.args[0], rounds_up=kind == "CeilToInt"))
+        if kind in _ROUNDINGS and (ratio := self._ratio(expr.args[0], rounds_up=kind == "CeilToInt")):
+            return _ROUNDINGS[kind](*ratio)
+        if kind in floats.ROUNDINGS:
+            return floats.Floats(self._builder, self.size).rounded(expr)
+        if expr.is_Relational and not all(side.is_integer for side in expr.args):
+            return _INTEGER_FUNCTIONS[kind](floats.Floats(self._builder, self.size).compare(*expr.args), 0)
         if kind == "Piecewise" and len(expr.args) == 2 and expr.args[1].cond == sympy.true:
             (chosen, condition), (other, _) = (map(self.size, piece) for piece in expr.args)
             return condition * chosen + (1 - condition) * other
@@ -190,9 +195,9 @@ class Symbols:
             raise Unsupported(f"needs the size {self.shown(expr)}, which devir cannot compute")
         return _INTEGER_FUNCTIONS[kind](*map(self.size, expr.args))
 
-    def _ratio(self, expr: Any, rounds_up: bool) -> tuple[Size, Size]:
-        """A real number as a fraction, where floating point would round to the same integer."""
-        if type(expr).__name__ in ("IntTrueDiv", "FloatTrueDiv"):
+    def _ratio(self, expr: Any, rounds_up: bool) -> tuple[Size, Size] | None:
+        """A real number as a fraction, if floating point would round to the same integer."""
+        if type(expr).__name__ in ("IntTrueDiv", "FloatTrueDiv") and all(map(floats.is_whole, expr.args)):
             above, below = map(self.size, expr.args)
             if sizes.at_most(0, below):
                 return above, below
@@ -200,11 +205,11 @@ class Symbols:
         exact = Fraction(float(factor))
         near = exact.limit_denominator(1024)
         # Where a multiple of `near` is whole, the product rounds to it unless it errs by half a last place.
-        error = float(exact / near - 1) if near else 1.0
+        error = exact / near - 1 if near else Fraction(1)
         is_safe_side = not rounds_up and exact > 0 and 0 <= error < 2**-52
-        if abs(error) < 2**-54 or is_safe_side:
+        if floats.is_whole(rest) and (abs(error) <= 2**-54 or is_safe_side):
             return near.numerator * self.size(rest), near.denominator
-        return self.size(expr), 1
+        return None
 
     def assume(self, condition: Any) -> None:
         """Check, when the program is called, something that export took to be true."""

@@ -71,6 +71,13 @@ class Tree:
     def leaves(self) -> int:
         return 1 if self.kind == "leaf" else sum(child.leaves for child in self.children)
 
+    def names(self, path: str = "") -> Iterator[str]:
+        """For each leaf, the keys that lead to it, as in `hidden_states.0`; nothing if none has a name."""
+        if self.kind == "leaf":
+            yield path if any(not key.isdigit() for key in path.split(".") if key) else ""
+        for key, child in zip(self.keys or range(len(self.children)), self.children, strict=True):
+            yield from child.names(f"{path}.{key}" if path else str(key))
+
     def flatten(self, value: Any, path: str, leaves: list[Any]) -> None:
         """Append the leaves of `value`, which errors call `path`."""
         if self.kind == "leaf":

@@ -64,4 +64,5 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cmpi sle": operator.le,
     "cmpi sgt": operator.gt,
     "cmpi sge": operator.ge,
+    "fptosi": _checked(lambda a: int(a) if math.isfinite(a) else a),
 }

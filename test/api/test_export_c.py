@@ -163,15 +163,27 @@ def test_sizes_are_checked_as_in_python_and_names_stay_text(tmp_path):
 
 def test_scalar_arithmetic_is_the_same_as_pythons(program, tmp_path):
     """One plan computes every operation; those that would fail are given harmless operands."""
-    counts = {"index_cast": 1, "index_castui": 1, "extui": 1, "sitofp": 1, "negf": 1, "select": 3}
-    floats = {name for name in OPERATIONS if name.endswith("f")}
+    counts = {
+        "index_cast": 1,
+        "index_castui": 1,
+        "extui": 1,
+        "sitofp": 1,
+        "fptosi": 1,
+        "negf": 1,
+        "select": 3,
+    }
+    floats = {name for name in OPERATIONS if name.endswith("f") or name == "fptosi"}
     kinds = {name: DType.float64 if name in floats else DType.int64 for name in OPERATIONS}
     arguments, bindings, results, slots = [], [], [], itertools.count(1)
     for name, kind in kinds.items():
         operands = tuple(next(slots) for _ in range(counts.get(name, 2)))
         arguments += [plan.Argument(slot, f"x{slot}", kind, (), None) for slot in operands]
         bindings.append(plan.Arithmetic(next(slots), name, operands))
-        results.append(plan.Result(bindings[-1].slot, DType.float64 if name == "sitofp" else kind, (), None))
+        results.append(
+            plan.Result(
+                bindings[-1].slot, {"sitofp": DType.float64, "fptosi": DType.int64}.get(name, kind), (), None
+            )
+        )
     host = plan.Plan("main", next(slots), tuple(arguments), tuple(results), tuple(bindings), ())
     compute = Exported(Contents(replace(program._executor.executable, entries=(host,))), tmp_path)
 
@@ -189,6 +201,6 @@ def test_scalar_arithmetic_is_the_same_as_pythons(program, tmp_path):
             except devir.Error:
                 with pytest.raises(Failure, match=r"overflows|by zero"):
                     compute(*itertools.chain(*(operands([1, 1, 1]) | {name: given[name]}).values()))
-                given[name] = [1, 1]
+                given[name] = operands([1, 1, 1])[name]
             expected.append(operation(*given[name]))
         np.testing.assert_equal(compute(*itertools.chain(*given.values())), expected)

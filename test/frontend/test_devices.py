@@ -157,3 +157,35 @@ def test_tensors_that_are_really_on_a_gpu():
 def test_an_unknown_device_is_refused_with_its_line():
     with pytest.raises(devir.Error, match=r"test_devices.py:\d+:\d+: error: unknown device 'mps'"):
         import_model(lambda x: x.to("mps"), (X,))
+
+
+def test_legacy_types_and_constructors():
+    def model(x):
+        made = x.new(2, 3).zero_(), x.new([1, 2]), x.new(x.size()).fill_(1), x.data.new(1).long().zero_()
+        return *made, x.new().sum(), x.type("torch.LongTensor"), x.type(x.type()), x.type(torch.int32)
+
+    assert_same(imported(model, X)(X), model(X))
+    run = imported(lambda x: model(x.cuda()), X)
+    assert results_of(run.module) == ["cuda"] * 5 + ["cpu", "cuda", "cuda"]
+
+
+def test_cuda_autocast_is_refused_where_it_would_change_a_dtype(monkeypatch):
+    def model(x):
+        with torch.autocast("cuda"):
+            return x @ x.T
+
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    with pytest.raises(devir.Error, match=r"test_devices.py:\d+.*CUDA autocast would change .* aten.matmul"):
+        import_model(lambda x: model(x.cuda()), (X,))
+    with torch.autocast("cuda"):
+        with pytest.raises(devir.Error, match="CUDA autocast"):
+            import_model(lambda x: x.cuda().softmax(0), (X,))
+        assert_same(imported(lambda x: (x @ x.T).cuda() + 1, X)(X), X @ X.T + 1)
+
+
+def test_device_map_may_name_a_weight():
+    model = nn.Sequential(nn.Linear(3, 100), nn.Linear(100, 3))
+    program = devir.compile(model, (X,), device_map={"0": 0, "1.weight": 1, "1.bias": 1})
+    assert "cuda:1" in str(program.explain())
+    with pytest.raises(devir.Error, match=r"did you mean '1\.weight'"):
+        devir.compile(model, (X,), device_map={"1.weights": 1})

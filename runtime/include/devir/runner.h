@@ -74,7 +74,8 @@ enum {
   DEVIR_OP_CMPI_SLT, DEVIR_OP_CMPI_SLE, DEVIR_OP_CMPI_SGT, DEVIR_OP_CMPI_SGE,
   DEVIR_OP_STATE,     /* slot <offset> */
   DEVIR_OP_SET_STATE, /* <offset> <offset of a weight> <nbytes> */
-  DEVIR_OP_WRITTEN    /* <argument> text:name <other argument>... */
+  DEVIR_OP_WRITTEN,   /* <argument> text:name <other argument>... */
+  DEVIR_OP_FPTOSI
 };
 
 /* The one symbol of an object file. Its counts are the most that any entry needs. */
@@ -317,6 +318,10 @@ static inline const char *devir_compute(int64_t opcode, const DevirValue *operan
   case DEVIR_OP_INDEX_CASTUI:
   case DEVIR_OP_EXTUI: *integer = a; break;
   case DEVIR_OP_SITOFP: out->real = (double)a; break;
+  case DEVIR_OP_FPTOSI:
+    if (!(x >= -9223372036854775808.0 && x < 9223372036854775808.0)) return overflow;
+    *integer = (int64_t)x;
+    break;
   case DEVIR_OP_ADDF: out->real = x + y; break;
   case DEVIR_OP_SUBF: out->real = x - y; break;
   case DEVIR_OP_MULF: out->real = x * y; break;

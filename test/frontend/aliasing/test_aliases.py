@@ -87,3 +87,11 @@ def test_a_mask_must_choose_as_many_rows_as_are_assigned(low):
     run = imported(Statements("x[y[..., 0] > 10] = y[0]"), X, Y)
     with pytest.raises(devir.Error, match="another number of elements"):
         run(X, Y + 10 - low)
+
+
+def test_autocast_keeps_writes_and_casts_inside_composite_ops():
+    model = Statements(
+        "with torch.autocast('cpu'): z = torch.einsum('abc,adc->abd', x, y), F.linear(x, y[0]).relu_()"
+    )
+    for program in (model, from_file(model, X, Y)):
+        torch.testing.assert_close(imported(program, X, Y)(X, Y), model(X, Y))
