@@ -20,8 +20,9 @@ _TOO_LONG = {
     rf"<\s*+(?:{_SIZE}){{{MAX_RANK + 1}}}": f"a type has more than {MAX_RANK} dimensions; merge some",
     r"\d(?<![0-9a-fA-F]\d)[0-9a-fA-FxX]{1000}": "a number has more than 1000 digits",
 }
+# The first alternative only saves time, since a blanked constant may be most of the text.
 _STRUCTURE = re.compile(
-    r"""-> | (?P<open>[(\[{] | <(?!\s*+=)) | (?P<close>[)\]}>])
+    r"""\s{16,}+ | -> | (?P<open>[(\[{] | <(?!\s*+=)) | (?P<close>[)\]}>])
     | (?P<alias>[#!][\w$.-]++)(?P<defined>\s*+=)?
     | (?P<operation>[%@] | \bmodule\b | "\s*+(?=\())""",
     re.VERBOSE,
