@@ -15,6 +15,7 @@ from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.mlir import ir
 from devir.dialect.ops.pointwise import base
 from devir.ext.element import Element
+from devir.ext.replacement import with_shape_of
 from devir.lowering.codegen.value import Value
 from devir.runtime.errors import ArgumentError
 
@@ -109,15 +110,10 @@ class Composite(_Extension, definition.Composite):
 
 
 def _checked(decompose: Callable[..., Array]) -> Callable[..., Array]:
-    """Kernels would read past the end of a result that is smaller than the type rule says."""
-
     @functools.wraps(decompose)
     def checked(op: Composite, *inputs: Array) -> Array:
-        result, wanted = decompose(op, *inputs), op.infer(definition.Constraints(), *(x.type for x in inputs))
-        if not isinstance(result, Array) or result.shape != wanted.shape:
-            raise inputs[0].builder.error(
-                f"'{op.full_name}' op decomposes to {result!r}, but its infer gives {wanted}"
-            )
-        return result
+        wanted = op.infer(definition.Constraints(), *(x.type for x in inputs))
+        maker = f"the decomposition of '{op.full_name}'"
+        return with_shape_of(wanted, decompose(op, *inputs), inputs[0].builder, maker)
 
     return checked

@@ -11,6 +11,7 @@ from devir.dialect.definition.op import fields_of
 from devir.dialect.mlir import func
 from devir.dialect.module import Module
 from devir.dialect.types import TensorType
+from devir.ext.replacement import with_shape_of
 from devir.lowering.framework import passes
 from devir.lowering.framework.rewrite import inputs_of, rewrite_nodes
 from devir.lowering.simplify.algebra import fill_value
@@ -70,8 +71,10 @@ class Pattern(Pass):
     def _replacement(self, builder: OpBuilder, node: graph.Node) -> Array | None:
         if (new := self.rewrite(Node(builder, node))) is None:
             return None
-        if not isinstance(new, Array) or (new.shape, new.dtype) != (node.type.shape, node.type.dtype):
-            raise builder.error(f"the pattern '{self.name}' gives {new!r} for a {node.type}; keep the type")
+        maker = f"the pattern '{self.name}'"
+        new = with_shape_of(node.type, new, builder, maker)
+        if new.dtype is not node.type.dtype:
+            raise builder.error(f"{maker} gives {new.dtype} in place of {node.type.dtype}; cast it")
         new = new if node.type.device in (new.device, None) else new.to(node.type.device)
         builder.made.clear()  # Offering them again might never end.
         return new

@@ -83,9 +83,7 @@ def test_a_composite_op_reads_back_and_runs(device):
 
 def test_a_decomposition_must_have_the_inferred_shape():
     op = declare_rms_norm(lambda x, eps: x.sum(-1))()
-    with pytest.raises(
-        devir.CompileError, match=r"decomposes to <float32\[n\].* infer gives float32\[n, 4\]"
-    ):
+    with pytest.raises(devir.CompileError, match=r"gives <float32\[n\].* in place of a float32\[n, 4\]"):
         devir.compile(module_of(op))
 
 
@@ -188,15 +186,36 @@ def test_a_pattern_takes_options_and_sees_each_op_once():
         np.testing.assert_array_equal(devir.compile(module, passes=[given])(X), -X * factor)
 
 
-def test_a_pattern_must_keep_the_type():
-    class Shrink(ext.Pattern):
+def replacing(name, replacement):
+    class Replace(ext.Pattern):
         def rewrite(self, node):
-            return node.inputs[0].sum(0)
+            return replacement(*node.inputs) if node.name == name else None
 
-    with pytest.raises(
-        devir.CompileError, match=r"test_ext.py.*'Shrink' gives <float32\[4\].* for a float32\[n, 4\]"
-    ):
-        devir.compile(module_of(lambda x: -x), passes=[Shrink])
+    return [Replace]
+
+
+@pytest.mark.parametrize(
+    ("replacement", "message"),
+    [
+        (lambda x: x.sum(0), r"<float32\[4\].* in place of a float32\[n, 4\]"),
+        (lambda x: x[:, :2], r"<float32\[n, 2\]"),
+        (lambda x: x > 0, "bool in place of float32"),
+        (lambda x: True, "True in place of"),
+    ],
+)
+def test_a_pattern_must_keep_the_type(replacement, message):
+    with pytest.raises(devir.CompileError, match=f"test_ext.py.*'Replace' gives {message}"):
+        devir.compile(module_of(lambda x: -x), passes=replacing("devir.neg", replacement))
+
+
+@pytest.mark.parametrize("length", ["m", 3])
+def test_sizes_that_may_differ_are_checked_in_each_call(length):
+    b, x = devir.Builder(), X[:, 0].copy()
+    module = b.finish(b.input("y", (length,)).maximum(b.input("x", ("n",))))
+    program = devir.compile(module, passes=replacing("devir.maximum", lambda y, x: x))
+    np.testing.assert_array_equal(program(-x, x), x)
+    with pytest.raises(devir.ArgumentError):
+        program(x, x[:2])
 
 
 def test_a_pattern_sees_attributes_and_no_further_than_its_device():
