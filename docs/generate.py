@@ -102,10 +102,10 @@ def host_page() -> str:
         "# The host dialect",
         NOTICE,
         "`--lower-to-host` turns each function into `devir_host` ops, which allocate buffers, copy them and "
-        "launch kernels. The [runtime](runtime.md) executes them as data. This page is for contributors: the "
-        "ops are internal, and may change between releases. They are declared in `dialect/host/ops.py`.",
+        "launch kernels. The [runtime](runtime.md) executes them as data. This page is for contributors: "
+        "the ops are internal, and may change between releases. They are declared in `dialect/host/ops.py`.",
         'A buffer has the type `memref<?xi8, #devir.device<"cuda:0">>`, which stands for bytes on a device. '
-        "The passes that plan memory and order streams know of an op only the buffers that are marked here as "
+        "The passes that plan memory and order streams go by the buffers that are marked here as "
         'read or written. "..." marks any number of operands, and an op with several such groups has their '
         "lengths in `operandSegmentSizes`.",
         *structural_table({name: op for name, op in STRUCTURAL_OPS.items() if issubclass(op, HostOp)}),
