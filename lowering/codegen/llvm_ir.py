@@ -32,14 +32,18 @@ def translate(module: ir.Operation, pipeline: str = TO_LLVM) -> Any:
     passes.enable_verifier(False)
     _hide_float_literals(module)
     passes.run(module)
+    return binding.parse_assembly(text_of(module), binding.create_context())
+
+
+def text_of(module: ir.Operation) -> str:
+    """The LLVM IR of a module that is in the LLVM dialect, as llvmlite can read it."""
     text = llvm_text(module)
     # Intrinsics get their attributes anew, and the two LLVMs do not know the same ones.
     text = re.sub(r"^(declare .* @llvm\..*\)) #\d+$", r"\1", text, flags=re.MULTILINE)
     used = set(re.findall(r" #(\d+)", re.sub(r"^attributes .*$", "", text, flags=re.MULTILINE)))
-    text = re.sub(
+    return re.sub(
         r"^attributes #(\d+) .*$", lambda line: line[0] if line[1] in used else "", text, flags=re.MULTILINE
     )
-    return binding.parse_assembly(text, binding.create_context())
 
 
 def optimize(module: Any, machine: Any, level: int = 2) -> None:

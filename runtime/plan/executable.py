@@ -110,8 +110,8 @@ class CudaCode(Code):
     """`ptx` are modules that together define every kernel. If it is empty, `no_ptx` says why. A kernel may
     be in several, for different architectures.
 
-    `emulated` are the same modules as the LLVM IR text that the PTX is made from, in UTF-8. An emulated GPU
-    compiles them for the host when it first needs them.
+    `emulated` has each kernel as instrumented LLVM IR text, in UTF-8, which an emulated GPU compiles for the
+    host when it first needs it. Version-1 files have plain modules instead, as `version_1_ir`.
 
     Every parameter of a kernel has 8 bytes. The first is the address of an int64 fault word in device memory,
     which a kernel without faults leaves alone, and the launch's arguments follow. A launch's geometry is the
@@ -120,7 +120,8 @@ class CudaCode(Code):
 
     ptx: tuple[str, ...]
     no_ptx: str
-    emulated: tuple[bytes, ...]
+    emulated: dict[str, bytes]
+    version_1_ir: tuple[bytes, ...] = ()
 
 
 @record("budget")

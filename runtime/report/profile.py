@@ -7,10 +7,11 @@ import json
 import os
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from devir.runtime.call.mutation import with_copies
+from devir.runtime.cuda.emulator import traffic
 from devir.runtime.device import Device
 from devir.runtime.execute.backend import Action
 from devir.runtime.execute.context import Runner
@@ -18,6 +19,8 @@ from devir.runtime.execute.executor import Executor, guarded
 from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Allocate, Arena, Copy, Launch, LibraryCall, Plan, Step
 from devir.runtime.report.trace import trace_of
+
+_Timing = tuple[Step, float, dict[str, int]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,9 @@ class KernelTime:
     seconds: float
     device: str
     start: float  # the seconds of all earlier steps
+    # Only an emulated GPU counts these, and only for devir's own kernels.
+    global_bytes: int | None = None  # that its threads read and wrote, as if there were no cache
+    bank_conflicts: int | None = None  # the extra passes that its accesses to shared memory take
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def profile(executor: Executor, plan: Plan, values: Sequence[Any]) -> Profile:
         runner = Runner(plan, context, executor.adapters[plan.name], one_by_one=True)
         guarded(runner, context)(with_copies(plan, values))
         (frame,) = runner.frames.values()
-        timings: list[tuple[Step, float]] = []
+        timings: list[_Timing] = []
         sessions = context.owners([step for _, steps in frame.actions for step in steps])
         frame.actions = [
             (functools.partial(_timed, next(sessions), action, steps[0], timings) if steps else action, steps)
@@ -119,16 +125,17 @@ def profile(executor: Executor, plan: Plan, values: Sequence[Any]) -> Profile:
     return _summed_up(plan, frame.words, timings, executor.resident_bytes, is_emulated)
 
 
-def _timed(session: Any, action: Action, step: Step, timings: list[tuple[Step, float]]) -> int | None:
-    failed, seconds = session.timed(action, step)
-    timings.append((step, seconds))
+def _timed(session: Any, action: Action, step: Step, timings: list[_Timing]) -> int | None:
+    with traffic.counting() as launches:
+        failed, seconds = session.timed(action, step)
+    timings.append((step, seconds, asdict(launches[0]) if launches else {}))
     return failed
 
 
 def _summed_up(
     plan: Plan,
     words: array[int],
-    timings: list[tuple[Step, float]],
+    timings: list[_Timing],
     resident: dict[Device, int],
     is_emulated: bool,
 ) -> Profile:
@@ -139,7 +146,7 @@ def _summed_up(
         if isinstance(part, Arena | Allocate):
             peak_bytes[str(part.device)] += words[part.nbytes]
     kernels, transfers, device_seconds = [], [], dict.fromkeys(peak_bytes, 0.0)
-    for step, seconds in timings:
+    for step, seconds, counts in timings:
         start = sum(device_seconds.values())
         if isinstance(step, Copy):
             device = step.stream.device
@@ -148,7 +155,7 @@ def _summed_up(
                 transfers.append(CopyTime(*ends, words[step.nbytes], step.location, seconds, start))
         elif isinstance(step, Launch | LibraryCall):
             device = step.device
-            kernels.append(KernelTime(step.kernel, step.location, seconds, str(device), start))
+            kernels.append(KernelTime(step.kernel, step.location, seconds, str(device), start, **counts))
         else:
             continue
         device_seconds[str(device)] += seconds

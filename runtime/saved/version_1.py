@@ -27,7 +27,9 @@ def upgraded(manifest: Json) -> Json:
     if notes:
         plan["examples"] = {key: notes[key] for key in ("shapes", "symbols", "devices")}
         plan["examples"] |= {"@": "examples", "view_bytes": notes["views"]}
-    code = {"cpu": old["cpu"], "cuda": old.get("cuda")}
+    if cuda := old.get("cuda"):
+        cuda |= {"version_1_ir": cuda["emulated"], "emulated": _dict(())}
+    code = {"cpu": old["cpu"], "cuda": cuda}
     return {
         "@": "manifest",
         "executable": {

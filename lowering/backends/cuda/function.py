@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from devir.dialect.mlir import gpu, ir, llvm
-from devir.lowering.codegen.function import FunctionBuilder, Parameter, parameter_attributes, parameter_types
+from devir.lowering.codegen.function import (
+    Buffer,
+    FunctionBuilder,
+    Parameter,
+    parameter_attributes,
+    parameter_types,
+)
 from devir.lowering.codegen.pointers import POINTER, Pointer
 from devir.lowering.codegen.value import Value, emit, register_type, vector_type
 from devir.runtime.dtypes import DType
 
 WARP = 32
-# The threads of every block.
+ALL_LANES = -1
+# The threads of a block, unless its kernel asks for another number.
 THREADS = 256
+# What sm_75 allows a block. Keeping to it lets the same launches serve every architecture.
+MAX_SHARED_BYTES = 64 << 10
 # The widest load or store, and the alignment of every buffer.
 VECTOR_BYTES = 16
 
@@ -22,12 +32,17 @@ _INSTRUCTIONS = {"absf": "fabs"} | {
     name: name for name in ("ceil", "copysign", "floor", "roundeven", "sqrt", "trunc")
 }
 _SHARED_SPACE = 3
+GLOBAL_POINTER, SHARED_POINTER = "!llvm.ptr<1>", f"!llvm.ptr<{_SHARED_SPACE}>"
+
+# Symbols of the kernel module: the dynamic shared memory, the function that gives the architecture for which
+# the module is being compiled, and the start of the subroutines' names.
+SHARED_ARRAY, ARCHITECTURE, SUBROUTINE = "devir_shared", "devir_architecture", "devir_subroutine_"
 
 
 class GpuFunctionBuilder(FunctionBuilder):
     """Grids and blocks have one dimension."""
 
-    name: str
+    threads = THREADS
     shared_bytes = 0
 
     def function(self, name: str, *operands: Value) -> Value:
@@ -38,18 +53,51 @@ class GpuFunctionBuilder(FunctionBuilder):
             value = llvm.call_intrinsic(values[0].type, intrinsic, values, [], [])
             return Value(self, value, dtype, operands[0].width)
         symbol = "__nv_" + name.replace("powf", "pow") + ("f" if dtype is DType.float32 else "")
-        scalar = register_type(dtype)
-        if symbol not in ir.SymbolTable(self.module):
-            # A `func.func` would be renamed on its way to NVVM.
-            with ir.InsertionPoint.at_block_begin(self.module.regions[0].blocks[0]):
-                llvm.LLVMFuncOp(
-                    symbol, ir.TypeAttr.get(llvm.FunctionType.get(scalar, [scalar] * len(operands)))
-                )
 
         def call(*scalars: Value) -> Value:
-            return Value(self, llvm.call(scalar, [x.value for x in scalars], [], [], callee=symbol), dtype)
+            result = call_declared(self.module, symbol, register_type(dtype), [x.value for x in scalars])
+            return Value(self, result, dtype)
 
         return each_lane(call, *operands)
+
+    def intrinsic(self, name: str, result: ir.Type | None, *operands: ir.Value) -> ir.Value:
+        return call_declared(self.module, f"llvm.nvvm.{name}", result, operands)
+
+    def subroutine(
+        self, name: str, define: Callable[..., Value | None], *arguments: Value | Pointer, inline: bool = True
+    ) -> Any:
+        """Calls a function that `define` writes once for the module, given a builder and the arguments.
+
+        It returns int32s, float32s or nothing. Only subroutines may ask for the `architecture`, and a kernel
+        that calls one is compiled for each.
+        """
+        symbol, types = SUBROUTINE + name, [each.value.type for each in arguments]
+        if symbol not in ir.SymbolTable(self.module):
+            function = _declare(self.module, symbol, None, types)
+            block = function.body.blocks.append(*types)
+            kinds = [Buffer(x.dtype) if isinstance(x, Pointer) else x.dtype for x in arguments]
+            code = GpuFunctionBuilder(block, kinds, self.module)
+            for parameter, argument in zip(code.arguments, arguments, strict=True):
+                parameter.width = argument.width
+            with ir.InsertionPoint(block):
+                result = define(code, *code.arguments)
+                llvm.ReturnOp(arg=result and result.value)
+            function.function_type = _signature(result and result.value.type, types)
+            function.linkage = ir.Attribute.parse("#llvm.linkage<internal>")
+            function.convergent, function.always_inline, function.no_inline = True, inline, not inline
+        returned = ir.SymbolTable(self.module)[symbol].function_type.value.return_type
+        values = [each.value for each in arguments]
+        if returned == vector_type("!llvm.void"):
+            return call_declared(self.module, symbol, None, values)
+        width = returned.shape[0] if isinstance(returned, ir.VectorType) else 1
+        dtype = next(each for each in (DType.int32, DType.float32) if register_type(each, width) == returned)
+        return Value(self, call_declared(self.module, symbol, returned, values), dtype, width)
+
+    def architecture(self) -> Value:
+        """80 for sm_80. It becomes a constant, so only one side of a branch on it remains."""
+        return Value(
+            self, call_declared(self.module, ARCHITECTURE, register_type(DType.int32), []), DType.int32
+        )
 
     def _register(self, read: Callable[..., ir.Value]) -> Value:
         value = emit("arith.index_castui", register_type(DType.int64), read(gpu.Dimension.x))
@@ -67,17 +115,25 @@ class GpuFunctionBuilder(FunctionBuilder):
 
     def grid_loop(self, count: Value) -> contextlib.AbstractContextManager[Value]:
         """Shares the numbers below `count` among all threads, however many there are."""
-        return self.loop(self.block_number() * THREADS + self.thread(), count, self.block_count() * THREADS)
+        first = self.block_number() * self.threads + self.thread()
+        return self.loop(first, count, self.block_count() * self.threads)
 
     def barrier(self) -> None:
         gpu.barrier()
 
     def exchange(self, value: Value, bits: int) -> Value:
         """The `value` of the thread whose number differs by `bits`. The whole warp must get here."""
+        return self.shuffle("bfly", value, self.constant(bits, DType.int32))
+
+    def shuffle(self, mode: str, value: Value, selector: Value) -> Value:
+        """PTX's `shfl.sync`, for any dtype and width."""
 
         def word(x: Value) -> Value:
-            offset, width = (self.constant(number, DType.int32).value for number in (bits, WARP))
-            return Value(self, gpu.shuffle(x.value, offset, width, gpu.ShuffleMode.XOR)[0], DType.int32)
+            members, last = (self.constant(number, DType.int32).value for number in (ALL_LANES, WARP - 1))
+            moved = self.intrinsic(
+                f"shfl.sync.{mode}.i32", x.value.type, members, x.value, selector.value, last
+            )
+            return Value(self, moved, DType.int32)
 
         def scalar(x: Value) -> Value:
             if x.dtype.itemsize < 4:
@@ -104,8 +160,39 @@ class GpuFunctionBuilder(FunctionBuilder):
     def shared(self, dtype: DType, count: int) -> Pointer:
         """The start of the block's shared memory, which grows to hold `count` elements."""
         self.shared_bytes = max(self.shared_bytes, count * dtype.itemsize)
-        address = llvm.AddressOfOp(llvm.PointerType.get(_SHARED_SPACE), f"{self.name}_shared").result
+        assert self.shared_bytes <= MAX_SHARED_BYTES
+        if SHARED_ARRAY not in ir.SymbolTable(self.module):
+            with ir.InsertionPoint.at_block_begin(self.module.regions[0].blocks[0]):
+                llvm.GlobalOp(
+                    ir.Type.parse("!llvm.array<0 x i8>"),
+                    SHARED_ARRAY,
+                    ir.Attribute.parse("#llvm.linkage<external>"),
+                    alignment=VECTOR_BYTES,
+                    addr_space=_SHARED_SPACE,
+                )
+        address = llvm.AddressOfOp(vector_type(SHARED_POINTER), SHARED_ARRAY).result
         return Pointer(self, emit("llvm.addrspacecast", vector_type(POINTER), address), dtype)
+
+
+def call_declared(
+    module: ir.Operation, symbol: str, result: ir.Type | None, operands: Sequence[ir.Value]
+) -> ir.Value:
+    """Calls a function, which is declared if the module lacks it."""
+    if symbol not in ir.SymbolTable(module):
+        _declare(module, symbol, result, [operand.type for operand in operands])
+    return llvm.call(result, operands, [], [], callee=symbol)
+
+
+def _declare(
+    module: ir.Operation, symbol: str, result: ir.Type | None, parameters: Sequence[ir.Type]
+) -> llvm.LLVMFuncOp:
+    # A `func.func` would be renamed on its way to NVVM.
+    with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
+        return llvm.LLVMFuncOp(symbol, _signature(result, parameters))
+
+
+def _signature(result: ir.Type | None, parameters: Sequence[ir.Type]) -> ir.Attribute:
+    return ir.TypeAttr.get(llvm.FunctionType.get(result or vector_type("!llvm.void"), list(parameters)))
 
 
 def alignment_of(dtype: DType, width: int) -> int:
@@ -132,28 +219,19 @@ def each_lane(function: Callable[..., Value], *operands: Value) -> Value:
 
 @contextlib.contextmanager
 def kernel_function(
-    module: ir.Operation, name: str, parameters: Sequence[Parameter]
+    module: ir.Operation, name: str, parameters: Sequence[Parameter], threads: int = THREADS
 ) -> Iterator[GpuFunctionBuilder]:
     """Adds a `gpu.func` to a `gpu.module`."""
     types = parameter_types(parameters)
     with ir.InsertionPoint(module.regions[0].blocks[0]):
         signature = ir.TypeAttr.get(ir.FunctionType.get(types, []))
-        function = gpu.GPUFuncOp(signature, sym_name=name, kernel=True, known_block_size=[THREADS, 1, 1])
+        function = gpu.GPUFuncOp(signature, sym_name=name, kernel=True, known_block_size=[threads, 1, 1])
     function.attributes["arg_attrs"] = parameter_attributes(parameters)
     # Left to itself, ptxas spills a few registers so as to fit more blocks on a multiprocessor.
     function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(register_type(DType.int32), 1)
     block = function.regions[0].blocks.append(*types)
     code = GpuFunctionBuilder(block, parameters, module)
-    code.name = name
+    code.threads = threads
     with ir.InsertionPoint(block):
         yield code
         gpu.ReturnOp([])
-    if code.shared_bytes:
-        with ir.InsertionPoint(function):
-            llvm.GlobalOp(
-                ir.Type.parse(f"!llvm.array<{code.shared_bytes} x i8>"),
-                f"{name}_shared",
-                ir.Attribute.parse("#llvm.linkage<internal>"),
-                alignment=VECTOR_BYTES,
-                addr_space=_SHARED_SPACE,
-            )

@@ -42,6 +42,7 @@ class Stage:
     emit: Callable[[GpuEmitter, list[Pointer]], None]
     writes: Scratch | None = None
     reads: Sequence[Scratch] = ()
+    threads: int = THREADS  # in each block: whole warps
 
 
 def blocks_for(threads: Size) -> Size:
@@ -57,8 +58,8 @@ class GpuKernel(Kernel):
         with self.fusion.root.location:
             self.defined = [(stage, *self._define(module, stage)) for stage in self.stages()]
 
-    def _define(self, module: ir.Operation, stage: Stage) -> tuple[str, list[tuple[int, str]]]:
-        """The function's name, and its faults."""
+    def _define(self, module: ir.Operation, stage: Stage) -> tuple[str, list[tuple[int, str]], int]:
+        """The function's name, its faults, and the bytes of its shared memory."""
         fusion, count = self.fusion, len(self.fusion.results)
         fault_word, *own = parameters_of(fusion)
         written = [stage.writes.dtype] if stage.writes else [node.type.dtype for node in fusion.results]
@@ -66,21 +67,23 @@ class GpuKernel(Kernel):
         outputs = [Buffer(dtype, exclusive=False) for dtype in written]
         passed = [Buffer(scratch.dtype) for scratch in stage.reads]
         name = kernel_name(fusion, module)
-        with kernel_function(module, name, [fault_word, *outputs, *passed, *own[count:]]) as code:
+        with kernel_function(
+            module, name, [fault_word, *outputs, *passed, *own[count:]], stage.threads
+        ) as code:
             start, end = 1 + len(outputs), 1 + len(outputs) + len(passed)
             pointers = code.arguments[1:start] * (count if stage.writes else 1)
             emitter = GpuEmitter(fusion, code, [code.arguments[0], *pointers, *code.arguments[end:]])
             stage.emit(emitter, code.arguments[start:end])
-        return name, emitter.faults
+        return name, emitter.faults, code.shared_bytes
 
     def launch(self, host: HostBuilder, fusion: Fusion, outputs: Sequence[SizedBuffer]) -> ir.Operation:
         device, scratch = fusion.root.type.device, dict[Scratch, SizedBuffer]()
         assert device is not None
-        for stage, name, faults in self.defined:
+        for stage, name, faults, shared_bytes in self.defined:
             if stage.writes and stage.writes not in scratch:
                 nbytes = stage.writes.count * stage.writes.dtype.itemsize
                 scratch[stage.writes] = host.allocate(nbytes, device), nbytes
-            geometry = sizes.minimum(stage.blocks, MAX_BLOCKS), THREADS
+            geometry = sizes.minimum(stage.blocks, MAX_BLOCKS), stage.threads, shared_bytes
             writes = [scratch[stage.writes]] if stage.writes else outputs
             launch = host.launch(
                 name, geometry, fusion, writes, faults, [scratch[each] for each in stage.reads]

@@ -224,7 +224,7 @@ class CupyDriver(Driver):
         rank, word, parameters, geometry = gather.arguments(target, source, view)
         key = self.selection(), rank, word
         if key not in self._gathers:
-            self._gathers[key] = self.load(CudaCode((gather.ptx(rank, word),), "", ()), [gather.NAME])[
+            self._gathers[key] = self.load(CudaCode((gather.ptx(rank, word),), "", {}), [gather.NAME])[
                 gather.NAME
             ]
         first = parameters.buffer_info()[0]

@@ -1,49 +1,35 @@
-"""Runs GPU kernels on the host, with every access, barrier and shuffle checked."""
+"""Runs GPU kernels on the host, with every access, barrier and warp-wide instruction checked."""
 
 from __future__ import annotations
 
 import ctypes
-import enum
 import functools
+import mmap
+import os
 import threading
-from collections.abc import Sequence
-from importlib import resources
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from devir.runtime.cpu.linker import link
-from devir.runtime.cpu.llvm import binding as llvm
+from devir.runtime.cpu.linker import Library
 from devir.runtime.cuda.driver.interface import Geometry
-from devir.runtime.cuda.emulator.instrument import BIAS, TAG_SHIFT, HostKernel, instrument, tagged
+from devir.runtime.cuda.emulator import state, traffic, version_1
+from devir.runtime.cuda.emulator.host_code import STATE, load_kernel
+from devir.runtime.cuda.emulator.state import Failure, State
 from devir.runtime.errors import ExecutionError
 from devir.runtime.plan import CudaCode
 
-_RUN_GRID = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
-_SHARED_ALIGNMENT = 16
+_RESUME = ctypes.CFUNCTYPE(None)
 # Optimizing a kernel takes longer than a launch within these limits does without.
 _FEW_BLOCKS, _FEW_BYTES = 128, 1 << 20
-_compiling = threading.Lock()
+# Not a multiple of a page, so that the stacks' tops fall in different sets of the cache.
+_STACK_WORDS = ((1 << 20) + 1088) // 8
+# The most that `switch` takes from a stack, on any host, and the sizes of copies.ll's %Queue and a log's row.
+_SAVED_WORDS, _QUEUE_WORDS, _LOG_WORDS = 20, 3 + 6 * state.MAX_COPIES, 6
 
-
-class _Launch(ctypes.Structure):
-    """%Launch of threads.ll."""
-
-    _fields_ = (
-        *((name, ctypes.c_int64) for name in ("error", "detail", "other_detail", "thread", "block")),
-        *((name, ctypes.c_int64) for name in ("threads", "blocks", "parameters", "region_count", "regions")),
-        *((name, ctypes.c_int64) for name in ("histories", "epoch", "site", "frames")),
-        ("scratch", ctypes.c_char * 384),
-        ("first_input", ctypes.c_int64),
-    )
-
-
-class _Failure(enum.IntEnum):
-    OUT_OF_BOUNDS = 1
-    MISALIGNED = 2
-    READ_ONLY = 3
-    RACE = 4
-    DIVERGENCE = 5
+_running = threading.Lock()
+os.register_at_fork(after_in_child=_running._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Kernels:
@@ -51,24 +37,15 @@ class Kernels:
 
     def __init__(self, code: CudaCode) -> None:
         self._code = code
-        self._libraries: dict[tuple[str, int], Any] = {}
+        self._libraries: dict[tuple[str, int], Library] = {}
 
     @functools.cached_property
-    def _kernels(self) -> dict[str, HostKernel]:
-        return {
-            name: kernel
-            for module in self._code.emulated
-            for name, kernel in instrument(module.decode()).items()
-        }
-
-    def _library(self, kernel: str, level: int) -> Any:
-        with _compiling:
-            if kernel not in self._kernels:
-                raise ExecutionError(f"the program has no GPU kernel named {kernel!r}; compile it again")
-            if (kernel, level) not in self._libraries:
-                objects = _thread_runner(), _object_code(self._kernels[kernel].source, level)
-                self._libraries[kernel, level] = link(objects, [kernel, "devir_run_grid"])
-            return self._libraries[kernel, level]
+    def _sources(self) -> dict[str, tuple[str, int]]:
+        """Each kernel's LLVM IR, and the bytes of its static shared memory."""
+        sources = {name: (text.decode(), 0) for name, text in self._code.emulated.items()}
+        for module in self._code.version_1_ir:
+            sources |= version_1.instrument(module.decode())
+        return sources
 
     def launch(
         self,
@@ -84,81 +61,99 @@ class Kernels:
         results, then the inputs. Raises ExecutionError for an access outside them, or anything else that a
         GPU forbids.
         """
+        if kernel not in self._sources:
+            raise ExecutionError(f"the program has no GPU kernel named {kernel!r}; compile it again")
+        source, static_bytes = self._sources[kernel]
+        shared_bytes = static_bytes + geometry.shared_bytes
+        if geometry.threads % state.WARP or not 0 <= shared_bytes <= state.MAX_SHARED_BYTES:
+            raise ExecutionError(
+                f"kernel {kernel} has {geometry.threads} threads and {shared_bytes} bytes of shared memory, "
+                f"but an emulated GPU needs whole warps and at most {state.MAX_SHARED_BYTES} bytes"
+            )
         is_small = geometry.blocks <= _FEW_BLOCKS and sum(size for _, size in buffers) <= _FEW_BYTES
-        library, shared_bytes = (
-            self._library(kernel, 0 if is_small else 1),
-            self._kernels[kernel].shared_bytes,
-        )
-        shared = np.empty(shared_bytes + _SHARED_ALIGNMENT, np.uint8)
-        regions = [(-(-shared.ctypes.data // _SHARED_ALIGNMENT) * _SHARED_ALIGNMENT, shared_bytes), *buffers]
-        words = [tagged(region) for region in range(1, len(regions))] + list(parameters[len(buffers) :])
-        arrays = {
-            "parameters": np.array([word % 2**64 for word in words], np.uint64),
-            "regions": np.array(regions, np.int64),
-            "histories": np.zeros((shared_bytes, 2), np.int64),
-        }
-        addresses = {name: array.ctypes.data for name, array in arrays.items()}
-        launch = _Launch(
-            blocks=geometry.blocks,
-            threads=geometry.threads,
-            region_count=len(regions),
-            first_input=2 + written,
-            **addresses,
-        )
-        _RUN_GRID(library["devir_run_grid"])(ctypes.addressof(launch), library[kernel])
-        if launch.error:
-            where = f"kernel {kernel}, block {launch.block}, thread {launch.thread}"
-            raise ExecutionError(f"on an emulated GPU, {where}: {_describe(launch, regions)}")
+        level = 0 if is_small else 1
+        words = [state.tagged(1 + at) for at in range(len(buffers))] + list(parameters[len(buffers) :])
+        with _running:
+            if (kernel, level) not in self._libraries:
+                self._libraries[kernel, level] = load_kernel(kernel, source, level)
+            library = self._libraries[kernel, level]
+            regions = [(_scratch("shared", state.MAX_SHARED_BYTES // 8).ctypes.data, shared_bytes), *buffers]
+            arrays = np.array([word % 2**64 for word in words], np.uint64), np.array(regions, np.int64)
+            ctypes.memset(ctypes.addressof(STATE), 0, State.stacks.offset)
+            STATE.parameters, STATE.regions = (array.ctypes.data for array in arrays)
+            STATE.kernel, STATE.blocks, STATE.threads = library[kernel], geometry.blocks, geometry.threads
+            STATE.global_regions, STATE.first_input = len(buffers), 2 + written
+            _start_threads(library["run_thread"])
+            _run(_RESUME(library["resume"]))
+            if STATE.error:
+                where = f"kernel {kernel}, block {STATE.block}, thread {STATE.thread}"
+                raise ExecutionError(f"on an emulated GPU, {where}: {_describe(regions)}")
 
 
-def _describe(launch: _Launch, regions: Sequence[tuple[int, int]]) -> str:
-    if launch.error == _Failure.RACE:
-        return f"it races with another thread for byte {launch.detail} of shared memory; a barrier is missing"
-    if launch.error == _Failure.DIVERGENCE:
+@functools.cache
+def _scratch(purpose: str, words: int) -> NDArray[np.int64]:
+    """Memory that all launches use in turn. Only the pages that they touch take room."""
+    pages = mmap.mmap(-1, 8 * words, flags=mmap.MAP_PRIVATE)
+    pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(pages, np.int64)
+
+
+def _start_threads(entry: int) -> None:
+    threads = STATE.threads
+    stacks = _scratch("stacks", threads * _STACK_WORDS).reshape(threads, _STACK_WORDS)
+    # Wherever `switch` looks for the address to return to, it finds the entry.
+    stacks[:, -_SAVED_WORDS:] = entry
+    first = stacks[0, -_SAVED_WORDS:].ctypes.data
+    STATE.stacks[:threads] = range(first, first + stacks.nbytes, 8 * _STACK_WORDS)
+    STATE.queues = _scratch("queues", state.MAX_THREADS * _QUEUE_WORDS).ctypes.data
+
+
+def _run(resume: Callable[[], object]) -> None:
+    launches = traffic.LAUNCHES.get()
+    if launches is None:
+        resume()
+        return
+    log = _scratch("log", state.LOG_ROWS * _LOG_WORDS).reshape(-1, _LOG_WORDS)
+    STATE.log, conflicts = log.ctypes.data, 0
+    while not STATE.error and STATE.block < STATE.blocks:
+        resume()
+        # The lanes of a warp that is between two meetings have yet to make their accesses, so its rows stay,
+        # unless they are all that there is room for.
+        rows = log[: STATE.log_length]
+        whole = int(np.searchsorted(rows[:, 0], STATE.meetings)) or len(rows)
+        conflicts += traffic.bank_conflicts(rows[:whole])
+        STATE.log_length -= whole
+        log[: STATE.log_length] = rows[whole:]
+    launches.append(traffic.Traffic(STATE.global_bytes, conflicts))
+
+
+def _describe(regions: Sequence[tuple[int, int]]) -> str:
+    failure, detail, other_detail = Failure(STATE.error), STATE.detail, STATE.other_detail
+    if failure is Failure.RACE:
+        return f"it races with another thread for byte {detail} of shared memory; a barrier is missing"
+    if failure is Failure.DIVERGENCE:
         here, there = (
-            "a barrier" if site > 0 else "a shuffle" if site < 0 else "the end"
-            for site in (launch.detail, launch.other_detail)
+            "a barrier" if place > 0 else "a warp-wide instruction" if place < 0 else "the end"
+            for place in (detail, other_detail)
         )
         return (
             f"it reached {here}, while others wait at {'another' if here == there else there}; they diverged"
         )
-    access = f"a {'write' if launch.other_detail < 0 else 'read'} of {abs(launch.other_detail)} bytes"
-    tag, offset = divmod(launch.detail % 2**64, 1 << TAG_SHIFT)
+    if failure is Failure.BAD_COPY:
+        if detail > other_detail:
+            return f"an asynchronous copy of {other_detail} bytes is told to read {detail}"
+        return f"it has more than {state.MAX_COPIES} asynchronous copies pending; a wait is missing"
+    access = f"a {'write' if other_detail < 0 else 'read'} of {abs(other_detail)} bytes"
+    tag, offset = divmod(detail % 2**64, 1 << state.TAG_SHIFT)
     if not 1 <= tag <= len(regions):
-        return f"{access} at {launch.detail % 2**64:#x} is out of bounds of all its buffers"
-    (base, size), offset = regions[tag - 1], offset - BIAS
-    names = ["shared memory", "the fault word", *["its result"] * (launch.first_input - 2)]
+        return f"{access} at {detail % 2**64:#x} is out of bounds of all its buffers"
+    (base, size), offset = regions[tag - 1], offset - state.BIAS
+    names = ["shared memory", "the fault word", *["its result"] * (STATE.first_input - 2)]
     name = names[tag - 1] if tag <= len(names) else f"its input {tag - 1 - len(names)}"
     problem = {
-        _Failure.OUT_OF_BOUNDS: "is out of bounds",
-        _Failure.MISALIGNED: "is misaligned",
-        _Failure.READ_ONLY: "is to a buffer that it may only read",
-    }[_Failure(launch.error)]
+        Failure.OUT_OF_BOUNDS: "is out of bounds",
+        Failure.WRONG_SPACE: "is in the wrong kind of memory for its instruction",
+        Failure.MISALIGNED: "is misaligned",
+        Failure.READ_ONLY: "is to a buffer that it may only read",
+    }[failure]
     return f"{access} at {base + offset:#x} {problem}: that is offset {offset} of {name}, of {size} bytes"
-
-
-@functools.cache
-def _machine(level: int) -> Any:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-        llvm.get_host_cpu_name(),
-        llvm.get_host_cpu_features().flatten(),
-        opt=level,
-        reloc="pic",
-        codemodel="small",
-    )
-
-
-def _object_code(source: str, level: int) -> bytes:
-    machine, module = _machine(level), llvm.parse_assembly(source, llvm.create_context())
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    module.verify()
-    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=level))
-    builder.getModulePassManager().run(module, builder)
-    return machine.emit_object(module)
-
-
-@functools.cache
-def _thread_runner() -> bytes:
-    return _object_code(resources.files(__package__).joinpath("threads.ll").read_text(), level=2)

@@ -7,11 +7,7 @@ import numpy as np
 import pytest
 
 import devir
-from devir.dialect.mlir import ir
-from devir.dialect.module import Module
-from devir.lowering.backends.cuda.function import THREADS, kernel_function
-from devir.lowering.backends.cuda.ptx import compile_kernels
-from devir.lowering.codegen.function import Buffer
+from devir.lowering.backends.cuda.function import THREADS
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
@@ -22,6 +18,7 @@ from devir.runtime.dtypes import DType
 from devir.runtime.plan import Launch
 
 from support.cuda_cases import CASES, build
+from support.gpu_kernels import Planted
 from support.mixed_devices import rebuilt
 from support.programs import run
 
@@ -72,19 +69,7 @@ def test_an_overrun_into_the_next_buffer_of_an_arena():
 
 def launch(body, blocks=1):
     """Runs a kernel whose result and input each have an int32 for every thread of a block."""
-    module = Module.empty()
-    with module.editing(), ir.InsertionPoint(module.mlir.body):
-        kernels = ir.Operation.create(
-            "gpu.module", attributes={"sym_name": ir.StringAttr.get("m")}, regions=1
-        )
-        kernels.regions[0].blocks.append()
-        with kernel_function(kernels.operation, "planted", [Buffer(DType.int32)] * 3) as code:
-            body(code, *code.arguments[1:])
-        runner = Kernels(compile_kernels(kernels.operation))
-    _, result, _ = arrays = [np.arange(THREADS, dtype=np.int32) for _ in range(3)]
-    buffers = [(array.ctypes.data, array.nbytes) for array in arrays]
-    runner.launch("planted", Geometry(blocks, THREADS), [address for address, _ in buffers], buffers)
-    return result
+    return Planted(body, *[np.arange(THREADS, dtype=np.int32)] * 2).run(blocks)
 
 
 def test_threads_meet_at_barriers_and_shuffles():
@@ -130,7 +115,7 @@ def shuffle(code, result, source):
         (only_first(5, lambda code, *_: code.barrier()), "thread 5: it reached the end, while .* a barrier"),
         (only_first(32, lambda code, *_: code.barrier()), "it reached the end, while .* a barrier"),
         (two_barriers, "it reached a barrier, while others wait at another"),
-        (only_first(40, shuffle), "thread 40: it reached the end, while others wait at a shuffle"),
+        (only_first(40, shuffle), "thread 40: it reached the end, while others wait at a warp-wide"),
         (
             lambda code, result, _: result.__setitem__(code.thread() + 1, 0),
             "thread 255: a write .* 1024 of its result",

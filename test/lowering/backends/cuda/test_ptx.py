@@ -1,13 +1,10 @@
 """The PTX is what a real GPU wants, as far as `ptxas` and reading it can tell."""
 
 import re
-import subprocess
 import sys
-from pathlib import Path
 from types import SimpleNamespace as Namespace
 
 import numpy as np
-import nvidia
 import pytest
 
 import devir
@@ -17,47 +14,36 @@ from devir.lowering.backends.cuda import ptx
 from devir.runtime.plan import Launch
 
 from support.cuda_cases import CASES, build
+from support.gpu_kernels import assembled, cuda_code
 from support.programs import run
 
-PTXAS = next(path for folder in nvidia.__path__ for path in Path(folder).glob("*/bin/ptxas"))
 # For huge arguments, libdevice reduces the angle in a small array.
 TRIGONOMETRIC = {"sin", "cos", "tan"}
 
 
 def ptx_of(program):
-    (text,) = program._executor.executable.code["cuda"].ptx
+    (text,) = cuda_code(program).ptx
     return text
-
-
-def assemble(text, architecture, folder):
-    """The bytes of local memory and of spills, for each kernel."""
-    (folder / "kernels.ptx").write_text(text)
-    command = [PTXAS, "--verbose", f"--gpu-name={architecture}", "kernels.ptx", "-o", "kernels.cubin"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    usage = r"properties for (k\d+\w+)\s+(\d+) bytes stack frame, (\d+) bytes spill stores"
-    found = {name: (int(local), int(spills)) for name, local, spills in re.findall(usage, done.stderr)}
-    assert len(found) == text.count(".entry") > 0
-    return found
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 @pytest.mark.parametrize("name", CASES)
-def test_ptxas_needs_no_local_memory(name, architecture, tmp_path):
-    assert set(assemble(ptx_of(CASES[name].program), architecture, tmp_path).values()) == {(0, 0)}
+def test_ptxas_needs_no_local_memory(name, architecture):
+    kernels = assembled(CASES[name].program, architecture).values()
+    assert {(kernel.local_bytes, kernel.spills) for kernel in kernels} == {(0, 0)}
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-def test_libdevice_has_every_function(dtype, tmp_path):
+def test_libdevice_has_every_function(dtype):
     functions = {op.name: op.arity for op in OPS.values() if issubclass(op, Function)} | {"fmod": 2, "pow": 2}
 
     def apply_each(x):
         return tuple(getattr(x, name)(*[-x] * (arity - 1)) for name, arity in functions.items())
 
-    text = ptx_of(devir.compile(build(apply_each, (1,), dtype=dtype)))
-    assert ".extern" not in text
-    for kernel, (local, spills) in assemble(text, "sm_90", tmp_path).items():
-        assert spills == 0 and (local == 0 or kernel.split("_")[1] in TRIGONOMETRIC), kernel
+    program = devir.compile(build(apply_each, (1,), dtype=dtype))
+    assert ".extern" not in ptx_of(program)
+    for name, kernel in assembled(program, "sm_90").items():
+        assert kernel.spills == 0 and (kernel.local_bytes == 0 or name.split("_")[1] in TRIGONOMETRIC), name
 
 
 def accesses(name, kind):
