@@ -18,9 +18,9 @@ func.func @main(%x: !t) -> !t {
 // -----
 
 // A long row is summed within each warp, and then through shared memory.
-// CHECK:      llvm.mlir.global internal @k0_sum_shared
+// CHECK:      llvm.mlir.global external @devir_shared
 // CHECK:      gpu.func @k0_sum
-// CHECK:      gpu.shuffle xor
+// CHECK:      llvm.call @llvm.nvvm.shfl.sync.bfly.i32
 // CHECK:      gpu.barrier
 !rows = tensor<64x4096xf32, #devir.device<"cuda:0">>
 !sums = tensor<64xf32, #devir.device<"cuda:0">>
