@@ -18,6 +18,7 @@ from devir.dialect.parse import reader
 from devir.ext.plugins import load_entry_points
 from devir.files.kinds import kind_of
 from devir.lowering.backends.cpu.target import named_target, set_target
+from devir.lowering.backends.cuda.target import named_architecture, set_architecture
 from devir.lowering.budget.request import parse_budgets
 from devir.lowering.budget.search import Search
 from devir.lowering.framework.manager import run_passes
@@ -50,6 +51,7 @@ def compile(
     threads: int | None = None,
     *,
     target: str | None = None,
+    gpu_target: str | None = None,
     entries: Mapping[str, Mapping[str, Any]] | None = None,
     passes: Any = None,
 ) -> Program:
@@ -67,6 +69,8 @@ def compile(
         copies: "insert" repairs a mismatch of devices with a copy, and "error" reports it.
         threads: The most CPU threads that a call uses. The default is the cores that this process may use.
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
+        gpu_target: The oldest GPU architecture to build for, such as "sm_90". The default is to build for
+            sm_80 and later, with slower code for sm_75.
         entries: The methods of `model` to compile together, each with its own examples, as in
             `{"step": dict(args=(x,))}`. They share weights and state; `program["step"]` calls one.
         passes: Passes of your own, which run first: `devir.ext.Pass` classes or instances, or pipeline text.
@@ -76,7 +80,7 @@ def compile(
         options |= {name: value for name, value in model.options.items() if options[name] is None}
     with _compiling():
         request = _Request(copies=copies, **options)
-        module = _read(model, (args, kwargs, dynamic_shapes), entries, request, target, passes)
+        module = _read(model, (args, kwargs, dynamic_shapes), entries, request, (target, gpu_target), passes)
         if request.budgets:
             module = Search(request.budgets, request.placement, request.is_auto, _run).lower(module)
         else:
@@ -100,6 +104,7 @@ def to_ir(
     threads: int | None = None,
     *,
     target: str | None = None,
+    gpu_target: str | None = None,
     entries: Mapping[str, Mapping[str, Any]] | None = None,
     passes: Any = None,
 ) -> Module:
@@ -111,7 +116,7 @@ def to_ir(
     """
     with _compiling():
         request = _Request(device, device_map, memory_budget, copies, threads)
-        module = _read(model, (args, kwargs, dynamic_shapes), entries, request, target, passes)
+        module = _read(model, (args, kwargs, dynamic_shapes), entries, request, (target, gpu_target), passes)
         module.options = {"memory_budget": memory_budget, "threads": threads}
         if request.is_auto:
             module.options |= {"device": device, "device_map": device_map}
@@ -139,11 +144,18 @@ class _Request:
 
 
 def _read(
-    model: Any, examples: tuple[Any, Any, Any], entries: Any, request: _Request, target: Any, passes: Any
+    model: Any,
+    examples: tuple[Any, Any, Any],
+    entries: Any,
+    request: _Request,
+    targets: tuple[Any, Any],
+    passes: Any,
 ) -> Module:
     """A module that is the compiler's to change, after the user's own passes."""
     load_entry_points()
-    cpu, first = None if target is None else named_target(target), user_passes(passes)
+    (target, gpu_target), first = targets, user_passes(passes)
+    cpu = None if target is None else named_target(target)
+    gpu = None if gpu_target is None else named_architecture(gpu_target)
     announce("reading the model")
     if (module := _read_ir(model)) is None:
         module = _import_from_pytorch(model, examples, entries, request.is_open)
@@ -153,9 +165,11 @@ def _read(
         raise ArgumentError("entries is for PyTorch models; in IR, each public function is an entry")
     _run(module, first)
     with module.editing():
-        if cpu is not None:
-            for function in module.functions():
+        for function in module.functions():
+            if cpu is not None:
                 set_target(function, cpu)
+            if gpu is not None:
+                set_architecture(function, gpu)
     return module
 
 

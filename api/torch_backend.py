@@ -13,7 +13,7 @@ from devir.runtime.cpu.threads import thread_count
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError, Error
 
-_OPTIONS = ("device", "pack_weights", "target", "threads")
+_OPTIONS = ("device", "gpu_target", "pack_weights", "target", "threads")
 
 
 def backend(
@@ -36,6 +36,7 @@ def _compile(graph: Any, options: Mapping[str, Any], inputs: Sequence[Any]) -> A
     from devir.frontend.dynamo.segment import Compiler
     from devir.frontend.dynamo.tracing import compile_graph
     from devir.lowering.backends.cpu.target import named_target
+    from devir.lowering.backends.cuda.target import named_architecture
     from devir.lowering.placement.request import AUTO
 
     # A bad option is refused first, since a graph that fails to compile runs in PyTorch.
@@ -49,6 +50,8 @@ def _compile(graph: Any, options: Mapping[str, Any], inputs: Sequence[Any]) -> A
     thread_count(passed.get("threads"))
     if target is not None:
         named_target(target)
+    if (gpu_target := passed.get("gpu_target")) is not None:
+        named_architecture(gpu_target)
     if device not in (None, AUTO):
         Device.of(device)
     return compile_graph(

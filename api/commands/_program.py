@@ -56,6 +56,11 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", metavar="LEVEL", help="a CPU level such as x86-64-v3 (default: this CPU's)"
     )
+    parser.add_argument(
+        "--gpu-target",
+        metavar="ARCH",
+        help="the oldest GPU to run on, such as sm_90 (default: sm_75 and sm_80)",
+    )
 
 
 def check_output(options: argparse.Namespace, output: str, what: str, flag: str) -> None:
@@ -79,7 +84,8 @@ def load_program(options: argparse.Namespace) -> Program:
 
 def _whole_program(options: argparse.Namespace) -> Program:
     kind = kind_of(options.file)
-    compiling = {name: getattr(options, name) for name in ("device", "device_map", "memory_budget", "target")}
+    names = "device", "device_map", "memory_budget", "target", "gpu_target"
+    compiling = {name: getattr(options, name) for name in names}
     for name in {"ir": (), "exported": ("weights",), "saved": ("weights", *compiling)}[kind]:
         if getattr(options, name) is not None:
             raise ArgumentError(

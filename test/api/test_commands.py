@@ -73,6 +73,7 @@ def test_bench_counts_its_calls(inputs, capsys):
         ("compile scorer.mlir -o scorer.mlir", "would replace its input"),
         ("compile scorer.mlir -o absent/out.devir", "cannot write 'absent/out.devir'"),
         ("compile scorer.mlir --target z80", "unknown CPU target"),
+        ("compile scorer.mlir --gpu-target sm_10", "unknown GPU target"),
         ("compile absent.pt2", "No such file"),
         ("run absent.devir", "No such file"),
         ("run absent.devir --device cpu", "leave out --device"),

@@ -12,6 +12,7 @@ from devir.lowering.backends.cuda.kernels.scan_sort_scatter import (
     ScatterKernel,
 )
 from devir.lowering.backends.cuda.ptx import compile_kernels
+from devir.lowering.backends.cuda.target import architectures_of
 from devir.lowering.host.builder import find_kernels
 from devir.runtime.plan import CudaCode
 
@@ -27,4 +28,4 @@ KERNELS = (
 
 def compile(module: Module) -> CudaCode | None:
     kernels = find_kernels(module, "cuda")
-    return None if kernels is None else compile_kernels(kernels)
+    return None if kernels is None else compile_kernels(kernels, architectures_of(module.entries()[0]))

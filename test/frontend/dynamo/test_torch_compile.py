@@ -95,6 +95,7 @@ def test_options(programs):
         ({"fast": True}, "no option 'fast'; the options are device"),
         ({"threads": 0}, "threads=0"),
         ({"target": "z80"}, "z80"),
+        ({"gpu_target": "sm_10"}, "sm_10"),
         ({"device": "abacus"}, "abacus"),
     ],
 )
