@@ -12,6 +12,9 @@ MAX_NESTING = 256
 # An alias may stand for this many characters more than the whole text has.
 MAX_EXPANSION = 2**24
 
+_TOO_DEEP = f"brackets, regions and aliases nest more than {MAX_NESTING} deep; flatten them"
+_TOO_EXPANDED = f"an alias expands to over {MAX_EXPANSION} characters; use fewer aliases inside aliases"
+_ESCAPE = re.compile(rb"\\(?:x?([0-9a-fA-F]{2})|.)")
 _OPERATOR = r"(?:[-+*]|floordiv|ceildiv|mod\b)"
 _TERM = rf"(?:\s++|(?!{_OPERATOR})[^,=:])*+{_OPERATOR}"
 _SIZE = r"(?:\d++|\?)\s*+x\s*+"
@@ -56,34 +59,25 @@ def _too_deep(code: str) -> Iterator[tuple[int, str]]:
         kind, used = token.lastgroup, token["alias"]
         if kind == "open":
             brackets.append(token[0])
-        elif (
-            kind == "close" and brackets and (token[0] != ">" or brackets[-1] == "<")
-        ):  # or it is a comparison
-            brackets.pop()
+        elif kind == "close":
+            if brackets and (token[0] != ">" or brackets[-1] == "<"):  # `>` is also a comparison.
+                brackets.pop()
         elif kind == "defined" and not brackets:
             defining, used, position = used, None, token.end()
         elif (kind == "operation" and not brackets) or (used and used == defining):
             defining = None
         reached = len(brackets) + depths.get(used, 0)
         if reached > MAX_NESTING:
-            yield (
-                token.start(),
-                f"brackets, regions and aliases nest more than {MAX_NESTING} deep; flatten them",
-            )
+            yield token.start(), _TOO_DEEP
         if defining:
             depths[defining] = max(depths.get(defining, 0), reached)
             lengths[defining] = lengths.get(defining, 0) + lengths.get(used, 0) + token.end() - position
             position = token.end()
             if lengths[defining] > len(code) + MAX_EXPANSION:
-                yield (
-                    token.start(),
-                    f"an alias expands to over {MAX_EXPANSION} characters; nest fewer aliases",
-                )
+                yield token.start(), _TOO_EXPANDED
 
 
 def _is_utf8(literal: str) -> bool:
     """The bindings abort the process when they hand Python a name that is not. `clean` wrote any `\\x`."""
-    spelt = re.sub(
-        rb"\\(?:x?([0-9a-fA-F]{2})|.)", lambda m: bytes([int(m[1] or b"20", 16)]), literal.encode()
-    )
+    spelt = _ESCAPE.sub(lambda escape: bytes([int(escape[1] or b"20", 16)]), literal.encode())
     return spelt.decode(errors="ignore").encode() == spelt

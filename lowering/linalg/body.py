@@ -32,15 +32,15 @@ def require(condition: ir.Value, message: str) -> None:
 class Body(FunctionBuilder):
     """Gives an op's own element code what a back end's builder would. It belongs to one block."""
 
-    def __init__(self, atoms: Mapping[Atom, ir.Value], tensors: Mapping[ir.Value, ir.Value]) -> None:
-        """`atoms` has the `index` of each symbol and counter, and `tensors` what each value has become."""
-        self.atoms, self.tensors = dict(atoms), tensors
+    def __init__(self, atoms: Mapping[Atom, ir.Value], values: Mapping[ir.Value, ir.Value]) -> None:
+        """`atoms` has the `index` of each symbol and counter, and `values` what each value has become."""
+        self.atoms, self.values = dict(atoms), values
         self.known: dict[Access, Value] = {}
         self.fault = lambda failed, message: require((~failed).value, message)
         self._indices: dict[Size, ir.Value] = {}
 
     def inner(self, counters: Mapping[Atom, ir.Value]) -> Body:
-        body = Body(self.atoms | dict(counters), self.tensors)
+        body = Body(self.atoms | dict(counters), self.values)
         body.known, body._indices = dict(self.known), dict(self._indices)
         return body
 
@@ -115,7 +115,7 @@ class Body(FunctionBuilder):
         return self.known[access]
 
     def _guarded(self, access: Access, dtype: DType) -> Value:
-        tensor = self.tensors[access.value]
+        tensor = self.values[access.value]
         if not access.guards:
             return self.extract(tensor, access.index, dtype)
         exists = functools.reduce(arith.andi, (self.compare("sge", guard, 0) for guard in access.guards))

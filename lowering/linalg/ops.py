@@ -53,7 +53,7 @@ class _Point:
         return self.body.size(size)
 
     def scalar(self) -> Value:
-        return self.body.wrap(self.body.tensors[self.node.inputs[0]], self.inputs[0].dtype).cast(self.dtype)
+        return self.body.wrap(self.body.values[self.node.inputs[0]], self.inputs[0].dtype).cast(self.dtype)
 
     def fail(self, failed: Value, message: str) -> None:
         self.body.fault(failed, message)
@@ -112,12 +112,12 @@ def _reshape(builder: TensorBuilder, node: Node, op: Reshape, x: TensorType) -> 
     listed = ir.RankedTensorType.get([len(shape)], ir.IndexType.get())
     lengths = ir.Operation.create("tensor.from_elements", [listed], list(map(top.index, shape))).result
     return builder.create(
-        "tensor.reshape", tensor_type(shape, x.dtype), [top.tensors[node.inputs[0]], lengths]
+        "tensor.reshape", tensor_type(shape, x.dtype), [top.values[node.inputs[0]], lengths]
     )
 
 
 def _copy(builder: TensorBuilder, node: Node, op: Copy, x: TensorType) -> ir.Value:
-    source = builder.top.tensors[node.inputs[0]]
+    source = builder.top.values[node.inputs[0]]
     copy = builder.moved("linalg.copy", source, builder.empty(node.type.shape, x.dtype))
     if x.device is not None:
         copy.owner.attributes[SOURCE_DEVICE] = ir.StringAttr.get(str(x.device))
@@ -155,7 +155,7 @@ def _scatter(
         return target, combiner(op.combine).element(old.cast(wide), new.cast(wide)).cast(x.dtype)
 
     # Bufferization would otherwise be free to update an argument in place.
-    copy = builder.moved("linalg.copy", builder.top.tensors[node.inputs[0]], builder.empty(x.shape, x.dtype))
+    copy = builder.moved("linalg.copy", builder.top.values[node.inputs[0]], builder.empty(x.shape, x.dtype))
     return builder.updated(copy, index, update)
 
 

@@ -75,7 +75,7 @@ class TensorBuilder:
         """
         loops = [*loops_of(index), *reduced]
         operands = [read for read in dict.fromkeys(reads) if self._is_projection(read, loops)]
-        inputs = [(self.top.tensors[read.value], read.index) for read in operands]
+        inputs = [(self.top.values[read.value], read.index) for read in operands]
         if not set(reduced) <= {loop for _, at in inputs for loop in loops_of(at)}:
             # A loop takes its length from an operand.
             lengths = self.empty(tuple(loop.extent for loop in reduced), DType.bool)
@@ -92,31 +92,17 @@ class TensorBuilder:
             elements = [body.read(read, self._dtype(read)) for read in reads]
             return body.unwrap(compute(body, arguments[-1], *elements))
 
-        kinds = ["parallel"] * len(index) + ["reduction"] * len(reduced)
-        return self._structured(
-            "linalg.generic",
-            [tensor for tensor, _ in inputs],
-            target,
-            element,
-            indexing_maps=ir.ArrayAttr.get([_map(at, loops) for _, at in (*inputs, (target, index))]),
-            iterator_types=ir.ArrayAttr.get(
-                [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]
-            ),
-        )
+        return self._generic(inputs, target, index, reduced, element)
 
     def converted(self, tensor: ir.Value, shape: Shape, source: DType, dtype: DType) -> ir.Value:
         if source is dtype:
             return tensor
-        identity = ir.AffineMapAttr.get(ir.AffineMap.get_identity(len(shape)))
-        parallel = ir.Attribute.parse("#linalg.iterator_type<parallel>")
-        return self._structured(
-            "linalg.generic",
-            [tensor],
-            self.empty(shape, dtype),
-            lambda element, _: self.top.unwrap(self.top.wrap(element, source).cast(dtype)),
-            indexing_maps=ir.ArrayAttr.get([identity] * 2),
-            iterator_types=ir.ArrayAttr.get([parallel] * len(shape)),
-        )
+        index = whole("i", shape)
+
+        def element(old: ir.Value, _: ir.Value) -> ir.Value:
+            return self.top.unwrap(self.top.wrap(old, source).cast(dtype))
+
+        return self._generic([(tensor, index)], self.empty(shape, dtype), index, (), element)
 
     def updated(
         self, tensor: ir.Value, index: Index, update: Callable[[Body, ir.Value], tuple[Index, Value]]
@@ -136,6 +122,20 @@ class TensorBuilder:
             return loop.result
 
         return self._marked(nest(self.top.inner({}), tensor, loops_of(index)))
+
+    def _generic(
+        self,
+        inputs: Sequence[tuple[ir.Value, Index]],
+        target: ir.Value,
+        index: Index,
+        reduced: Sequence[Counter],
+        element: Callable[..., ir.Value],
+    ) -> ir.Value:
+        loops, kinds = [*loops_of(index), *reduced], ["parallel"] * len(index) + ["reduction"] * len(reduced)
+        maps = [_map(at, loops) for _, at in (*inputs, (target, index))]
+        iterators = [ir.Attribute.parse(f"#linalg.iterator_type<{kind}>") for kind in kinds]
+        attributes = {"indexing_maps": ir.ArrayAttr.get(maps), "iterator_types": ir.ArrayAttr.get(iterators)}
+        return self._structured("linalg.generic", [x for x, _ in inputs], target, element, **attributes)
 
     def _structured(
         self,

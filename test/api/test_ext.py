@@ -1,5 +1,6 @@
 """Ops, patterns, passes and import rules that are declared outside the package."""
 
+import json
 import os
 import runpy
 import subprocess
@@ -18,6 +19,8 @@ from devir.lowering.framework import passes
 from devir.opt import main
 
 from support.programs import run
+from support.saved_programs import python
+from support.upstream import upstream_program
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "extension"
 X = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
@@ -79,6 +82,19 @@ def test_a_composite_op_reads_back_and_runs(device):
     np.testing.assert_allclose(result, op.reference(None, X), rtol=1e-6)
     with pytest.raises(devir.CompileError, match=r"'mine\.rms_norm' op needs floats"):
         devir.compile(text.replace("f32", "i32"))
+
+
+def test_ops_of_a_plugin_convert_to_linalg_and_run_without_it_once_saved(tmp_path):
+    class Halve(ext.Pointwise, name="mine.halve"):
+        formula = element = staticmethod(lambda x: x / 2)
+
+    norm = declare_rms_norm()()
+    module, expected = module_of(lambda x: norm(Halve()(x))), norm.reference(None, X / 2)
+    np.testing.assert_allclose(upstream_program(module)(X)[0], expected, rtol=1e-6)
+    devir.compile(module).save(tmp_path / "p.devir")
+    code = f"""import devir, numpy
+print(devir.load({str(tmp_path / "p.devir")!r})(numpy.float32({X.tolist()})).tolist())"""
+    np.testing.assert_allclose(json.loads(python(code)), expected, rtol=1e-6)
 
 
 def test_a_decomposition_must_have_the_inferred_shape():
