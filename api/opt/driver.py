@@ -62,9 +62,15 @@ class Driver:
         kind = kind_of(file)
         if kind == "saved":
             raise ArgumentError(f"'{file}' is compiled and holds no IR; give the file that it was made from")
-        if kind == "exported" and self.options.weights:
+        if kind == "ir":
+            return reader.read_source(file)
+        if self.options.weights:
             raise ArgumentError(f"'{file}' already has its weights; leave out --weights")
-        return (file, Path(file)) if kind == "exported" else reader.read_source(file)
+        if os.path.realpath(file) in map(
+            os.path.realpath, (self.options.o, self.options.output_weights or "")
+        ):
+            raise ArgumentError(f"the output would replace the model '{file}'; write it to another file")
+        return file, Path(file)
 
     def _transform(self, source: Source, name: str) -> Module | None:
         """The module after the passes, or None after an error. Reports the diagnostics."""

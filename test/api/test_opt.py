@@ -92,8 +92,10 @@ def test_an_exported_program_becomes_ir_and_weights_that_compile(tmp_path, monke
     program = compile(module)
     np.testing.assert_allclose(program(x.numpy()), model(x).detach(), atol=1e-6)
     program.save("m.devir")
-    assert main(["m.pt2", "--weights=w"]) == main(["m.devir"]) == 1
-    assert re.search(r"(?s)already has its weights.*holds no IR", capfd.readouterr().err)
+    assert main(["m.pt2", "--weights=w"]) == main(["m.devir"]) == main(["m.pt2", "-o", "./m.pt2"]) == 1
+    assert re.search(
+        r"(?s)already has its weights.*holds no IR.*would replace the model", capfd.readouterr().err
+    )
 
 
 @pytest.mark.parametrize(
