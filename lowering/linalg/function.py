@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from devir.dialect.builders.op_builder import OpBuilder
@@ -46,15 +47,20 @@ def _declared_like(function: func.FuncOp) -> func.FuncOp:
     inputs, results = function.type.inputs, function.type.results
     converted = func.FuncOp(function.name.value, (list(map(_plain, inputs)), list(map(_plain, results))))
     for name in set(function.attributes) - {"function_type"}:
-        converted.attributes[name] = function.attributes[name]
+        converted.attributes[_neutral(name)] = function.attributes[name]
     for listing, types in (("arg_attrs", inputs), ("res_attrs", results)):
         given = function.attributes.get(listing) or [()] * len(types)
         converted.attributes[listing] = ir.ArrayAttr.get(list(map(_with_device, given, types)))
     return converted
 
 
+def _neutral(attribute: str) -> str:
+    """devir's verifier would hold its own attributes against the types that upstream's passes make."""
+    return re.sub(r"^devir\.", "program.", attribute)
+
+
 def _with_device(attributes: Sequence[ir.NamedAttribute], mlir_type: ir.Type) -> ir.Attribute:
-    entries = {entry.name: entry.attr for entry in attributes}
+    entries = {_neutral(entry.name): entry.attr for entry in attributes}
     if (device := device_of(mlir_type)) is not None:
         entries[DEVICE] = ir.StringAttr.get(str(device))
     return ir.DictAttr.get(entries)
@@ -89,16 +95,10 @@ class _Converter:
         origins = signature.origins()
         for symbol, origin in origins.items():
             top.atoms[symbol] = dim(*origin)
-            if symbol.low > 0:
-                require(
-                    top.compare("sge", symbol.expr, int(symbol.low)),
-                    f"{symbol} must be at least {symbol.low}",
-                )
-            if symbol.high < math.inf:
-                require(
-                    top.compare("sle", symbol.expr, int(symbol.high)),
-                    f"{symbol} must be at most {symbol.high}",
-                )
+            for predicate, bound, side in (("sge", symbol.low, "least"), ("sle", symbol.high, "most")):
+                if bound != (0 if side == "least" else math.inf):
+                    holds = top.compare(predicate, symbol.expr, int(bound))
+                    require(holds, f"{symbol} must be at {side} {bound}")
         for position, (name, tensor) in enumerate(zip(signature.names, signature.types, strict=True)):
             for at, size in enumerate(tensor.shape):
                 if arguments[position].type.is_dynamic_dim(at) and (position, at) not in origins.values():

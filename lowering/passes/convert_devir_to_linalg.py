@@ -4,11 +4,12 @@ from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.definition.op import Composite
 from devir.dialect.diagnostics import CompileError
+from devir.dialect.function.state import states_of
 from devir.dialect.graph import Node
 from devir.dialect.module import Module
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.framework.passes import Pass
-from devir.lowering.framework.rewrite import drop_unused_weights, inputs_of, rewrite_nodes
+from devir.lowering.framework.rewrite import inputs_of, rewrite_nodes
 from devir.lowering.linalg.function import convert_function
 from devir.lowering.passes.normalize.inline_calls import InlineCalls
 from devir.lowering.passes.normalize.replace_mul_tensor_with_mul_and_full import (
@@ -47,10 +48,11 @@ class ConvertDevirToLinalg(Pass, name="convert-devir-to-linalg"):
                     function.location, "cannot convert a function with branches; use devir.where"
                 )
         run_passes(module, [InlineCalls(), Unfuse(), ReplaceMulTensorWithMulAndFull(), ResolveSizes()])
+        states = {key for function in module.functions() for key in states_of(function).values() if key}
         for function in module.functions():
             rewrite_nodes(function, module, _decompose)
             convert_function(function, module)
-        drop_unused_weights(module)
+        module.weights.keep_only(states)
 
 
 def _decompose(builder: OpBuilder, node: Node) -> Array | None:

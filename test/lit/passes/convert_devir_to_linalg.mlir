@@ -1,4 +1,7 @@
 // RUN: devir-opt %s --convert-devir-to-linalg --split-input-file --verify-diagnostics | FileCheck %s
+// RUN: devir-opt %s --convert-devir-to-linalg --one-shot-bufferize=bufferize-function-boundaries \
+// RUN:   --split-input-file --verify-diagnostics | FileCheck %s --check-prefix=BUFFERS
+// BUFFERS: @devices_and_sizes(%arg0: memref<?x4xf32{{.*}}program.sizes
 
 !host = tensor<?x4xf32, #devir.device<"cpu">>
 !gpu = tensor<?x4xf32, #devir.device<"cuda:0">>
