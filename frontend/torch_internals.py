@@ -283,6 +283,11 @@ def is_held_natively(tensor: torch.Tensor) -> bool:
     return tensor._use_count() > 1  # type: ignore[attr-defined]
 
 
+def was_written(example: torch.Tensor) -> bool:
+    """Whether tracing has written to this fake tensor, or to another view of its memory."""
+    return example.is_inference() or example._version > 0
+
+
 def mark_copy_on_write(tensor: torch.Tensor) -> None:
     """PyTorch removes the mark, and copies nothing, when it next gives out a pointer that may be written."""
     torch._lazy_clone(tensor.detach())

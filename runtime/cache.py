@@ -49,7 +49,11 @@ class Folder:
 
     def get(self, key: bytes) -> bytes | None:
         """What `put` stored, if it is whole."""
-        entry = self.read(key) or b""
+        try:
+            entry = self.path_of(key).read_bytes()
+        except OSError:
+            return None
+        self.touch(key)
         seal, content = entry[: len(key)], entry[len(key) :]
         return content if seal == _seal(key, content) else None
 
@@ -58,29 +62,26 @@ class Folder:
         with contextlib.suppress(OSError):
             self._trim()
 
-    def read(self, key: bytes) -> bytes | None:
-        """Unchecked, for content that its reader checks."""
-        self.touch(key)
-        with contextlib.suppress(OSError):
-            return (self._path / key.hex()).read_bytes()
-        return None
+    def path_of(self, key: bytes) -> Path:
+        return self._path / key.hex()
 
     def write(self, key: bytes, content: Any) -> None:
+        """Without a seal, for content that its reader checks."""
         with contextlib.suppress(OSError, ArgumentError):
             self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(str(self._path / key.hex()), durable=False) as file:
+            with replacing(str(self.path_of(key)), durable=False) as file:
                 file.write(content)
 
     def touch(self, key: bytes) -> bool:
         """Count an entry as used now, and say whether there is one."""
         with contextlib.suppress(OSError):
-            os.utime(self._path / key.hex())
+            os.utime(self.path_of(key))
             return True
         return False
 
     def remove(self, key: bytes) -> None:
         with contextlib.suppress(OSError):
-            (self._path / key.hex()).unlink()
+            self.path_of(key).unlink()
 
     def _trim(self) -> None:
         """Remove the entries that were used longest ago."""

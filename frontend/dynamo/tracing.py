@@ -24,6 +24,7 @@ from devir.frontend.capture.graphs import flattened
 from devir.frontend.dynamo.attention import restore_attention
 from devir.frontend.dynamo.calls import Inference
 from devir.frontend.dynamo.fallback import Function, announce, raising
+from devir.frontend.dynamo.functionalization import rebinds, remove_idle_dropouts, writes_through_overlap
 from devir.frontend.dynamo.inputs import (
     are_for_plain_inference,
     examples_of,
@@ -36,12 +37,11 @@ from devir.frontend.dynamo.partition import Partition, depends_on_data
 from devir.frontend.dynamo.segment import Compiler
 from devir.frontend.origins import position_of
 from devir.frontend.translate.symbols import SYMBOLIC
+from devir.runtime.errors import Error
 
 aten = torch.ops.aten
 
 _NO_SWITCHES = (operator.setitem, internals.log_api_usage_once)
-# `x.data = y` is among these, which give a tensor other memory.
-_REBINDS = (torch.Tensor.set_, "set_")
 
 
 def compile_graph(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Inference | Function:
@@ -58,16 +58,24 @@ def _or_in_pytorch(compile: Callable[[], Any], module: fx.GraphModule) -> Any:
                 raise
             where = next(filter(None, map(position_of, module.graph.nodes)), None)
             cause = str(error).strip().partition("\n")[0]
-            announce(f"the graph at {where}" if where else "a graph", f"{type(error).__name__}: {cause}")
+            announce(
+                f"the graph at {where}" if where else "a graph",
+                cause if isinstance(error, Error) else f"{type(error).__name__}: {cause}",
+            )
             return module.forward
     except Warning as warning:  # The user has made warnings errors.
         return raising(warning)
 
 
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Inference | Function:
+    if rebinds(module):
+        raise Error("it gives a tensor other memory, as `x.data = y` does; use `x.copy_(y)`")
+    remove_idle_dropouts(module)
     weights = weights_among(module, inputs) if compiler.packs else {}
     if are_for_plain_inference(inputs) and (compiled := _traced_once(module, inputs, weights, compiler)):
         return compiled
+    if writes_through_overlap(module):
+        raise Error("it writes through a view whose elements overlap; write to a clone of that view")
 
     def inference(functional: fx.GraphModule, examples: Sequence[Any]) -> Any:
         # AOTAutograd passes other inputs than Dynamo's if it has merged aliases or unwrapped subclasses.
@@ -104,12 +112,7 @@ def _can_trace_once(module: fx.GraphModule) -> bool:
         example = node.meta.get("example_value")
         # A call that gives nothing may switch a mode such as autocast.
         is_switch = node.op.startswith("call") and example is None and node.target not in _NO_SWITCHES
-        if (
-            is_switch
-            or node.target in _REBINDS
-            or isinstance(example, torch.SymFloat)
-            or depends_on_data(example)
-        ):
+        if is_switch or isinstance(example, torch.SymFloat) or depends_on_data(example):
             return False
     return True
 

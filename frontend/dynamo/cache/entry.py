@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import fx
 
 from devir.frontend.dynamo.calls import ProgramCall
@@ -107,8 +108,7 @@ def rebuilt(
 
 
 def _program(folder: Folder, stored: _StoredProgram) -> Program | None:
-    data = {digest: folder.read(bytes.fromhex(digest)) or b"" for digest in set(stored.digests.values())}
-    arrays = {name: np.frombuffer(data[digest], np.uint8) for name, digest in stored.digests.items()}
+    arrays = {name: _mapped(folder, bytes.fromhex(digest)) for name, digest in stored.digests.items()}
     program = Program(
         replace(stored.contents, executable=replace(stored.contents.executable, weights=arrays))
     )
@@ -117,3 +117,13 @@ def _program(folder: Folder, stored: _StoredProgram) -> Program | None:
     for digest in damaged:
         folder.remove(bytes.fromhex(digest))
     return None if damaged else program
+
+
+def _mapped(folder: Folder, key: bytes) -> NDArray[np.uint8]:
+    """Empty if it is missing. Python's own mappings would each keep a file descriptor."""
+    folder.touch(key)
+    try:
+        path = folder.path_of(key)
+        return torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8, device="cpu").numpy()
+    except (OSError, RuntimeError):
+        return np.empty(0, np.uint8)

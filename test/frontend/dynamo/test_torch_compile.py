@@ -162,6 +162,33 @@ def test_inputs_that_begin_to_overlap_run_in_pytorch():
     assert_close((got, ours), (model(theirs[:3], theirs[1:]), theirs))
 
 
+@pytest.mark.parametrize("idle", [nn.Dropout().eval(), nn.Dropout(0.0), nn.Dropout1d().eval()], ids=repr)
+def test_an_idle_dropout_is_its_input_with_gradients_too(programs, idle):
+    def model(x):
+        y = x * 2
+        return idle(y).relu_() + y
+
+    x = torch.randn(3, 4, requires_grad=True)
+    assert_close(compiled(model)(x), model(x))
+    assert programs
+
+
+@pytest.mark.parametrize("view", [lambda y: y.expand(2, 6)[1], lambda y: y.unfold(0, 2, 1)[1:3, 0]])
+def test_writes_through_overlapping_views_with_gradients(programs, view):
+    def reads(x, weight):
+        return view((x * 2).add_(1)) * weight
+
+    def writes(x, weight):
+        view(y := x * 2).zero_()
+        return y * weight
+
+    inputs = torch.randn(6), torch.ones(1, requires_grad=True)
+    assert_close(compiled(reads)(*inputs), reads(*inputs))
+    with pytest.warns(UserWarning, match="elements overlap"):
+        assert_close(compiled(writes)(*inputs), writes(*inputs))
+    assert len(programs) == 1
+
+
 def assign_data(model, x):
     model.bias.data = model.bias.data + x
     return model(x)
@@ -175,7 +202,7 @@ def write_to_data(model, x):
 @pytest.mark.parametrize("step", [assign_data, write_to_data])
 @torch.no_grad()
 def test_data_within_a_graph(step):
-    warnings.filterwarnings("ignore", r"devir runs aten.(set|shallow_copy_data)_")
+    warnings.filterwarnings("ignore", "devir runs the graph .* other memory")
     ours, x = nn.Linear(3, 3), torch.randn(3)
     theirs, fast = copy.deepcopy(ours), compiled(step)
     for _ in range(3):
