@@ -116,9 +116,7 @@ def _unmoved(tracker: Tracker, root: nn.Module, name: str, record: Record, is_ne
 
 def _registration(name: str, value: Any) -> str:
     if isinstance(value, torch.Tensor):
-        return (
-            f"model.to() does not move self.{name}, so register it with self.register_buffer('{name}', ...)"
-        )
+        return f"use register_buffer, so that model.to() moves self.{name}"
     container = "Dict" if isinstance(value, dict) else "List"
     if _modules_in(value):
         remedy = f"make it an nn.Module{container}"

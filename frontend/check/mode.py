@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from devir.frontend import device_rules as rules
 from devir.frontend.check.costs import size_of
 from devir.frontend.check.machine import Machine
-from devir.frontend.check.pretend import autocast, autograd
+from devir.frontend.check.pretend import autocast, autograd, kernels
 from devir.frontend.check.stack import call_name
 from devir.frontend.check.tracker import Record, torch_device
 from devir.frontend.check.watcher import Watcher, leading
@@ -81,7 +81,11 @@ class DeviceMode(TorchFunctionMode):
         if is_uniform and first.device is CPU:
             result = func(*args, **kwargs)
         else:
-            result = self._on_gpu(func, args, kwargs, operands, is_uniform)
+            try:
+                result = self._on_gpu(func, args, kwargs, operands, is_uniform)
+            except NotImplementedError:
+                self.machine.log.not_imitated(f"the CPU has no kernel for this {call_name(func)}; a GPU may")
+                raise
         if not args or result is not args[0]:
             self._tracker.inherit(tensors_in(result), source, func)
         return result
@@ -93,7 +97,7 @@ class DeviceMode(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _RULED_BY_NAME:
             return self._by_name(func, name, args, kwargs, operands)
-        run = autocast.adapted(self.machine, func, name, operands)
+        run = kernels.on_cpu(autocast.adapted(self.machine, func, name, operands), name, operands, kwargs)
         with DisableTorchFunction():
             kinds = (func, len(args), *kwargs, *[(each.dtype, each.dim() == 0) for each in operands[:4]])
         if is_uniform and kinds in self._never_waits:

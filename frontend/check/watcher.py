@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from devir.frontend.check.machine import Machine
 from devir.frontend.check.stack import call_name
 from devir.frontend.check.tracker import Record
@@ -64,7 +66,8 @@ class Watcher(EagerDispatchMode):
 
     def _follow(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
         name, operands, results = family(name_of(op)), self._operands(op, args, kwargs), tensors_in(result)
-        if not operands:
+        # Newer releases assign a number with these, but only if the index is on the tensor's device.
+        if not operands or (name in ("index_fill", "masked_fill") and self._call is torch.Tensor.__setitem__):
             return
         if name == "copy":
             self._copy(operands, is_blocking=not (args[2:] and args[2]))

@@ -1,8 +1,10 @@
 """`devir check`."""
 
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -90,3 +92,13 @@ def test_pytest_with_json_and_without_mlir(tmp_path):
     assert [(error["file"], error["line"]) for error in report["errors"]] == [
         (str(tmp_path / "test_it.py"), 5)
     ]
+
+
+def test_the_docs_show_real_output(monkeypatch, capsys):
+    monkeypatch.chdir(Path(__file__).parents[2])
+    pages = "".join(Path(page).read_text("utf-8") for page in ("README.md", "docs/check.md"))
+    shown = re.findall(r"^\$ devir (check .*)\n((?:.*\n)*?)```", pages, re.MULTILINE)
+    assert shown
+    for command, output in shown:
+        main(command.split())
+        assert capsys.readouterr().err == output

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torchgen
 
-from devir.frontend.check.pretend import autocast
+from devir.frontend.check.pretend import autocast, kernels
 from devir.frontend.device_rules import Operand, family, find_conflict
 from devir.runtime.device import CPU, Device
 
@@ -62,7 +62,7 @@ def test_only_a_read_refuses_an_index_from_another_device():
 @pytest.mark.parametrize(
     ("macro", "names"),
     [
-        ("LOWER_PRECISION_FP", autocast.LOWER_PRECISION),
+        ("LOWER_PRECISION_FP", kernels.LOWER_PRECISION),
         ("FP32", autocast.FLOAT32),
         ("FP32_SET_OPT_DTYPE", autocast.FLOAT32),
         ("PROMOTE", autocast.WIDEST),

@@ -13,6 +13,7 @@ from devir.frontend.check.model.placement import dispatch, moved_input, read_dev
 from devir.frontend.check.model.snapshot import preserved
 from devir.frontend.check.report import Report
 from devir.frontend.check.session import running
+from devir.frontend.check.tracker import Record
 from devir.frontend.device_rules import leading_device
 from devir.runtime.errors import ArgumentError
 
@@ -48,7 +49,9 @@ def check(
         places.setdefault("", read_device(device))
     count = 1 + max(each.index or 0 for each in (target, *places.values()))
 
-    with preserved(model, args, kwargs), running(max(count, 2)) as machine:
+    with preserved(model, args, kwargs) as from_gpus, running(max(count, 2)) as machine:
+        for tensor, home in from_gpus:
+            machine.tracker.set(tensor, Record.here(read_device(home)))
         if module is not None and len(set(places.values())) > 1:
             dispatch(machine.tracker, module, places)
         elif module is not None:

@@ -5,16 +5,21 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
+from devir.frontend.check.model.snapshot import holds_tensors
 from devir.frontend.check.tracker import Record, Tracker, gpu, torch_device
 from devir.frontend.device_rules import leading_device, tensors_in
 from devir.runtime.device import CPU, Device
 from devir.runtime.errors import ArgumentError
+
+_NOT_MOVED = (type, types.ModuleType, torch.optim.Optimizer, DataLoader, Dataset)
 
 
 def read_device(spec: Any) -> Device:
@@ -42,18 +47,28 @@ def moved(value: Any, device: Device) -> Any:
     return _mapped(value, lambda item: moved(item, device))
 
 
-def moved_input(value: Any, device: Device) -> Any:
-    """As `moved`, and also what a user would move by hand: a dataclass, or an object with a `to` method."""
+def moved_input(value: Any, device: Device, parents: tuple[int, ...] = ()) -> Any:
+    """As `moved`, and also what a user would move by hand. Objects, such as caches, are changed in place."""
+
+    def move(item: Any) -> Any:
+        return moved_input(item, device, (*parents, id(value)))
+
     if isinstance(value, torch.Tensor):
         return value.detach().to(str(device), copy=True).requires_grad_(value.requires_grad)
+    if id(value) in parents or isinstance(value, _NOT_MOVED):
+        return value
     if callable(getattr(value, "to", None)):
-        return value.to(str(device))
-    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
-        result = copy.copy(value)
+        result = value.to(str(device))
+        return value if result is None else result
+    if isinstance(value, tuple | list | MutableMapping):
+        return _mapped(value, move)
+    if dataclasses.is_dataclass(value):
+        value = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(result, field.name, moved_input(getattr(value, field.name), device))
-        return result
-    return _mapped(value, lambda item: moved_input(item, device))
+            object.__setattr__(value, field.name, move(getattr(value, field.name)))
+    elif holds_tensors(value):
+        vars(value).update(_mapped(vars(value), move))
+    return value
 
 
 def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
@@ -74,6 +89,7 @@ def dispatch(tracker: Tracker, model: nn.Module, device_map: Mapping[str, Device
     Weights that are mapped to the CPU are only kept there: they visit the first GPU while their module runs.
     """
     main = leading_device(device_map.values())
+    placed: set[int] = set()
 
     def mapped(path: str) -> Device:
         while path not in device_map:
@@ -88,9 +104,10 @@ def dispatch(tracker: Tracker, model: nn.Module, device_map: Mapping[str, Device
             is_offloaded = mapped(name) is CPU and isinstance(tensor, nn.Parameter)
             place = CPU if is_offloaded else main if mapped(name) is CPU else mapped(name)
             # A tied weight is wherever the module that is running wants it.
-            if is_offloaded or tracker.device(tensor) is not CPU:
+            if is_offloaded or id(tensor) in placed:
                 visitors.append((tensor, main if is_offloaded else place))
             else:
+                placed.add(id(tensor))
                 tracker.set(tensor, Record.here(place, "the device_map"))
         if not path or path in device_map or module.state_dict():
             module.forward = _aligned(tracker, module.forward, device, visitors, returns=not path)

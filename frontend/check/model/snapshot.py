@@ -13,30 +13,35 @@ from typing import Any
 import numpy as np
 import torch
 
+from devir.frontend.torch_internals import DisableTorchFunction
+
 _CONTAINERS = (list, dict, set, collections.deque)
 _OPAQUE = (type, types.ModuleType)
 
 
 @contextlib.contextmanager
-def preserved(*roots: Any) -> Iterator[None]:
+def preserved(*roots: Any) -> Iterator[list[tuple[torch.Tensor, torch.device]]]:
     """Restores the tensors, attributes and containers that `roots` lead to, and the random state.
 
     The objects stay the same ones, since hooks, optimizers and tied weights refer to them. Each tensor works
-    on a copy of its data meanwhile.
+    on a copy of its data meanwhile, which is on the CPU. This yields those that came from a real GPU.
     """
     with contextlib.ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
-        for value in _reachable([*roots, torch.default_generator]):
+        reachable = _reachable([*roots, torch.default_generator])
+        with DisableTorchFunction():
+            from_gpus = [(each, each.device) for each in reachable if torch.is_tensor(each) and each.is_cuda]
+        for value in reachable:
             if isinstance(value, torch.Tensor):
                 _save_tensor(value, undo)
-            elif isinstance(value, torch.nn.Module):  # A lazy one changes its class.
-                undo.callback(object.__setattr__, value, "__class__", type(value))
+            elif isinstance(value, torch.nn.Module):
+                _save_module(value, undo)
             elif isinstance(value, torch.Generator):
                 undo.callback(value.set_state, value.get_state())
             elif isinstance(value, _CONTAINERS):
-                undo.callback(_refill, value, list(value.items() if isinstance(value, dict) else value))
-        yield
+                undo.callback(_refill, value, dict(value) if isinstance(value, dict) else list(value))
+        yield from_gpus
 
 
 def _reachable(pending: list[Any]) -> list[Any]:
@@ -54,17 +59,16 @@ def _parts(value: Any) -> Iterable[Any]:
         return value.values()
     if isinstance(value, (*_CONTAINERS, tuple)):
         return value
+    if isinstance(value, torch.nn.Module):
+        return [vars(value), *value.children(), *value.parameters(False), *value.buffers(False)]
     if isinstance(value, types.MethodType):
         return [value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, types.FunctionType):
         return [each for each in _variables(value) if _holds_state(each)]
-    attributes = getattr(value, "__dict__", None)
-    if not isinstance(attributes, dict):
-        return []
     # Other objects, such as loggers and tokenizers, lead all over the process.
-    return [attributes] if _holds_state(value) or any(map(_holds_tensors, attributes.values())) else []
+    return [vars(value)] if holds_tensors(value) else []
 
 
 def _variables(function: types.FunctionType) -> Iterator[Any]:
@@ -79,13 +83,25 @@ def _holds_state(value: Any) -> bool:
     return isinstance(value, torch.Tensor | torch.nn.Module | torch.optim.Optimizer | torch.Generator)
 
 
-def _holds_tensors(value: Any, depth: int = 3) -> bool:
+def holds_tensors(value: Any) -> bool:
+    """Whether this is an object with tensors among its attributes, or a few steps beyond them."""
+    attributes = getattr(value, "__dict__", None)
+    return isinstance(attributes, dict) and _leads_to_state(attributes, depth=4)
+
+
+def _leads_to_state(value: Any, depth: int) -> bool:
     if _holds_state(value) or not depth or isinstance(value, _OPAQUE):
         return _holds_state(value)
     value = value if isinstance(value, (*_CONTAINERS, tuple)) else getattr(value, "__dict__", ())
-    return any(
-        _holds_tensors(each, depth - 1) for each in (value.values() if isinstance(value, dict) else value)
-    )
+    items = value.values() if isinstance(value, dict) else value
+    return any(_leads_to_state(each, depth - 1) for each in items)
+
+
+def _save_module(module: torch.nn.Module, undo: contextlib.ExitStack) -> None:
+    """What is not in its `__dict__`: a lazy module changes its class, and TorchScript keeps state in C++."""
+    undo.callback(object.__setattr__, module, "__class__", type(module))
+    for name, value in [("training", module.training), *module.named_buffers(recurse=False)]:
+        undo.callback(setattr, module, name, value)
 
 
 def _save_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
@@ -95,11 +111,13 @@ def _save_tensor(tensor: torch.Tensor, undo: contextlib.ExitStack) -> None:
         return
     if not tensor.is_leaf or tensor.is_meta:
         return
+    with DisableTorchFunction():
+        is_on_real_gpu = tensor.is_cuda
     gradient = tensor.grad
     undo.callback(_restore_tensor, tensor, tensor.data, gradient, tensor.requires_grad)
     with torch.inference_mode(tensor.is_inference()):
         tensor.grad = None
-        tensor.data = tensor.data.clone() if tensor.is_cpu else tensor.data.cpu()
+        tensor.data = tensor.data.cpu() if is_on_real_gpu else tensor.data.clone()
         tensor.grad = None if gradient is None else gradient.detach().to(tensor.device, copy=True)
 
 
@@ -110,11 +128,11 @@ def _restore_tensor(tensor: torch.Tensor, data: torch.Tensor, gradient: Any, req
     tensor.requires_grad, tensor.grad = requires_grad, gradient
 
 
-def _refill(container: Any, items: list[Any]) -> None:
-    now = list(container.items() if isinstance(container, dict) else container)
-    flatten = (
-        (lambda pairs: [each for pair in pairs for each in pair]) if isinstance(container, dict) else list
-    )
-    if list(map(id, flatten(now))) != list(map(id, flatten(items))):  # Some refuse every change.
+def _refill(container: Any, saved: Any) -> None:
+    if list(map(id, _flat(container))) != list(map(id, _flat(saved))):  # Some refuse every change.
         container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(items)
+        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+
+def _flat(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)

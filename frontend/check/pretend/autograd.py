@@ -7,6 +7,7 @@ first sees it, and a gradient that Python code supplies is checked (torch/csrc/a
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Sequence
 from typing import Any
 from unittest import mock
@@ -19,8 +20,9 @@ from devir.frontend.check import advice
 from devir.frontend.check.machine import Machine
 from devir.frontend.check.pretend.patches import Patches
 from devir.frontend.check.report import ERROR
-from devir.frontend.check.tracker import Record
+from devir.frontend.check.tracker import Record, gpu
 from devir.frontend.torch_internals import DisableTorchFunction, function_modes
+from devir.runtime.device import CPU
 
 
 def get_grad(machine: Machine, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
@@ -58,22 +60,23 @@ def install(patches: Patches, mode: TorchFunctionMode) -> None:
     machine = patches.machine
     variable: Any = torch.autograd.Variable
     patches.set(variable, "_execution_engine", _Engine(variable._execution_engine, machine, mode))
-    # `Function.apply` may have been bound already, but it calls on to this base class.
-    base: Any = torch.autograd.Function.__base__
+    function: Any = torch.autograd.Function
+    base = function.__base__
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = _records(machine, args)
         result = super(base, cls).apply(*args, **kwargs)
-        outputs = result if isinstance(result, tuple) else (result,)
+        if not machine.is_running:
+            return result
+        inputs, outputs = _records(machine, args), result if isinstance(result, tuple) else (result,)
         for output in outputs:
             if isinstance(output, torch.Tensor) and isinstance(output.grad_fn, cls._backward_cls):
                 output.grad_fn._devir_records = inputs, _records(machine, outputs)
         return result
 
     def backward(original: Any, node: Any, *gradients: Any) -> Any:
-        if not hasattr(node, "_devir_records"):
-            return original(node, *gradients)
-        inputs, outputs = node._devir_records
+        # If the forward pass went unseen, the gradients pass for being on either device.
+        either = Record.here(gpu(machine.current.index), alternative=CPU)
+        inputs, outputs = getattr(node, "_devir_records", ([], [either] * len(gradients)))
         result = original(node, *(_placed(machine, *each) for each in zip(gradients, outputs, strict=True)))
         results = result if isinstance(result, tuple) else (result,)
         for gradient, record, is_needed in zip(results, inputs, node.needs_input_grad, strict=False):
@@ -86,7 +89,8 @@ def install(patches: Patches, mode: TorchFunctionMode) -> None:
     describe = comparisons["default"]
     patches.enter_context(mock.patch.dict(comparisons, default=lambda x: {**describe(x), "device": None}))
     patches.replace(torch.autograd.graph.save_on_cpu, __init__=_save_in_place)
-    patches.set(base, "apply", classmethod(apply))
+    # `Function.apply` may have been bound already. Where it is written in Python, it calls on to the base.
+    patches.set(base if inspect.ismethod(function.apply) else function, "apply", classmethod(apply))
     patches.wrap(torch.autograd.function.BackwardCFunction, "apply", backward)
 
 
@@ -126,7 +130,7 @@ def _placed(machine: Machine, gradient: Any, record: Record | None) -> Any:
     if gradient is None or record is None:
         return gradient
     if known := machine.tracker.find(gradient):
-        if known.device is record.device:
+        if known.device in (record.device, record.alternative):
             return gradient
         with DisableTorchFunction():
             gradient = gradient.clone()

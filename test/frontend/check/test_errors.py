@@ -78,6 +78,7 @@ def test_indexing():
     cpu[gpu > 0]  # error
     gpu[index.to(1)]  # error
     gpu[0], cpu[:2], gpu[index], gpu[gpu > 0] = cpu[0], gpu[:2], torch.tensor(1.0), torch.ones(1)
+    gpu[index], gpu[cpu > 0] = 0, 1
     cpu[index.cuda()] = 0  # A write moves its indices.
     gpu[index] = cpu[:2]  # error
     cpu[index] = gpu[:2]  # error

@@ -40,7 +40,7 @@ def test_each_error_names_its_cause_and_its_fix():
     expected = [
         ("functional.embedding mixes tensors on cpu and cuda:0; pass device=x.device to torch.arange", 9),
         ("pass device=x.device to torch.ones", 10),
-        ("self.register_buffer('scale', ...)", 4),
+        ("use register_buffer, so that model.to() moves self.scale", 4),
         ("make it an nn.ModuleList", 5),
         ("this Linear is no submodule", 16),
     ]
@@ -156,7 +156,29 @@ def test_generate():
                 model.generate, (ids,), {"max_new_tokens": 3, **options}, device_map=device_map
             )
             assert not report.errors, report
+    with torch.no_grad():
+        cache = model(ids).past_key_values
+    assert not devir.check(model, (ids,), {"past_key_values": cache}).errors
+    assert cache.get_seq_length() == 4
     with devir.checking() as report:
         model.cuda()(ids)
     assert [error.file for error in report.errors] == [__file__]
     assert "modeling_llama.py" in report.errors[0].notes[0]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_model_is_left_as_it_was():
+    model = torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))
+    before = copy.deepcopy(model.state_dict())
+    assert not devir.check(model, (torch.rand(3, 2),)).errors
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_model_that_is_on_pretend_gpus_already():
+    with devir.checking() as outer:
+        model = Buggy().cuda()
+        model.scale = model.scale.cuda()
+        assert len(devir.check(model, (torch.ones(3, 4),)).errors) == 4
+        assert model.embed.weight.is_cuda
+    assert not outer.errors and not outer.warnings

@@ -129,6 +129,19 @@ def test_autocast():
 
 
 @checked()
+def test_kernels_that_only_a_gpu_has():
+    x = torch.ones(1, 2, 2, 2, device="cuda")
+    assert torch.histc(x.int(), 2, 0, 1).tolist() == [0, 8]
+    assert F.avg_pool3d(x.half(), 2).dtype == F.linear(x.half(), x[0, 0].half()).dtype == torch.float16
+    assert torch.mm(x[0, 0].half(), x[0, 0].half(), out_dtype=torch.float32).dtype == torch.float32
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        assert torch.equal(F.scaled_dot_product_attention(x, x, x), x)
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        x.requires_grad_().square().sum().backward()
+    assert x.grad.is_cuda
+
+
+@checked()
 def test_checkpoints():
     state = {"gpu": torch.ones(2, device=1), "cpu": torch.ones(2)}
     for location, expected in [
@@ -207,6 +220,7 @@ def shifted(x, y):
     return x + y + torch.ones(2, device=x.device)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @checked()
 def test_torchscript():
