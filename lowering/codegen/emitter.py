@@ -87,15 +87,20 @@ class Emitter:
             # What a nested block defines is lost on leaving it.
             return self.inner({}).integer(size, each_lane)
         if (size, each_lane) not in self._integers:
-            terms = []
+            # Terms may wrap around in a narrow dtype, and their sum is still right.
+            terms, dtype = [], self.index_dtype(size)
             for monomial, factor in sizes.ordered_terms(size):
-                parts = [self._atom(atom, each_lane) for atom in monomial]
-                parts += [self.code.integer(factor)] if factor != 1 or not parts else []
+                parts = [self._atom(atom, each_lane).cast(dtype) for atom in monomial]
+                parts += [self.code.integer(factor).cast(dtype)] if factor != 1 or not parts else []
                 terms.append(functools.reduce(operator.mul, sorted(parts, key=lambda part: part.width)))
             terms.sort(key=lambda term: term.width)
             total = functools.reduce(operator.add, terms) if terms else self.code.integer(0)
-            self._integers[size, each_lane] = total
+            self._integers[size, each_lane] = total.cast(DType.int64)
         return self._integers[size, each_lane]
+
+    def index_dtype(self, *operands: Size) -> DType:
+        """The dtype for arithmetic on these. What `integer` gives is int64 in any case."""
+        return DType.int64
 
     def _atom(self, atom: Atom, each_lane: bool) -> Value:
         if isinstance(atom, Lookup):
@@ -104,7 +109,8 @@ class Emitter:
         if not isinstance(atom, Call):
             first = self.bound[atom]
             return first + self.code.lane_numbers(self.width) if each_lane and atom == self.lane else first
-        left, right = self.integer(atom.left, each_lane), self.integer(atom.right, each_lane)
+        dtype = self.index_dtype(atom.left, atom.right)
+        left, right = (self.integer(side, each_lane).cast(dtype) for side in (atom.left, atom.right))
         if atom.function != "floordiv":
             return left.least(right) if atom.function == "min" else left.greatest(right)
         if not sizes.at_most(1, atom.right):
@@ -113,7 +119,7 @@ class Emitter:
             right = right.greatest(1)
         if sizes.at_most(0, atom.left):
             return left // right
-        sign = left >> 63
+        sign = left >> (8 * dtype.itemsize - 1)
         return ((left ^ sign) // right) ^ sign
 
     def active(self, access: Access, varying: bool) -> Value | None:
@@ -244,8 +250,9 @@ class _Point:
 
 
 def coordinates(emitter: Emitter, position: Value, extents: Sequence[Size]) -> list[Value]:
-    found = []
+    found, dtype = [], emitter.index_dtype(sizes.product(extents), *extents)
+    position = position.cast(dtype)
     for extent in reversed(extents[1:]):
-        found.append(position % emitter.integer(extent))
-        position = position // emitter.integer(extent)
-    return [position, *reversed(found)][: len(extents)]
+        found.append(position % emitter.integer(extent).cast(dtype))
+        position = position // emitter.integer(extent).cast(dtype)
+    return [each.cast(DType.int64) for each in (position, *reversed(found))][: len(extents)]

@@ -16,6 +16,9 @@ from devir.lowering.backends.cuda import target
 from devir.lowering.backends.cuda.function import THREADS, kernel_function
 from devir.lowering.backends.cuda.ptx import compile_kernels
 from devir.lowering.codegen.function import Buffer
+from devir.lowering.framework.manager import run_passes
+from devir.lowering.pipeline import pipeline
+from devir.lowering.placement.phase import placement_passes
 from devir.runtime.cuda.driver.interface import Geometry
 from devir.runtime.cuda.driver.modules import architecture_of
 from devir.runtime.cuda.emulator import traffic
@@ -55,6 +58,12 @@ class Planted:
         with traffic.counting() as launches:
             self.run(blocks)
         return launches[0]
+
+
+def lowered(module):
+    module = module.clone()
+    run_passes(module, pipeline(module, placement_passes()))
+    return module
 
 
 def cuda_code(program):

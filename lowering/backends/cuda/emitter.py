@@ -7,17 +7,28 @@ import operator
 from collections.abc import Iterator
 
 from devir.dialect.definition.access import Access
+from devir.dialect.symbolic import sizes
+from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cuda.alignment import footprint
 from devir.lowering.backends.cuda.function import GpuFunctionBuilder, alignment_of, joined, lane_of
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
+from devir.runtime.dtypes import DType
+
+# Half of int32's range, since the last tile or vector of a loop may take its counter past the end.
+_NARROW_LIMIT = 2**30
 
 
 class GpuEmitter(Emitter):
     """Its vectors must be those that `choose_vectors` gave for the accesses that it makes."""
 
     code: GpuFunctionBuilder
+
+    def index_dtype(self, *operands: Size) -> DType:
+        """A GPU takes several instructions for each operation on 64 bits."""
+        bounds = (abs(bound) for size in operands for bound in sizes.interval(size))
+        return DType.int32 if max(bounds) < _NARROW_LIMIT else DType.int64
 
     def load(self, base: Pointer, access: Access) -> Value:
         pieces = [

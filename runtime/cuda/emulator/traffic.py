@@ -10,7 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from devir.runtime.cuda.emulator.state import MAX_SHARED_BYTES, WARP
+
 _BANKS, _BANK_BYTES, _WIDEST = 32, 4, 16
+# The log is taken in parts of about this size, which is much faster than all at once.
+_CACHED_ROWS = 4096
+_PHASES, _MOST_WORDS = _WIDEST // _BANK_BYTES, MAX_SHARED_BYTES // _BANK_BYTES
 
 
 @dataclass
@@ -40,30 +45,31 @@ def bank_conflicts(log: NDArray[np.int64]) -> int:
     hardware serves it in phases of 128 bytes: all lanes for 4 bytes each, 16 lanes for 8, and 8 lanes for 16.
     A phase takes as many passes as the most different words that it needs of one bank.
     """
-    if not len(log):
-        return 0
-    meeting, site, lane, offset, nbytes, alignment = log.T
+    cuts = np.searchsorted(log[:, 0], log[::_CACHED_ROWS, 0])
+    return sum(_conflicts(part) for part in np.split(log, cuts) if len(part))
+
+
+def _conflicts(log: NDArray[np.int64]) -> int:
+    meeting, site, lane, offset, nbytes, alignment = log.T.copy()
     # What is wider than its alignment takes several instructions, each with the same conflicts.
     piece = np.minimum(np.minimum(nbytes, alignment), _WIDEST)
     unit = np.maximum(piece, _BANK_BYTES)
-    per_phase = _BANKS * _BANK_BYTES // unit
-    place = _numbered(meeting, site)
-    phase = _numbered(place, _earlier_equals(_numbered(place, lane)), lane // per_phase)
-    _, distinct = np.unique(_numbered(phase, offset // unit), return_index=True)
-    banks = _numbered(phase, offset // unit % per_phase)[distinct]
-    extra = np.zeros(phase.max() + 1, np.int64)
-    np.maximum.at(extra, phase[distinct], _earlier_equals(banks) * (nbytes // piece)[distinct])
-    return int(extra.sum())
+    per_phase, word = _BANKS * _BANK_BYTES // unit, offset // unit
+    place = (meeting - meeting[0]) * (site.max() + 1) + site
+    order = np.argsort(place, kind="stable")  # Within a meeting, the log goes by lane and then by time.
+    nth, instruction = np.empty_like(order), np.empty_like(order)
+    nth[order] = _places_in_runs(place[order] * WARP + lane[order])
+    # The nth instruction of a place takes the number of that place's nth row.
+    instruction[order] = np.arange(len(log)) - _places_in_runs(place[order])
+    phase = (instruction + nth) * _PHASES + lane // per_phase
+    needs = (phase * _BANKS + word % per_phase) * _MOST_WORDS + word
+    needs, rows = np.unique(needs, return_index=True)
+    extra = _places_in_runs(needs // _MOST_WORDS) * (nbytes // piece)[rows]
+    return int(np.maximum.reduceat(extra, np.flatnonzero(_places_in_runs(phase[rows]) == 0)).sum())
 
 
-def _numbered(*columns: NDArray[np.int64]) -> NDArray[np.int64]:
-    """A small number for each row, which equal rows share."""
-    keys = np.ravel_multi_index(columns, [column.max() + 1 for column in columns])
-    return np.unique(keys, return_inverse=True)[1]
-
-
-def _earlier_equals(keys: NDArray[np.int64]) -> NDArray[np.int64]:
-    order = np.argsort(keys, kind="stable")
-    counts = np.empty_like(keys)
-    counts[order] = np.arange(len(keys)) - np.searchsorted(keys[order], keys[order])
-    return counts
+def _places_in_runs(keys: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each key, how many equal ones come directly before it."""
+    positions = np.arange(len(keys))
+    starts = np.where(np.diff(keys, prepend=-1) != 0, positions, 0)
+    return positions - np.maximum.accumulate(starts)

@@ -1,6 +1,7 @@
 """The emulator catches bugs that are planted in kernels."""
 
 import dataclasses
+import mmap
 import re
 
 import numpy as np
@@ -8,9 +9,6 @@ import pytest
 
 import devir
 from devir.lowering.backends.cuda.function import THREADS
-from devir.lowering.framework.manager import run_passes
-from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
 from devir.runtime.cuda.driver.interface import Geometry
 from devir.runtime.cuda.emulator.kernels import Kernels
 from devir.runtime.device import Device
@@ -18,15 +16,9 @@ from devir.runtime.dtypes import DType
 from devir.runtime.plan import Launch
 
 from support.cuda_cases import CASES, build
-from support.gpu_kernels import Planted
+from support.gpu_kernels import Planted, cuda_code, lowered
 from support.mixed_devices import rebuilt
 from support.programs import run
-
-
-def lowered(module):
-    module = module.clone()
-    run_passes(module, pipeline(module, placement_passes()))
-    return module
 
 
 def answer(program, *arguments):
@@ -141,12 +133,25 @@ def test_what_a_gpu_forbids(body, message):
         launch(body)
 
 
-def test_indices_past_2_to_the_32():
+@pytest.mark.parametrize("rows", [2**14, 2**14 + 1, 2**15, 2**15 + 1, 2**16 + 1, 2**17])
+def test_indices_around_2_to_the_31_and_32(rows):
     """The input is said to be vast, and is placed so that the end, which the kernel reads, really exists."""
-    rows, columns = 2**17, 2**16
+    columns = 2**16
     program = devir.compile(build(lambda x: x[-1, -32:] + 1, (rows, columns), dtype="uint8"))
     (step,) = (step for step in program.plan.steps if isinstance(step, Launch))
     result, end = np.zeros(32, np.uint8), np.arange(32, dtype=np.uint8)
     buffers = [(0, 0), (result.ctypes.data, 32), (end.ctypes.data + 32 - rows * columns, rows * columns)]
-    Kernels(program._executor.executable.code["cuda"]).launch(step.kernel, Geometry(1, 256), [0] * 3, buffers)
+    Kernels(cuda_code(program)).launch(step.kernel, Geometry(1, 256), [0] * 3, buffers)
     np.testing.assert_array_equal(result, end + 1)
+
+
+def test_a_counter_times_a_stride_past_2_to_the_32():
+    """Only the pages of the input that the kernel reads take room."""
+    rows, columns = 5, 2**30 + 1
+    program = devir.compile(build(lambda x: x[:, -1] + 1, (rows, columns), dtype="uint8"))
+    (step,) = (step for step in program.plan.flat_steps() if isinstance(step, Launch))
+    source = np.frombuffer(mmap.mmap(-1, rows * columns), np.uint8).reshape(rows, columns)
+    source[:, -1], result = range(rows), np.zeros(rows, np.uint8)
+    buffers = [(0, 0), (result.ctypes.data, rows), (source.ctypes.data, source.nbytes)]
+    Kernels(cuda_code(program)).launch(step.kernel, Geometry(1, 256), [0] * 3, buffers)
+    assert result.tolist() == [1, 2, 3, 4, 5]

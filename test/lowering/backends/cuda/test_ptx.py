@@ -14,7 +14,7 @@ from devir.lowering.backends.cuda import ptx
 from devir.runtime.plan import Launch
 
 from support.cuda_cases import CASES, build
-from support.gpu_kernels import assembled, cuda_code
+from support.gpu_kernels import assembled, cuda_code, lowered
 from support.programs import run
 
 # For huge arguments, libdevice reduces the angle in a small array.
@@ -123,3 +123,10 @@ def test_without_libdevice_a_program_still_runs_emulated(monkeypatch, tmp_path):
         np.testing.assert_allclose(run(program, np.ones(3, np.float32))[0].numpy(), np.e, rtol=1e-6)
     with pytest.raises(devir.Error, match=r"install devir\[cuda\]"):
         program.save(tmp_path / "exp.devir")
+
+
+@pytest.mark.parametrize(("rows", "bits"), [(1000, 32), (2**22, 64)])
+def test_indices_have_32_bits_where_the_sizes_allow(rows, bits):
+    module = build(lambda x: x[:, 1:] + 1, (rows, 2002))
+    text = str(lowered(module)).partition("gpu.module")[2]
+    assert set(re.findall(r"arith\.remui .* : i(\d+)", text)) == {str(bits)}
