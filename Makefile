@@ -10,7 +10,7 @@ FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name
 # The ends of the range in pyproject.toml and frontend/torch_internals.py.
 TORCH_VERSIONS := 2.11 2.16
 
-.PHONY: help install demo test conformance test-models test-soak test-fuzz test-torchrun test-install test-torch-versions gpu-bundle lint format docs bench clean
+.PHONY: help install demo test conformance test-models test-soak test-fuzz test-stateful test-torchrun test-install test-torch-versions gpu-bundle lint format docs bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -53,6 +53,9 @@ test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; take
 
 test-fuzz: install ## Run the random programs and the readers' fuzzers at length; PROGRAMS sets how long
 	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/lowering/test_random_programs.py test/lowering/linalg
+
+test-stateful: install ## Compare random stateful modules with eager PyTorch; SEEDS="0 5000" is the range
+	PYTHONPATH=test $(BIN)/python -m support.stateful_programs $(or $(SEEDS),0 5000)
 
 test-torchrun: install ## Run the sharded example on two local ranks
 	$(BIN)/pytest -q -m torchrun

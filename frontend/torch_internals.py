@@ -150,9 +150,13 @@ def as_in_export() -> Iterator[None]:
         yield
 
 
+# An older PyTorch would take a clamped size to depend on data.
+CLAMPS_SYMBOLICALLY = torch.__version__ >= "2.13"
+
+
 def clamping_symbolically() -> contextlib.AbstractContextManager[Any]:
     """The size of `x[:8]` is `min(8, n)`, rather than 8 under the assumption that `n` is at least that."""
-    return torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    return torch.fx.experimental._config.patch(backed_size_oblivious=CLAMPS_SYMBOLICALLY)  # type: ignore[attr-defined]
 
 
 # How the names begin of the functions that work out a fake tensor's strides, and those of a reshape.
@@ -161,11 +165,16 @@ LAYOUT_FUNCTIONS = (
     *("is_non_overlapping_and_dense", "_is_non_overlapping_and_dense", "compute_elementwise_output"),
 )
 RESHAPE_FUNCTIONS = ("_reshape_view_helper", "_collapse_view_helper")
+# PyTorch asks through these where it has a way that does not need the answer.
+SHORT_CUT_FUNCTIONS = ("guard_or_false", "guard_or_true")
 
 
 @contextlib.contextmanager
 def intercepting_guards(shape_env: Any, takes: Callable[[Any], bool]) -> Iterator[None]:
     """Offer `takes` each condition that holds for the examples' sizes. One that it takes leaves no record."""
+    if shape_env is None:
+        yield
+        return
     evaluate = shape_env.evaluate_expr
 
     def intercept(expr: Any, hint: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from devir.frontend.capture.entries import Entry, with_dicts
-from devir.frontend.capture.guards import Guards
+from devir.frontend.capture.guards import Guards, converting_symbolically
 from devir.frontend.capture.tracer import Tracer
 from devir.frontend.origins import raised_at, refusal
 from devir.frontend.state.changes import Changes, Watch
@@ -55,7 +55,8 @@ def export(model: Snapshot, entry: Entry, tracer: Tracer) -> tuple[ExportedProgr
     """It leaves the model as it was."""
     facts = Facts(entry, tracer)
     holder, dynamic_shapes = _Holder(model, facts), entry.dynamic_shapes
-    with model, exporting(), preserve_node_meta():
+    functions = model.functions() if dynamic_shapes is not None else ()
+    with model, converting_symbolically(functions), exporting(), preserve_node_meta():
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection that knows the user's own tensors
             dynamic_shapes = dynamic_shapes.dynamic_shapes(holder, *entry.inputs)
         inputs = entry.nested(entry.examples)

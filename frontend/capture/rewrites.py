@@ -52,6 +52,15 @@ def _new(x: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
     return args[0].detach() if torch.is_tensor(args[0]) else x.new_tensor(args[0], **options)
 
 
+@_rewrite(torch.lstm)
+def _lstm(x: torch.Tensor, state: Any, *rest: Any) -> Any:
+    """PyTorch 2.11 traces the new state with a dimension too many."""
+    if torch.is_tensor(state):  # the sizes of a packed sequence
+        return NotImplemented
+    result, *new = torch.ops.aten.lstm.input(x, state, *rest)
+    return result, *(each.squeeze(1) if each.dim() > 3 else each for each in new)
+
+
 @_rewrite(Tensor.__setitem__)
 def _set_item(x: torch.Tensor, key: Any, value: Any) -> Any:
     """Export can read at a rank-0 tensor, but would turn it into a Python number to write there."""

@@ -75,8 +75,12 @@ class _Repetition:
                 return
             outlines = self._outlines()
             at, choices = pending.pop()
-            if self._call(entries[at], choices) != first[at]:
-                raise self._refusal(self._branched)
+            if (term := self._call(entries[at], choices)) != first[at]:
+                reads_tensor = term.dependence is Dependence.EARLIER_CALL
+                suspects = [
+                    path for path, is_tensor in self._positions.items() if bool(is_tensor) == reads_tensor
+                ]
+                raise self._refusal(self._branched or suspects)
             made = list(self._choices.items())
             pending += [(at, dict([*made[:n], (made[n][0], True)])) for n in range(len(choices), len(made))]
         raise self._refusal(self._branched)

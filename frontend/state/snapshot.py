@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from devir.frontend.state.stores import ITEM, Store, companions_of, contents_of, stores_of
+from devir.frontend.state.stores import ITEM, Store, companions_of, contents_of, is_users_function, stores_of
 from devir.frontend.state.unknown import Unknown
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
@@ -83,6 +83,10 @@ class Snapshot:
             for path, slot in self.slots.items()
             if issubclass(type(slot.value), torch.Tensor)
         }
+
+    def functions(self) -> list[types.FunctionType]:
+        """Those that are not from an installed package."""
+        return [value for value, _ in self._outlines.values() if is_users_function(value)]
 
     def iterators(self) -> list[str]:
         """The paths of those whose position is not in any slot."""

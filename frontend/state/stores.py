@@ -113,6 +113,10 @@ def contents_of(value: Any) -> Contents | None:
     return None
 
 
+def is_users_function(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_INSTALLED)
+
+
 def _refill(sequence: Any, items: Iterable[Any]) -> None:
     sequence.clear()
     sequence.extend(items)
@@ -187,7 +191,7 @@ def _function_stores(function: types.FunctionType) -> Iterator[Store]:
             cells[name].cell_contents = item
 
     yield Store(VARIABLE, lambda: _filled(cells, lambda cell: cell.cell_contents), write_cells)
-    if function.__code__.co_filename.startswith(_INSTALLED):
+    if not is_users_function(function):
         return
     scope, names = function.__globals__, dict.fromkeys(_names_in(function.__code__))
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from devir.frontend.capture.guards import decides_layout
 from devir.frontend.rules.registry import Unsupported
 from devir.frontend.torch_internals import (
     FakeTensorMode,
@@ -17,6 +18,7 @@ from devir.frontend.torch_internals import (
     decomposition_table,
     enable_python_dispatcher,
     ignore_backend_decomps,
+    intercepting_guards,
     is_composite,
     is_mutable,
     make_fx,
@@ -95,7 +97,11 @@ def record(definition: Callable[..., Any], operands: Any) -> fx.GraphModule:
 def trace(definition: Callable[..., Any], operands: Any, fake_mode: FakeTensorMode) -> fx.GraphModule:
     """What `record` gives, as a pure graph."""
     try:
-        with evaluating(fake_mode), torch.autocast("cpu", enabled=False):
+        with (
+            evaluating(fake_mode),
+            intercepting_guards(fake_mode.shape_env, decides_layout),
+            torch.autocast("cpu", enabled=False),
+        ):
             module = record(definition, operands)
             if any(is_mutable(node.target) for node in module.graph.nodes):
                 pure = torch.func.functionalize(_without_prims(module))

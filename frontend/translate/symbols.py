@@ -219,8 +219,10 @@ class Symbols:
         if holds in self._checked or sizes.at_most(1, holds):
             return
         self._checked.add(holds)
-        involved = sorted(sizes.leaves(holds), key=str)
         names = {value: self._names.get(expr) for expr, value in self._sizes.items() if expr in self._names}
+        # What the host computes from floats has no name to show.
+        unnamed = {atom for atom in self._builder.graph.opaque if atom.expr not in names}
+        involved = sorted(sizes.leaves(holds) - unnamed, key=str)
         found = " and ".join(f"{names.get(atom.expr, atom)} is {{}}" for atom in involved)
         index = self._builder.index
         shown = [index(atom.expr) for atom in involved]

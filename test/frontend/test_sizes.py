@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 import devir
+from devir.frontend.torch_internals import CLAMPS_SYMBOLICALLY
 
 from support.eager import assert_same, imported
 
@@ -33,7 +34,12 @@ def scaled(factor, mode, **options):
             x[::2].contiguous() @ torch.ones(3, 3),
             x[: x.shape[0] // 2],
         ),
-        lambda x: (x[:8] * 2, x[-4:].sum(0), x[5:] + 1),
+        pytest.param(
+            lambda x: (x[:8] * 2, x[-4:].sum(0), x[5:] + 1),
+            marks=pytest.mark.skipif(not CLAMPS_SYMBOLICALLY, reason="this PyTorch cannot trace it"),
+        ),
+        lambda x: (x[: int(x.shape[0] * 0.7)] / float(x.shape[0]), x[: len("ab")] + int("11", 2)),
+        lambda x: F.interpolate(x[None, None], [max(int(size / 1.5), 1) for size in x.shape]),
         scaled(0.7, "linear"),
         scaled(1.1, "nearest"),
         scaled(2 / 3, "linear", recompute_scale_factor=True),
@@ -75,3 +81,15 @@ def test_bicubic_resizing_to_one_column():
     x = torch.randn(1, 2, 4, 4)
     run = imported(model, x, torch.empty(8, 8), dynamic_shapes=(None, {1: Dim("w", min=1)}))
     assert_same(run(x, torch.empty(8, 1)), model(x, torch.empty(8, 1)))
+
+
+def test_the_side_of_a_square():
+    def model(x):
+        side = int(math.sqrt(x.shape[0]))
+        return x.view(side, side, -1).sum(0)
+
+    code = model.__code__
+    run = imported(model, torch.randn(16, 3), dynamic_shapes=({0: Dim.DYNAMIC},))
+    for x in (torch.randn(size * size, 3) for size in (3, 7, 30)):
+        assert_same(run(x), model(x))
+    assert model.__code__ is code and "<int>" not in globals()

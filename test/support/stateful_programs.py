@@ -1,6 +1,6 @@
 """Seeded random modules that keep state and write through views, and their comparison with eager PyTorch.
 
-`python -m support.stateful_programs FIRST END` tries a range of seeds, and prints a line for each.
+`python -m support.stateful_programs FIRST END [devir.compile | torch.compile]` tries a range of seeds.
 """
 
 import random
@@ -162,15 +162,18 @@ def check_torch_compile(program):
     _assert_same(program.outcomes(compiled), program.outcomes(program.model()))
 
 
+CHECKS = {"devir.compile": check_compile, "torch.compile": check_torch_compile}
+
+
 def _assert_same(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def main(first, end):
+def main(first, end, checks):
     failures = 0
     for seed in range(first, end):
         program = stateful_program(seed)
-        for check in (check_compile, check_torch_compile):
+        for check in checks:
             try:
                 refusal = check(program)
                 verdict = f"refused: {str(refusal).splitlines()[0]}" if refusal else "same"
@@ -182,4 +185,5 @@ def main(first, end):
 
 
 if __name__ == "__main__":
-    sys.exit(bool(main(*map(int, sys.argv[1:]))))
+    first, end, *chosen = sys.argv[1:]
+    sys.exit(bool(main(int(first), int(end), [CHECKS[name] for name in chosen or CHECKS])))

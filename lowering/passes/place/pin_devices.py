@@ -58,7 +58,8 @@ def _paths(function: func.FuncOp) -> list[str]:
 
 
 def _weight_name(operation: ir.Operation) -> str:
-    return operation.attributes["key"].value if operation.name == "devir.weight" else ""
+    """What has been folded from a weight has its name before a #."""
+    return operation.attributes["key"].value.partition("#")[0] if operation.name == "devir.weight" else ""
 
 
 def _single_out_weights(function: func.FuncOp, request: Request) -> None:

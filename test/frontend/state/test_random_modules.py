@@ -1,0 +1,15 @@
+"""A few of the random stateful modules; `make test-stateful` tries thousands."""
+
+import pytest
+
+from support.stateful_programs import check_compile, check_torch_compile, stateful_program
+
+
+@pytest.mark.parametrize("seed", [0, 1, 3, 4, 6, 7, 8, 11])
+def test_devir_compile_gives_eagers_answers(seed):
+    assert check_compile(stateful_program(seed)) is None
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 4])
+def test_torch_compile_gives_eagers_answers(seed):
+    check_torch_compile(stateful_program(seed))
