@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from devir.frontend.check import advice
-from devir.frontend.check.costs import Costs
-from devir.frontend.check.log import Log
-from devir.frontend.check.report import ERROR
+from devir.frontend.check.findings import advice
+from devir.frontend.check.findings.costs import Costs
+from devir.frontend.check.findings.log import Log
+from devir.frontend.check.findings.report import ERROR
 from devir.frontend.check.stack import call_name
 from devir.frontend.check.tracker import Record, Tracker, gpu
 from devir.frontend.device_rules import Operand

@@ -12,7 +12,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from devir.frontend import device_rules as rules
-from devir.frontend.check.costs import size_of
+from devir.frontend.check.findings.costs import size_of
 from devir.frontend.check.machine import Machine
 from devir.frontend.check.pretend import autocast, autograd, kernels
 from devir.frontend.check.stack import call_name
@@ -71,7 +71,7 @@ class DeviceMode(TorchFunctionMode):
         if is_factory(func) or kwargs.get("device") is not None or kwargs.get("pin_memory"):
             return self._create(func, args, kwargs, operands)
         if not operands:
-            return func(*args, **kwargs)
+            return self._create(func, args, kwargs, []) if "generator" in kwargs else func(*args, **kwargs)
         records = self._tracker.records(operands)
         first = records[0]
         is_uniform = not [each for each in records if each.device is not first.device or each.alternative]
@@ -99,7 +99,7 @@ class DeviceMode(TorchFunctionMode):
             return self._by_name(func, name, args, kwargs, operands)
         run = kernels.on_cpu(autocast.adapted(self.machine, func, name, operands), name, operands, kwargs)
         with DisableTorchFunction():
-            kinds = (func, len(args), *kwargs, *[(each.dtype, each.dim() == 0) for each in operands[:4]])
+            kinds = (name, len(args), *kwargs, *[(each.dtype, each.dim() == 0) for each in operands[:4]])
         if is_uniform and kinds in self._never_waits:
             return run(*args, **kwargs)
         with Watcher(self.machine, func) as watcher:
@@ -132,7 +132,8 @@ class DeviceMode(TorchFunctionMode):
         target, kwargs, is_pinned = self._target(func, kwargs)
         reads_operands = is_factory(func) and not _SPARSE_FACTORIES.fullmatch(func.__name__)
         if target is None:
-            target = CPU if reads_operands else rules.leading_device(map(self._tracker.device, operands))
+            placed = tensors_in(kwargs.get("out")) if reads_operands else operands
+            target = rules.leading_device(map(self._tracker.device, placed))
         if reads_operands:
             self._wait_for(func, tensors_in(args))  # sizes or bounds
         record = Record.here(target, func, is_pinned=is_pinned)

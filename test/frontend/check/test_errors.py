@@ -121,6 +121,8 @@ def test_generators():
     gpu = torch.rand(3, device="cuda", generator=on_gpu)
     torch.rand(3, generator=on_cpu)
     torch.rand(3, device="cuda", generator=on_cpu)  # error
+    torch.rand(3, generator=on_gpu, out=gpu)
+    torch.normal(0, 1, (3,), generator=on_gpu)  # error
     torch.randperm(3, generator=on_gpu)  # error
     torch.multinomial(gpu, 1, generator=on_cpu)  # error
     nn.init.normal_(gpu, generator=on_cpu)  # error

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from devir.frontend.check import stack
-from devir.frontend.check.log import Explanation
+from devir.frontend.check.findings.log import Explanation
 from devir.frontend.check.stack import Line, call_name
 from devir.frontend.check.tracker import Record, Tracker
 from devir.frontend.device_rules import MOVES, Operand, tensors_in

@@ -1,0 +1,1 @@
+"""The errors and warnings: how they are counted, worded and shown."""
