@@ -44,6 +44,7 @@ class GpuFunctionBuilder(FunctionBuilder):
 
     threads = THREADS
     shared_bytes = 0
+    _calls_subroutines = False
 
     def function(self, name: str, *operands: Value) -> Value:
         dtype = operands[0].dtype
@@ -64,40 +65,64 @@ class GpuFunctionBuilder(FunctionBuilder):
         return call_declared(self.module, f"llvm.nvvm.{name}", result, operands)
 
     def subroutine(
-        self, name: str, define: Callable[..., Value | None], *arguments: Value | Pointer, inline: bool = True
+        self,
+        name: str,
+        define: Callable[..., Value | None],
+        *arguments: Value | Pointer,
+        returns: tuple[DType, int] | None = None,
+        inline: bool = True,
     ) -> Any:
         """Calls a function that `define` writes once for the module, given a builder and the arguments.
 
-        It returns int32s, float32s or nothing. Only subroutines may ask for the `architecture`, and a kernel
-        that calls one is compiled for each.
+        `returns` is the dtype and width of its result. Only subroutines may depend on the architecture, and
+        a kernel that calls one is compiled for each.
         """
-        symbol, types = SUBROUTINE + name, [each.value.type for each in arguments]
+        symbol, values = SUBROUTINE + name, [each.value for each in arguments]
+        result_type = register_type(*returns) if returns else None
         if symbol not in ir.SymbolTable(self.module):
-            function = _declare(self.module, symbol, None, types)
-            block = function.body.blocks.append(*types)
-            kinds = [Buffer(x.dtype) if isinstance(x, Pointer) else x.dtype for x in arguments]
-            code = GpuFunctionBuilder(block, kinds, self.module)
-            for parameter, argument in zip(code.arguments, arguments, strict=True):
-                parameter.width = argument.width
-            with ir.InsertionPoint(block):
-                result = define(code, *code.arguments)
-                llvm.ReturnOp(arg=result and result.value)
-            function.function_type = _signature(result and result.value.type, types)
+            types = [value.type for value in values]
+            function = _declare(self.module, symbol, result_type, types)
             function.linkage = ir.Attribute.parse("#llvm.linkage<internal>")
             function.convergent, function.always_inline, function.no_inline = True, inline, not inline
-        returned = ir.SymbolTable(self.module)[symbol].function_type.value.return_type
-        values = [each.value for each in arguments]
-        if returned == vector_type("!llvm.void"):
-            return call_declared(self.module, symbol, None, values)
-        width = returned.shape[0] if isinstance(returned, ir.VectorType) else 1
-        dtype = next(each for each in (DType.int32, DType.float32) if register_type(each, width) == returned)
-        return Value(self, call_declared(self.module, symbol, returned, values), dtype, width)
+            kinds = [Buffer(x.dtype) if isinstance(x, Pointer) else x.dtype for x in arguments]
+            code = GpuFunctionBuilder(function.body.blocks.append(*types), kinds, self.module)
+            for parameter, argument in zip(code.arguments, arguments, strict=True):
+                parameter.width = argument.width
+            with ir.InsertionPoint(code.block):
+                result = define(code, *code.arguments)
+                llvm.ReturnOp(arg=result and result.value)
+        self._calls_subroutines = True
+        value = call_declared(self.module, symbol, result_type, values)
+        return Value(self, value, *returns) if returns else None
 
-    def architecture(self) -> Value:
-        """80 for sm_80. It becomes a constant, so only one side of a branch on it remains."""
-        return Value(
-            self, call_declared(self.module, ARCHITECTURE, register_type(DType.int32), []), DType.int32
-        )
+    def is_ampere(self) -> Value:
+        """Whether the GPU is sm_80 or later. It becomes a constant, so one side of a branch on it goes."""
+        number = call_declared(self.module, ARCHITECTURE, register_type(DType.int32), [])
+        return Value(self, number, DType.int32) >= 80
+
+    def narrowed(self, value: Value, dtype: DType) -> Value:
+        # One instruction in place of six is not worth compiling a kernel twice, unless it is anyway.
+        if dtype is DType.bfloat16 and self._calls_subroutines:
+            return self.to_bfloat16(value)
+        return super().narrowed(value, dtype)
+
+    def to_bfloat16(self, value: Value) -> Value:
+        """Rounds float32 two at a time, by an instruction that sm_75 lacks."""
+
+        def define(code: GpuFunctionBuilder, low: Value, high: Value) -> Value:
+            pair = code.variable(joined([low, high]).cast(DType.bfloat16))
+            with code.when(code.is_ampere()):
+                packed = code.intrinsic("ff2bf16x2.rn", vector_type("bf16", 2), high.value, low.value)
+                pair.set(Value(code, emit("llvm.bitcast", vector_type("i16", 2), packed), DType.bfloat16, 2))
+            return pair.get()
+
+        rounded = []
+        for first in range(0, value.width, 2):
+            low, high = lane_of(value, first), lane_of(value, min(first + 1, value.width - 1))
+            rounded += lanes_of(
+                self.subroutine("to_bfloat16", define, low, high, returns=(DType.bfloat16, 2))
+            )
+        return joined(rounded[: value.width])
 
     def _register(self, read: Callable[..., ir.Value]) -> Value:
         value = emit("arith.index_castui", register_type(DType.int64), read(gpu.Dimension.x))
@@ -188,11 +213,8 @@ def _declare(
 ) -> llvm.LLVMFuncOp:
     # A `func.func` would be renamed on its way to NVVM.
     with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):
-        return llvm.LLVMFuncOp(symbol, _signature(result, parameters))
-
-
-def _signature(result: ir.Type | None, parameters: Sequence[ir.Type]) -> ir.Attribute:
-    return ir.TypeAttr.get(llvm.FunctionType.get(result or vector_type("!llvm.void"), list(parameters)))
+        signature = llvm.FunctionType.get(result or vector_type("!llvm.void"), list(parameters))
+        return llvm.LLVMFuncOp(symbol, ir.TypeAttr.get(signature))
 
 
 def alignment_of(dtype: DType, width: int) -> int:
@@ -202,6 +224,10 @@ def alignment_of(dtype: DType, width: int) -> int:
 
 def lane_of(value: Value, lane: int) -> Value:
     return value if value.width == 1 else value.shuffle(value, [lane])
+
+
+def lanes_of(value: Value) -> list[Value]:
+    return [lane_of(value, lane) for lane in range(value.width)]
 
 
 def joined(scalars: Sequence[Value]) -> Value:

@@ -89,7 +89,9 @@ class _Instrumenter:
         if callee:
             op.attributes["callee"] = ir.FlatSymbolRefAttr.get(_on_host(callee))
         else:
-            _replace(op, self._call(op.name, op.result.type if op.results else None, list(op.operands)))
+            # A name has one signature, but an op with operands may have several.
+            name = f"{op.name}.{next(self.sites)}" if op.operands else op.name
+            _replace(op, self._call(name, op.result.type if op.results else None, list(op.operands)))
 
     def _fetch_parameters(self, kernel: llvm.LLVMFuncOp) -> None:
         entry, pointer = kernel.body.blocks[0], vector_type(POINTER)
@@ -135,4 +137,4 @@ def _is_local(pointer: ir.Value) -> bool:
 def _bytes_of(kind: ir.Type) -> int:
     if isinstance(kind, ir.VectorType):
         return math.prod(kind.shape) * _bytes_of(kind.element_type)
-    return -(-kind.width // 8)
+    return 8 if isinstance(kind, llvm.PointerType) else -(-kind.width // 8)

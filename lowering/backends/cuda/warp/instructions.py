@@ -6,9 +6,8 @@ warp must reach `mma`, `load_matrices`, `shuffle` and `sync_warp` together.
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from collections.abc import Sequence
-from typing import Any
 
 from devir.dialect.mlir import ir, llvm
 from devir.lowering.backends.cuda.function import (
@@ -18,15 +17,13 @@ from devir.lowering.backends.cuda.function import (
     GpuFunctionBuilder,
     each_lane,
     joined,
-    lane_of,
+    lanes_of,
 )
 from devir.lowering.codegen.function import FunctionBuilder
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value, emit, register_type, vector_type
 from devir.runtime.dtypes import DType
 
-# The first architecture with cp.async, and with bf16 and tf32 in its tensor cores.
-_AMPERE = 80
 # The instruction for each dtype, and the type in which it takes words.
 _MMA = {
     DType.float16: ("m16n8k16.row.col.f32.f32", "vector<2xf16>"),
@@ -34,6 +31,7 @@ _MMA = {
     DType.float32: ("m16n8k8.row.col.tf32", "i32"),
 }
 _TURING_MMA = "m16n8k8.row.col.f32.f32", "vector<2xf16>"
+_SUMS = DType.float32, 4
 _TF32_BITS = -(1 << 13)
 
 
@@ -49,28 +47,26 @@ def mma(a: Value, b: Value, c: Value, dtype: DType) -> Value:
     """`a @ b + c`, of 4 words, 2 words and 4 float32. Float32 operands lose their low 13 bits, as tf32."""
 
     def define(code: GpuFunctionBuilder, a: Value, b: Value, c: Value) -> Value:
-        sums, a_words, b_words = code.variable(c), _lanes(a), _lanes(b)
-        with _from_ampere(code):
+        sums, a_words, b_words = code.variable(c), lanes_of(a), lanes_of(b)
+        with code.when(code.is_ampere()):
             sums.set(_tensor_core(*_MMA[dtype], a_words + b_words, c))
-        with _before_ampere(code):
+        with code.when(~code.is_ampere()):
             if dtype is DType.float16:
                 for half in range(2):
                     words = [*a_words[2 * half : 2 * half + 2], b_words[half]]
                     sums.set(_tensor_core(*_TURING_MMA, words, sums.get()))
             else:
-                name = f"multiply_{dtype}"
-                sums.set(
-                    code.subroutine(name, lambda *given: _by_shuffles(dtype, *given), a, b, c, inline=False)
-                )
+                product = functools.partial(_by_shuffles, dtype)
+                sums.set(code.subroutine(f"multiply_{dtype}", product, a, b, c, returns=_SUMS, inline=False))
         return sums.get()
 
-    return _gpu(c.code).subroutine(f"mma_{dtype}", define, a, b, c)
+    return _gpu(c.code).subroutine(f"mma_{dtype}", define, a, b, c, returns=_SUMS)
 
 
 def _tensor_core(instruction: str, word_type: str, words: Sequence[Value], c: Value) -> Value:
     operands = [emit("llvm.bitcast", vector_type(word_type), word.value) for word in words]
-    operands += [each.value for each in _lanes(c)]
-    return _registers(_gpu(c.code), f"mma.{instruction}", operands, DType.float32, 4)
+    operands += [each.value for each in lanes_of(c)]
+    return _registers(_gpu(c.code), f"mma.{instruction}", operands, *_SUMS)
 
 
 def _by_shuffles(dtype: DType, code: GpuFunctionBuilder, a: Value, b: Value, c: Value) -> Value:
@@ -81,13 +77,13 @@ def _by_shuffles(dtype: DType, code: GpuFunctionBuilder, a: Value, b: Value, c: 
 
     lane, sums = code.thread().cast(DType.int32) & 31, code.variable(c)
     with code.loop(0, 4) as step:
-        member, totals = step.cast(DType.int32), _lanes(sums.get())
-        rows = _lanes(shuffle(a, (lane & -4) + member))
-        columns = [_lanes(shuffle(b, (lane & 3) * 8 + 4 * column + member)) for column in range(2)]
+        member, totals = step.cast(DType.int32), lanes_of(sums.get())
+        rows = lanes_of(shuffle(a, (lane & -4) + member))
+        columns = [lanes_of(shuffle(b, (lane & 3) * 8 + 4 * column + member)) for column in range(2)]
         for register in range(4):
             for half in range(2):
                 row, column = numbers(rows[2 * half + register // 2]), numbers(columns[register % 2][half])
-                for x, y in zip(_lanes(row), _lanes(column), strict=True):
+                for x, y in zip(lanes_of(row), lanes_of(column), strict=True):
                     totals[register] = x.fma(y, totals[register])
         sums.set(joined(totals))
     return sums.get()
@@ -110,12 +106,12 @@ def copy_async(target: Pointer, source: Pointer, nbytes: int = 16, valid: Value 
     """
 
     def define(code: GpuFunctionBuilder, target: Pointer, source: Pointer, size: Value) -> None:
-        with _from_ampere(code):
+        with code.when(code.is_ampere()):
             name = f"cp.async.{'cg' if nbytes == 16 else 'ca'}.shared.global.{nbytes}.s"
             code.intrinsic(
                 name, None, _in_space(target, SHARED_POINTER), _in_space(source, GLOBAL_POINTER), size.value
             )
-        with _before_ampere(code):
+        with code.when(~code.is_ampere()):
             words = source.to(DType.int32).load(nbytes // 4, size.eq(nbytes), nbytes)
             target.to(DType.int32).store(words, alignment=nbytes)
             with code.when((size % nbytes).ne(0)), code.loop(0, size.cast(DType.int64)) as byte:
@@ -132,7 +128,7 @@ def commit_copies(code: GpuFunctionBuilder) -> None:
     """Makes a group of the copies that this thread has started since the last one."""
 
     def define(code: GpuFunctionBuilder) -> None:
-        with _from_ampere(code):
+        with code.when(code.is_ampere()):
             code.intrinsic("cp.async.commit.group", None)
 
     code.subroutine("commit_copies", define)
@@ -142,7 +138,7 @@ def wait_copies(code: GpuFunctionBuilder, pending: int) -> None:
     """Completes all but this thread's latest `pending` groups. Other threads also need a barrier."""
 
     def define(code: GpuFunctionBuilder) -> None:
-        with _from_ampere(code):
+        with code.when(code.is_ampere()):
             code.intrinsic("cp.async.wait.group", None, code.constant(pending, DType.int32).value)
 
     code.subroutine(f"wait_copies_{pending}", define)
@@ -160,19 +156,7 @@ def shuffle(value: Value, lane: Value) -> Value:
 
 def pack(values: Value, dtype: DType) -> Value:
     """Each two float32, rounded to a 16-bit float, as a word."""
-
-    def define(code: GpuFunctionBuilder, pair: Value) -> Value:
-        word = code.variable(as_words(pair.cast(dtype)))
-        with _from_ampere(code):
-            low, high = (each.value for each in _lanes(pair))
-            packed = code.intrinsic("ff2bf16x2.rn", vector_type("bf16", 2), high, low)
-            word.set(Value(code, emit("llvm.bitcast", register_type(DType.int32), packed), DType.int32))
-        return word.get()
-
-    if dtype is DType.float16:
-        return as_words(values.cast(dtype))
-    pairs = [values.shuffle(values, [first, first + 1]) for first in range(0, values.width, 2)]
-    return joined([_gpu(values.code).subroutine("pack_bfloat16", define, pair) for pair in pairs])
+    return as_words(_gpu(values.code).to_bfloat16(values) if dtype is DType.bfloat16 else values.cast(dtype))
 
 
 def exp2(value: Value) -> Value:
@@ -191,18 +175,6 @@ def maximum(a: Value, b: Value) -> Value:
 def _gpu(code: FunctionBuilder) -> GpuFunctionBuilder:
     assert isinstance(code, GpuFunctionBuilder)
     return code
-
-
-def _from_ampere(code: GpuFunctionBuilder) -> contextlib.AbstractContextManager[Any]:
-    return code.when(code.architecture() >= _AMPERE)
-
-
-def _before_ampere(code: GpuFunctionBuilder) -> contextlib.AbstractContextManager[Any]:
-    return code.when(code.architecture() < _AMPERE)
-
-
-def _lanes(value: Value) -> list[Value]:
-    return [lane_of(value, lane) for lane in range(value.width)]
 
 
 def _reinterpreted(value: Value, dtype: DType) -> Value:

@@ -294,3 +294,17 @@ def test_exp2_maximum_and_shuffle():
     np.testing.assert_allclose(kernel.run()[::-1], [0, 0, np.inf, 0, *np.exp2(source[4:])], rtol=2e-7)
     (ptx,) = kernel.code.ptx
     assert "ex2.approx.ftz.f32" in ptx and "max.f32" in ptx and assembled(kernel, "sm_75")
+
+
+@FORMS
+@pytest.mark.parametrize("width", [1, 4])
+def test_a_kernel_that_is_compiled_twice_anyway_rounds_to_bfloat16_in_pairs(width, architectures):
+    def body(code, result, source):
+        instructions.commit_copies(code)
+        (result + code.thread() * width).store((source + code.thread() * width).load(width))
+
+    source = np.random.default_rng(0).normal(size=256 * width).astype(np.float32)
+    expected = source.astype(DType.bfloat16.numpy)
+    kernel = Planted(body, np.zeros_like(expected), source, architectures=architectures)
+    np.testing.assert_array_equal(kernel.run(), expected)
+    assert kernel.code.ptx[0].count("cvt.rn.bf16x2.f32") == (-(-width // 2) if architectures == (80,) else 0)
