@@ -1,5 +1,7 @@
 """Which architectures a program is built for, and which code a GPU gets."""
 
+import sys
+
 import numpy as np
 import pytest
 
@@ -8,10 +10,13 @@ from devir.lowering.backends.cuda import target
 from devir.lowering.backends.cuda.warp import instructions
 from devir.runtime.cuda.driver.interface import Properties
 from devir.runtime.cuda.driver.modules import architecture_of, choose_modules
-from devir.runtime.plan import CudaCode
+from devir.runtime.plan import CudaCode, Launch, Literal
 
+from support import fake_cupy
 from support.cuda_cases import build
 from support.gpu_kernels import Planted, assembled, cuda_code
+from support.mixed_devices import rebuilt
+from support.programs import run
 
 
 def negation(**options):
@@ -64,3 +69,15 @@ def test_a_gpu_that_is_too_old(capability, remedy):
     code = cuda_code(negation(gpu_target="sm_90"))
     with pytest.raises(devir.Error, match=f"compiled for sm_90 and later, but G is .*{remedy}"):
         choose_modules(code, list(code.emulated), Properties("G", 0, capability))
+
+
+@pytest.mark.parametrize("nbytes", [48 << 10, 64 << 10])
+def test_the_cupy_driver_opts_in_to_much_shared_memory(nbytes, monkeypatch):
+    """The fake refuses a launch beyond 48 KiB that has not."""
+    fake_cupy.install(monkeypatch, sys.modules)
+    program = negation()
+    (slot,) = (step.geometry[2] for step in program.plan.flat_steps() if isinstance(step, Launch))
+    bindings = [Literal(slot, nbytes) if each == Literal(slot, 0) else each for each in program.plan.bindings]
+    assert Literal(slot, nbytes) in bindings
+    (result,) = run(rebuilt(program, bindings=tuple(bindings)), np.ones(4, np.float32))
+    assert result.numpy().tolist() == [-1] * 4
