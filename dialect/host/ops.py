@@ -137,14 +137,18 @@ class View(_Address, name="devir_host.view"):
 
 
 class Copy(HostOp, name="devir_host.copy"):
-    """Copies bytes, within a device or between two."""
+    """Copies bytes, within a device or between two.
+
+    Unless it is in the `background`, a GPU's copy runs in the stream of its kernels.
+    """
 
     source: Read
     target: Written
     nbytes: Index
+    background: bool = True
 
     def runs_in(self) -> Stream:
-        return Stream.of_copy(device_holding(self.source), device_holding(self.target))
+        return Stream.of_copy(device_holding(self.source), device_holding(self.target), self.background)
 
 
 class ReadScalar(HostOp, name="devir_host.read_scalar"):
@@ -247,16 +251,18 @@ class Wait(HostOp, name="devir_host.wait"):
 
 
 class CheckFaults(HostOp, name="devir_host.check_faults"):
-    """Waits for the GPUs' launches so far that can fail, and ends the call with the first that did."""
+    """Ends the call with the first fault of the GPUs' launches that the host has waited for."""
 
 
 class Graph(HostOp, name="devir_host.graph"):
-    """Work in one GPU stream, which is recorded once for each set of sizes and then launched as one."""
+    """Work in a GPU's compute stream, which is launched as one once its sizes have come before."""
 
     traits, has_body = (ir.NoTerminatorTrait,), True
 
     def check(self, operation: ir.Operation) -> None:
         blocks = operation.regions[0].blocks if len(operation.regions) == 1 else []
         body = [each.operation for each in blocks[0]] if len(blocks) == 1 and not blocks[0].arguments else []
-        if not body or any(each.name not in (Launch.name, LibraryCall.name) for each in body):
-            raise Invalid("needs one block of launches and library calls")
+        streams = {op.runs_in() if isinstance(op, Compute | Copy) else None for op in map(host_op, body)}
+        stream = streams.pop() if len(streams) == 1 else None
+        if stream is None or stream.device.is_cpu or stream.role != "compute":
+            raise Invalid("needs one block of launches, library calls and copies in one GPU's compute stream")

@@ -217,7 +217,13 @@ class _Serializer:
         if isinstance(op, ops.Copy):
             source, target, nbytes = self._slots((op.source, op.target, op.nbytes))
             return plan.Copy(
-                source, target, nbytes, device_holding(op.source), device_holding(op.target), *origin
+                source,
+                target,
+                nbytes,
+                device_holding(op.source),
+                device_holding(op.target),
+                *origin,
+                op.background,
             )
         if isinstance(op, ops.LibraryCall):
             return plan.LibraryCall(op.bound().mapped(self.slots.__getitem__), op.device, *origin)

@@ -18,7 +18,7 @@ from devir.runtime.errors import Error
 from devir.runtime.execute.backend import Action, Backend, Batch, Session
 from devir.runtime.memory.allocator import Allocator, CpuAllocator
 from devir.runtime.memory.storage import copy_bytes
-from devir.runtime.plan import Copy, CpuCode, Executable, Launch, ReadScalar
+from devir.runtime.plan import Copy, CpuCode, Executable, Launch, Plan, ReadScalar
 from devir.runtime.plan.words import to_word
 
 
@@ -48,7 +48,7 @@ class _CpuSession(Session):
     def __init__(self, library: linker.Library, pool: thread_pool.Run) -> None:
         self._library, self._pool = library, pool
 
-    def prepare(self, steps: Sequence[Any]) -> list[Batch]:
+    def prepare(self, plan: Plan, steps: Sequence[Any]) -> list[Batch]:
         batches = []
         for kind, run in itertools.groupby(steps, type):
             if kind is Launch:

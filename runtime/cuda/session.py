@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from devir.runtime.cuda.faults import Faults
 from devir.runtime.cuda.machines import Machine
 from devir.runtime.cuda.steps import StepBinder
-from devir.runtime.cuda.streams import Streams
+from devir.runtime.cuda.streams import Caller, Streams
 from devir.runtime.device import Device, DeviceType
-from devir.runtime.errors import DeviceError, Error, ExecutionError
+from devir.runtime.errors import DeviceError, ExecutionError
 from devir.runtime.execute.backend import Action, Batch, Run, Session
 from devir.runtime.interop.adapter import Adapter, Allocation, Maker, Signature
 from devir.runtime.interop.devir_adapter import DEVIR
+from devir.runtime.interop.devir_tensor import Tensor
+from devir.runtime.interop.libraries import find_adapter
 from devir.runtime.memory import layout
-from devir.runtime.plan import Executable, Plan, Record, State, Step, Wait
+from devir.runtime.plan import HOST, Allocate, Executable, Launch, Plan, Record, Step, Wait, stream_of
+
+_adapter_of: Callable[[type], Adapter | None] = functools.cache(find_adapter)
 
 
 class CudaSession(Session):
@@ -26,38 +29,50 @@ class CudaSession(Session):
     ) -> None:
         self._driver, self.is_emulated = machine.driver, machine.driver.is_emulated
         self._streams = Streams(self._driver, _gpus(executable))
-        self._faults = Faults(machine, executable.entries, self._streams)
+        self._faults = Faults(machine, executable.entries)
         self._binder = StepBinder(self._driver, kernels, executable.budgets, self._streams, self._faults)
+        self._gpus = {plan.name: _gpus(plan) for plan in executable.entries}
+        self._not_capturable = {plan.name: _why_not_capturable(plan) for plan in executable.entries}
 
-    def prepare(self, steps: Sequence[Any]) -> list[Batch]:
-        return [Batch([step], self._binder.prepare(step)) for step in steps]
+    def prepare(self, plan: Plan, steps: Sequence[Any]) -> list[Batch]:
+        varying = plan.varying_slots()
+        return [Batch([step], self._binder.prepare(step, varying)) for step in steps]
 
-    def wrap(self, run: Run) -> Run:
-        return functools.partial(self._run, run)
+    def wrap(self, plan: Plan, run: Run) -> Run:
+        on_gpus = [at for at, each in enumerate(plan.arguments) if each.device in self._gpus[plan.name]]
+        return functools.partial(self._run, run, on_gpus)
 
-    def _run(self, run: Run, values: Sequence[Any]) -> list[Any]:
+    def _run(self, run: Run, on_gpus: Sequence[int], values: Sequence[Any]) -> list[Any]:
         selection = self._driver.selection()
         try:
-            return run(values)
+            results = run(values)
+            # The emulator reports an error only once it runs the work.
+            if self.is_emulated or any(
+                map(_has_unknown_streams, [*map(values.__getitem__, on_gpus), *results])
+            ):
+                self._streams.finish()
+            return results
         except BaseException as error:
             # The traceback keeps the call's results and dense copies alive until then.
-            if (earlier := self._abandon()) and isinstance(error, ExecutionError):
-                raise earlier from None
+            self._streams.abandon()
+            fault = self._faults.first()  # It may well be what made a later CPU kernel fail.
+            self._faults.reset()
+            if fault and isinstance(error, ExecutionError):
+                raise fault from None
             raise
         finally:
-            self._streams.forget_callers()
             self._driver.restore(selection)
-
-    def _abandon(self) -> ExecutionError | None:
-        """A GPU's fault, which may well be what made a later CPU kernel fail."""
-        self._streams.abandon()
-        with contextlib.suppress(Error):
-            return self._faults.first()
-        return None
 
     def check_faults(self) -> None:
         if fault := self._faults.first():
             raise fault
+
+    def finish(self) -> None:
+        self._streams.finish()
+
+    @property
+    def captured_calls(self) -> int:
+        return self._streams.captured_calls
 
     def _has_own_tensors(self, adapter: Adapter) -> bool:
         return not self.is_emulated and adapter.has_gpu_tensors()
@@ -71,17 +86,15 @@ class CudaSession(Session):
     def brackets(
         self, plan: Plan, key: Sequence[Signature], adapter: Adapter
     ) -> tuple[list[Action], list[Action]]:
-        adapters = {gpu: self._adapters_on(gpu, plan, key, adapter) for gpu in _gpus(plan)}
-        callers = {
-            gpu: [each.stream_finder(gpu.index or 0) for each in used or [DEVIR]]
-            for gpu, used in adapters.items()
-        }
-        # A devir tensor has no stream, so its work must have ended before it is seen or dropped. And the
-        # emulator reports an error only once it runs the work.
-        finish = self.is_emulated or any(DEVIR in used for used in adapters.values())
-        finish |= any(isinstance(each, State) for each in plan.bindings)  # It is read in the default stream.
-        return [functools.partial(self._streams.begin, callers)], [
-            functools.partial(self._streams.end, callers, finish)
+        callers: list[Caller] = []
+        not_capturable = self._not_capturable[plan.name]
+        for gpu in self._gpus[plan.name]:
+            used = self._adapters_on(gpu, plan, key, adapter) or [DEVIR]
+            callers.append(self._streams.caller(gpu, [each.stream_finder(gpu.index or 0) for each in used]))
+            if len(used) > 1:
+                not_capturable = "its tensors are of several libraries; pass only the capturing library's"
+        return [functools.partial(self._streams.begin, callers, not_capturable)], [
+            functools.partial(self._streams.end, callers)
         ]
 
     def _adapters_on(
@@ -102,7 +115,7 @@ class CudaSession(Session):
     def timed(self, action: Action, step: Step) -> tuple[int | None, float]:
         if isinstance(step, Record | Wait):
             return super().timed(action, step)
-        driver, stream = self._driver, self._streams.of_step(step)
+        driver, stream = self._driver, self._streams[stream_of(step)]
         driver.select(stream.ordinal)
         start, end = driver.new_event(timed=True), driver.new_event(timed=True)
         driver.record(start, stream.handle)
@@ -114,3 +127,19 @@ class CudaSession(Session):
 
 def _gpus(user: Executable | Plan) -> list[Device]:
     return [device for device in user.devices() if device.type is DeviceType.CUDA]
+
+
+def _has_unknown_streams(value: Any) -> bool:
+    """Whether a library whose stream devir cannot ask for may use the tensor after the call."""
+    if isinstance(value, Tensor):
+        return not value.device.is_cpu
+    return _adapter_of(type(value)) is DEVIR
+
+
+def _why_not_capturable(plan: Plan) -> str | None:
+    steps = [step for step in plan.flat_steps() if not isinstance(step, Allocate)]
+    if failing := [step.location for step in steps if isinstance(step, Launch) and step.faults]:
+        return f"it must wait to see whether the op at {failing[0]} failed; call it outside the capture"
+    if any(stream_of(step) == HOST for step in steps):
+        return "part of it runs on the CPU; compile it with all its arguments, ops and results on the GPU"
+    return "it uses several GPUs; call it outside the capture" if len(_gpus(plan)) > 1 else None

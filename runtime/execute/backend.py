@@ -33,10 +33,10 @@ class Session(abc.ABC):
     is_emulated = False
 
     @abc.abstractmethod
-    def prepare(self, steps: Sequence[Any]) -> list[Batch]:
+    def prepare(self, plan: Plan, steps: Sequence[Any]) -> list[Batch]:
         """For steps of this device type that follow each other. It is given a plan's in their order."""
 
-    def wrap(self, run: Run) -> Run:
+    def wrap(self, plan: Plan, run: Run) -> Run:
         """`run`, with what must happen around it whether it ends well or not."""
         return run
 
@@ -51,7 +51,15 @@ class Session(abc.ABC):
         return None
 
     def check_faults(self) -> None:  # noqa: B027
-        """Wait for the launches that can fail, and raise for the first that did. Only streams need it."""
+        """Raise for the first fault of the launches that the host has waited for. Only streams need it."""
+
+    def finish(self) -> None:  # noqa: B027
+        """Wait for the work that the calls so far have queued."""
+
+    @property
+    def captured_calls(self) -> int:
+        """How many calls went into a graph of the caller's, which may replay them at any time."""
+        return 0
 
     def timed(self, action: Action, step: Step) -> tuple[int | None, float]:
         """What the action of one step returns, and its seconds."""

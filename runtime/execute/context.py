@@ -13,7 +13,7 @@ from devir.runtime.call import arguments
 from devir.runtime.device import Device, DeviceType
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError, DeviceError
-from devir.runtime.execute.backend import Action, Batch, Session
+from devir.runtime.execute.backend import Action, Batch, Run, Session
 from devir.runtime.execute.installation import Installation
 from devir.runtime.execute.weights import padded
 from devir.runtime.interop.adapter import Adapter, Allocation, Maker, Signature
@@ -46,6 +46,8 @@ class CallContext:
         }
         self.frames: dict[str, dict[tuple[Signature, ...], Frame]] = {}  # by entry
         self._memory: dict[Device, Storage] = {}
+        self._captured_calls = 0  # when an arena last grew
+        self._replayed: list[Storage] = []  # outgrown arenas that the caller's graphs still use
 
     def place_arenas(self, arenas: Sequence[Arena], words: array[int]) -> None:
         """Those of one device lie side by side in one block, which grows as needed."""
@@ -63,6 +65,10 @@ class CallContext:
         if device not in self._memory or self._memory[device].nbytes < nbytes:
             for frames in self.frames.values():
                 frames.clear()  # They point into the old block, which is freed first to lower the peak.
+            captured_calls = sum(session.captured_calls for session in self.sessions.values())
+            if captured_calls > self._captured_calls:
+                self._replayed += self._memory.values()
+                self._captured_calls = captured_calls
             self._memory.pop(device, None)
             if not device.is_cpu:
                 self.installation.recycler.clear()  # Spare results are worth less than an arena that fits.
@@ -83,10 +89,10 @@ class CallContext:
 
 
 class Runner:
-    """Runs one entry in a context. With `one_by_one`, each step has an action of its own."""
+    """Runs one entry in a context. With `one_by_one`, for one set of sizes, each step is an action."""
 
     def __init__(self, plan: Plan, context: CallContext, adapter: Adapter, one_by_one: bool = False) -> None:
-        self.frames = context.frames.setdefault(plan.name, {})
+        self.frames = {} if one_by_one else context.frames.setdefault(plan.name, {})
         self._plan, self._context = plan, context
         self._adapter = adapter  # of the results when no argument is a tensor
         self._readers = [arguments.Readers(argument) for argument in plan.arguments]
@@ -108,7 +114,14 @@ class Runner:
                 self._batches.append(Batch((), lambda words, check=check: check))  # type: ignore[misc]
             else:
                 for part in [[step] for step in run] if one_by_one else [run]:
-                    self._batches += session.prepare(part)
+                    self._batches += session.prepare(plan, part)
+
+    def guarded(self) -> Run:
+        """`run`, with what each device type needs around it."""
+        run: Run = self.run
+        for session in self._context.sessions.values():
+            run = session.wrap(self._plan, run)
+        return run
 
     def run(self, values: Sequence[Any]) -> list[Any]:
         """The plan's results. Every line here counts in a small call, where zip and enumerate are costly."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,22 +27,15 @@ class _Entries(dict[str, Run]):
     """The way to run each entry in one context, made on first use."""
 
     def __init__(self, context: CallContext, adapters: Mapping[str, Adapter]) -> None:
-        self._context, self._adapters = context, adapters
+        self.context, self._adapters = context, adapters
         installation = context.installation
         self.is_current = installation.is_current if installation.allocators else None
 
     def __missing__(self, name: str) -> Run:
-        plan = next(each for each in self._context.installation.executable.entries if each.name == name)
-        run = guarded(Runner(plan, self._context, self._adapters[name]), self._context)
+        plan = next(each for each in self.context.installation.executable.entries if each.name == name)
+        run = Runner(plan, self.context, self._adapters[name]).guarded()
         self[name] = functools.partial(call_writing, plan.arguments, run) if mutates(plan) else run
         return self[name]
-
-
-def guarded(runner: Runner, context: CallContext) -> Run:
-    run: Run = runner.run
-    for session in context.sessions.values():
-        run = session.wrap(run)
-    return run
 
 
 class Executor:
@@ -82,7 +76,7 @@ class Executor:
         except IndexError:
             entries = None
         if entries is None or (entries.is_current and not entries.is_current()):
-            entries = _Entries(self.new_context(), self.adapters)
+            entries = _Entries(self._new_context(), self.adapters)
         try:
             return entries[name](values)
         finally:
@@ -92,17 +86,33 @@ class Executor:
         with self.states.lock:
             return self.run(name, values)
 
-    def new_context(self) -> CallContext:
+    @contextlib.contextmanager
+    def borrowed_context(self) -> Iterator[CallContext]:
+        """One that no call uses during the block. `run` does the same, without the cost of a block."""
+        entries = None
+        with contextlib.suppress(IndexError):
+            entries = self.idle.pop()
+        if entries is None or (entries.is_current and not entries.is_current()):
+            entries = _Entries(self._new_context(), self.adapters)
+        try:
+            yield entries.context
+        finally:
+            self.idle.append(entries)
+
+    def _new_context(self) -> CallContext:
         """Devices are first needed here, so that a program can be compiled on a machine that lacks them."""
         with self._lock:
             if self._installation is None or not self._installation.is_current():
                 self._installation = Installation(self.executable, self.weights, self.states)
             installation = self._installation
-        return CallContext(installation, self.threads)
+        context = CallContext(installation, self.threads)
+        if self.states.declared:
+            self.states.sessions = list(context.sessions.values())
+        return context
 
     def _after_fork(self) -> None:
         self.idle.clear()  # They point to a pool whose threads stayed in the parent.
-        self.states.lock = threading.RLock()
+        self.states.lock, self.states.sessions = threading.RLock(), []
         self._lock = threading.Lock()
 
 

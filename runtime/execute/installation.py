@@ -11,7 +11,7 @@ from devir.runtime.execute.state import States
 from devir.runtime.execute.weights import Weights
 from devir.runtime.memory.allocator import Allocator, allocator_for
 from devir.runtime.memory.storage import Recycler, Storage
-from devir.runtime.plan import Copy, Executable, Launch, State, Weight
+from devir.runtime.plan import HOST, Copy, Executable, Launch, State, Weight
 
 
 class Installation:
@@ -54,7 +54,7 @@ class Installation:
         """The memory for the CPU's arena, if it is copied in the background. Uploaded weights move there."""
         allocator, uploaded = None, []
         for plan in self.executable.entries:
-            copies = [each for each in plan.steps if isinstance(each, Copy) and not each.stream.device.is_cpu]
+            copies = [each for each in plan.flat_steps() if isinstance(each, Copy) and each.stream != HOST]
             for copy in copies:
                 if copy.source_device.is_cpu or copy.target_device.is_cpu:
                     allocator = allocator or copy.stream.device.type.backend.host_allocator(

@@ -11,6 +11,7 @@ import numpy as np
 
 from devir.runtime.device import CPU
 from devir.runtime.errors import ArgumentError
+from devir.runtime.execute.backend import Session
 from devir.runtime.execute.weights import Resident, Weights
 from devir.runtime.memory.allocator import allocator_for
 from devir.runtime.memory.storage import Storage
@@ -24,6 +25,7 @@ class States:
         self.declared: dict[str, State] = {}
         self.placed: dict[str, Storage] = {}
         self.lock = threading.RLock()
+        self.sessions: list[Session] = []  # of the one context whose calls use the state
         self._weights = weights
         self._saved = dict(saved)  # what a saved program's state was, until it is placed
         for state in (each for plan in plans for each in plan.bindings if isinstance(each, State)):
@@ -34,6 +36,7 @@ class States:
 
     def place(self) -> None:
         """Put each state on its device, as that is now."""
+        self._finish_calls()
         for name, state in self.declared.items():
             allocator, old = allocator_for(state.device), self.placed.get(name)
             if old is None or old.allocator is not allocator:
@@ -50,6 +53,7 @@ class States:
     def snapshot(self) -> dict[str, Resident]:
         """Copies on the host of those that may have changed."""
         with self.lock:
+            self._finish_calls()
             return self._saved | {
                 name: _copy(storage) for name, storage in self.placed.items() if storage.nbytes
             }
@@ -64,7 +68,12 @@ class States:
             finally:
                 self._restore(before)
 
+    def _finish_calls(self) -> None:
+        for session in self.sessions:
+            session.finish()
+
     def _restore(self, snapshot: Mapping[str, Resident]) -> None:
+        self._finish_calls()
         for name, storage in self.placed.items():
             _fill(storage, snapshot.get(name) or self._initial(name))
 

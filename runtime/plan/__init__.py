@@ -46,4 +46,5 @@ from devir.runtime.plan.steps import (
     Step,
     Stream,
     Wait,
+    stream_of,
 )

@@ -12,7 +12,7 @@ from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.plan.bindings import Binding, Slot
 from devir.runtime.plan.records import record
-from devir.runtime.plan.steps import Graph, Step
+from devir.runtime.plan.steps import Allocate, Graph, ReadScalar, Step
 
 
 @record("argument")
@@ -64,6 +64,11 @@ class Plan:
         return [
             inner for step in self.steps for inner in (step.steps if isinstance(step, Graph) else (step,))
         ]
+
+    def varying_slots(self) -> set[Slot]:
+        """Those that may differ between two calls with the same sizes and scalar arguments."""
+        tensors = {argument.slot for argument in self.arguments if argument.device is not None}
+        return tensors | {step.slot for step in self.steps if isinstance(step, Allocate | ReadScalar)}
 
     def devices(self) -> list[Device]:
         """Those on which it has memory or a stream."""

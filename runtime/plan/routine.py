@@ -104,9 +104,12 @@ class Routine:
 
     def mapped(self, function: Callable[[Any], Any]) -> Self:
         """With `function` of each operand in its place."""
-        fields = vars(self).copy()
+        mapped = object.__new__(type(self))  # Calls use this, and a frozen class's `__init__` is slow.
+        fields = vars(mapped)
+        fields.update(vars(self))
         for name in self._names("Output") + self._names("Input"):
-            fields[name] = Span(function(fields[name].address), function(fields[name].nbytes))
+            span = fields[name]
+            fields[name] = Span(function(span.address), function(span.nbytes))
         for name in self._names("Integer"):
             fields[name] = function(fields[name])
-        return type(self)(**fields)
+        return mapped

@@ -9,8 +9,7 @@ from devir.runtime.plan.bindings import Slot
 from devir.runtime.plan.records import Located, record
 from devir.runtime.plan.routine import Routine
 
-# Launching a graph costs about as much as launching two kernels.
-SHORTEST_GRAPH = 3
+SHORTEST_GRAPH = 2
 
 
 @record("stream")
@@ -29,7 +28,9 @@ class Stream:
         return Stream(device) if device.type.has_streams else HOST
 
     @staticmethod
-    def of_copy(source: Device, target: Device) -> Stream:
+    def of_copy(source: Device, target: Device, background: bool = True) -> Stream:
+        if not background:
+            return Stream.of(source if target.is_cpu else target)
         if target.type.has_streams and (source.is_cpu or source.type is target.type):
             return Stream(target, "upload")
         return Stream(source, "download") if source.type.has_streams and target.is_cpu else HOST
@@ -79,7 +80,7 @@ class Wait:
 
 @record("copy")
 class Copy:
-    """Only `Record` and `Wait` order it with the work of other streams."""
+    """In the `background` it has a stream apart from the kernels, and only events order it with them."""
 
     source: Slot
     target: Slot
@@ -88,10 +89,11 @@ class Copy:
     target_device: Device
     location: Located = ""
     provenance: Provenance = UNKNOWN
+    background: bool = True
 
     @property
     def stream(self) -> Stream:
-        return Stream.of_copy(self.source_device, self.target_device)
+        return Stream.of_copy(self.source_device, self.target_device, self.background)
 
     @property
     def reads(self) -> tuple[Slot, ...]:
@@ -154,13 +156,13 @@ class LibraryCall:
 
 @record("graph")
 class Graph:
-    """Work in one GPU stream, whose parameters are the same in all calls with the same sizes and scalars."""
+    """Work in a GPU's compute stream, which is launched as one once its sizes have come before."""
 
-    steps: tuple[Launch | LibraryCall, ...]
+    steps: tuple[Copy | Launch | LibraryCall, ...]
 
     @property
-    def device(self) -> Device:
-        return self.steps[0].device
+    def stream(self) -> Stream:
+        return stream_of(self.steps[0])
 
 
 @record("read_scalar")
@@ -174,7 +176,13 @@ class ReadScalar:
 
 @record("check_faults")
 class CheckFaults:
-    """Waits for the GPUs' launches so far that can fail, and ends the call with the first that did."""
+    """Ends the call with the first fault of the GPUs' launches that the host has waited for."""
 
 
 Step = Allocate | CheckFaults | Copy | Graph | Launch | LibraryCall | ReadScalar | Record | Wait
+
+
+def stream_of(step: Step) -> Stream:
+    if isinstance(step, Launch | LibraryCall):
+        return Stream.of(step.device)
+    return step.stream if isinstance(step, Copy | Graph | Record | Wait) else HOST

@@ -15,7 +15,7 @@ from devir.runtime.cuda.emulator import traffic
 from devir.runtime.device import Device
 from devir.runtime.execute.backend import Action
 from devir.runtime.execute.context import Runner
-from devir.runtime.execute.executor import Executor, guarded
+from devir.runtime.execute.executor import Executor
 from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Allocate, Arena, Copy, Launch, LibraryCall, Plan, Step
 from devir.runtime.report.trace import trace_of
@@ -106,12 +106,9 @@ def profile(executor: Executor, plan: Plan, values: Sequence[Any]) -> Profile:
 
     The program's state and the arguments stay as they were.
     """
-    with executor.states.borrowed() as restore:
-        if any(not device.is_cpu for device in plan.devices()):
-            executor.idle.clear()  # A GPU may have no room for a second arena.
-        context = executor.new_context()
+    with executor.states.borrowed() as restore, executor.borrowed_context() as context:
         runner = Runner(plan, context, executor.adapters[plan.name], one_by_one=True)
-        guarded(runner, context)(with_copies(plan, values))
+        runner.guarded()(with_copies(plan, values))
         (frame,) = runner.frames.values()
         timings: list[_Timing] = []
         sessions = context.owners([step for _, steps in frame.actions for step in steps])
@@ -120,7 +117,7 @@ def profile(executor: Executor, plan: Plan, values: Sequence[Any]) -> Profile:
             for action, steps in frame.actions
         ]
         restore()
-        guarded(runner, context)(with_copies(plan, values))
+        runner.guarded()(with_copies(plan, values))
     is_emulated = any(session.is_emulated for session in context.sessions.values())
     return _summed_up(plan, frame.words, timings, executor.resident_bytes, is_emulated)
 

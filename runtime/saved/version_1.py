@@ -23,7 +23,7 @@ def upgraded(manifest: Json) -> Json:
     plan, notes = old["plan"], old.get("notes")
     provenance = dict(notes["steps"]["dict"]) if notes else {}
     steps = [_step(plan, step, provenance.get(position)) for position, step in enumerate(plan["steps"])]
-    plan["steps"] = _with_graphs(plan, _with_fault_checks(plan, steps))
+    plan["steps"] = _with_graphs(_with_fault_checks(plan, steps))
     if notes:
         plan["examples"] = {key: notes[key] for key in ("shapes", "symbols", "devices")}
         plan["examples"] |= {"@": "examples", "view_bytes": notes["views"]}
@@ -112,36 +112,37 @@ def _on_gpu(step: Json) -> bool:
 
 
 def _with_fault_checks(plan: Json, steps: list[Json]) -> list[Json]:
-    """As `--check-faults`."""
+    """At the places where `--check-faults` looks, after a wait for all kernels so far."""
     lasting = {each["slot"] for each in plan["arguments"] if each.get("written")}
     lasting |= {each["slot"] for each in plan["bindings"] if each["@"] == "state"}
-    checked, is_pending, have_written = [], False, set()
+    events = itertools.count(1 + max((step.get("event", 0) for step in steps), default=0))
+    checked: list[Json] = []
+    failing: dict[str, None] = {}
+
+    def check() -> None:
+        for device, event in zip(failing, events, strict=False):
+            for kind, place in (("record", device), ("wait", "cpu")):
+                checked.append({"@": kind, "event": event, "stream": {"@": "stream", "device": place}})
+        checked.extend([{"@": "check_faults"}] * bool(failing))
+        failing.clear()
+
+    have_written = set()
     for step in steps:
         if step["@"] not in have_written and lasting.intersection(step.get("writes", [step.get("target")])):
             have_written.add(step["@"])
-            checked += [{"@": "check_faults"}] * is_pending
-            is_pending = False
+            check()
         checked.append(step)
-        is_pending |= _on_gpu(step) and bool(step.get("faults"))
-    return checked + [{"@": "check_faults"}] * is_pending
+        if _on_gpu(step) and step.get("faults"):
+            failing[step["device"]] = None
+    check()
+    return checked
 
 
-def _with_graphs(plan: Json, steps: list[Json]) -> list[Json]:
-    """As `--form-graphs`."""
-    varying = {each["slot"] for each in plan["arguments"] if each["device"]}
-    varying |= {step["slot"] for step in steps if step["@"] in ("allocate", "read_scalar")}
-
-    def graph_device(step: Json) -> str | None:
-        if not _on_gpu(step):
-            return None
-        if step["@"] == "launch":
-            given = step["writes"] + step["reads"] + step["scalars"]
-        else:
-            given = [step["routine"][name]["address"] for name in "abc"]
-        return step["device"] if varying.isdisjoint(given) else None
-
+def _with_graphs(steps: list[Json]) -> list[Json]:
+    """Each run of kernels and products on one GPU is a graph."""
     grouped = [step for step in steps if step["@"] == "allocate"]
-    for device, run in itertools.groupby((step for step in steps if step["@"] != "allocate"), graph_device):
+    rest = (step for step in steps if step["@"] != "allocate")
+    for device, run in itertools.groupby(rest, lambda step: _on_gpu(step) and step["device"]):
         inner = list(run)
         grouped += [{"@": "graph", "steps": inner}] if device and len(inner) >= SHORTEST_GRAPH else inner
     return grouped

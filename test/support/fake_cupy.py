@@ -3,7 +3,6 @@
 Its functions have CuPy's parameters; test_cupy.py compares them with the real package's.
 """
 
-import contextlib
 import ctypes
 import functools
 import itertools
@@ -16,10 +15,10 @@ import numpy as np
 
 import devir
 from devir.runtime.cuda import machines
-from devir.runtime.cuda.driver import gather
+from devir.runtime.cuda.driver import gather, libcuda
 from devir.runtime.cuda.driver.cupy_driver import CupyDriver
 from devir.runtime.cuda.driver.interface import Direction, Geometry
-from devir.runtime.cuda.emulator.driver import EmulatedDriver, _Graph
+from devir.runtime.cuda.emulator.driver import EmulatedDriver
 from devir.runtime.cuda.emulator.streams import Task
 from devir.runtime.cuda.libraries import cublas
 from devir.runtime.cuda.libraries.gemm import Gemm
@@ -31,13 +30,9 @@ from devir.runtime.memory.storage import Storage
 from devir.runtime.plan.routine import Span
 from devir.runtime.tensor import Tensor
 
+from support.fake_libcuda import Captures, CUDARuntimeError, fake_libcuda
+
 CONTEXTS = 1000  # A device's context is this plus its ordinal.
-
-
-class CUDARuntimeError(RuntimeError):
-    def __init__(self, status):
-        super().__init__(f"cudaError{status}")
-        self.status = status
 
 
 class Gpus:
@@ -47,7 +42,9 @@ class Gpus:
         self.emulator = EmulatedDriver(count, memory)
         self.objects, self.numbers, self.peers = {}, itertools.count(1 << 20), set()
         # What the emulator needs beyond CuPy's arguments.
-        self.told = threading.local()
+        self.told, self.extents = threading.local(), {}
+        self.captures = Captures(self)
+        self.pool = []  # the blocks that CuPy's pool holds, though no array does
 
     def ordinal(self):
         """CUDA's runtime starts cuda:0 in a thread that has no context."""
@@ -68,11 +65,27 @@ class Gpus:
 
     def allocate(self, kind, size):
         self.ordinal()
+        self.captures.potentially_unsafe()
         try:
             handle = self.emulator.allocate(size, kind == "pinned")
         except MemoryError:
             raise CUDARuntimeError(2) from None
         return self.add(kind, handle, handle.value)
+
+    def free(self, kind, address):
+        """CUDA says only that it may wait for the work that uses the memory."""
+        self.captures.potentially_unsafe()
+        block = self.emulator.memory.find(address)  # The collector may have taken the whole fake first.
+        uses = block.uses if block else {}
+        assert all(each.latest <= stream.ended for stream, each in uses.items()), "freed while in use"
+        self.remove(kind, address)
+
+    def finish_device(self):
+        self.captures.waiting_for_device()
+        self.emulator.finish_stream(0)
+        for (kind, number), (owner, _) in list(self.objects.items()):
+            if (kind, owner) == ("stream", self.ordinal()):
+                self.emulator.finish_stream(number)
 
 
 def strict(cls):
@@ -118,24 +131,20 @@ class Runtime:
         self._gpus.ordinal()
 
     def deviceSynchronize(self):
-        ordinal = self._gpus.ordinal()
-        self._emulator.finish_stream(0)
-        for (kind, number), (owner, _) in list(self._gpus.objects.items()):
-            if (kind, owner) == ("stream", ordinal):
-                self._emulator.finish_stream(number)
+        self._gpus.finish_device()
 
     def malloc(self, size):
         return self._gpus.allocate("memory", size)
 
     def free(self, ptr):
-        self._gpus.remove("memory", ptr)
+        self._gpus.free("memory", ptr)
 
     def hostAlloc(self, size, flags):
         assert flags == self.hostAllocPortable
         return self._gpus.allocate("pinned", size)
 
     def freeHost(self, ptr):
-        self._gpus.remove("pinned", ptr)
+        self._gpus.free("pinned", ptr)
 
     def streamCreateWithFlags(self, flags):
         assert flags == self.streamNonBlocking
@@ -146,6 +155,7 @@ class Runtime:
         self._gpus.remove("stream", stream)
 
     def streamSynchronize(self, stream):
+        self._gpus.captures.potentially_unsafe()
         self._emulator.finish_stream(stream)
 
     def eventCreateWithFlags(self, flags):
@@ -158,9 +168,10 @@ class Runtime:
         self._emulator.record(self._gpus.get("event", event), stream)
 
     def streamWaitEvent(self, stream, event, flags=0):
-        self._emulator.wait(self._gpus.get("event", event), stream)
+        self._emulator.wait(self._gpus.get("event", event), stream, {0: False, 1: True}[flags])
 
     def eventSynchronize(self, event):
+        self._gpus.captures.potentially_unsafe()
         self._emulator.finish_event(self._gpus.get("event", event))
 
     def eventElapsedTime(self, start, end):
@@ -188,16 +199,14 @@ class Runtime:
         self._emulator.copy_from_peer(dst, src, srcDevice, size, stream)
 
     def streamBeginCapture(self, stream, mode=2):
-        assert stream > 2, "a default stream cannot be captured"
-        self._emulator._stream(stream).captured, self._emulator._thread.is_capturing = [], True
+        self._gpus.captures.begin(stream, mode)
 
     def streamEndCapture(self, stream):
-        captured = self._emulator._stream(stream)
-        tasks, captured.captured, self._emulator._thread.is_capturing = captured.captured, None, False
-        return self._gpus.add("graph", _Graph(self.getDevice(), tasks))
+        return self._gpus.add("graph", self._gpus.captures.end(stream))
 
     def graphInstantiate(self, graph):
-        return self._gpus.add("executable", self._gpus.get("graph", graph))
+        nodes = [entries.copy for _, _, entries in self._gpus.get("graph", graph).nodes]
+        return self._gpus.add("executable", (graph, self._emulator.instantiate(nodes)))
 
     def graphDestroy(self, graph):
         self._gpus.remove("graph", graph)
@@ -206,7 +215,7 @@ class Runtime:
         self._gpus.remove("executable", graphExec)
 
     def graphLaunch(self, graphExec, stream):
-        self._emulator.replay(self._gpus.get("executable", graphExec), stream)
+        self._emulator.replay(self._gpus.get("executable", graphExec)[1], stream)
 
 
 @strict
@@ -243,25 +252,31 @@ class Driver:
         self, f, grid_dim_x, grid_dim_y, grid_dim_z, block_dim_x, block_dim_y, block_dim_z,
         shared_mem_bytes, stream, kernel_params, extra,
     ):  # fmt: skip
-        module, kernel = self._functions[f]
-        _, text = self._gpus.get("module", module)
-        names = re.findall(r"\.param \.[ubf]64[^,)]*?(\w+)\s*(?:,|$)", _parameter_list(text, kernel.name))
-        assert extra == 0 and shared_mem_bytes <= self._allowed_shared_bytes.get(f, 48 << 10)
-        pointers = array("q", ctypes.string_at(kernel_params, 8 * len(names)))
-        assert (grid_dim_y, grid_dim_z, block_dim_y, block_dim_z) == (1, 1, 1, 1)
+        grid, block = [grid_dim_x, grid_dim_y, grid_dim_z], [block_dim_x, block_dim_y, block_dim_z]
+        kernel, geometry, pointers = self._launch(f, grid, block, shared_mem_bytes, kernel_params, extra)
         if kernel.name != gather.NAME:
-            return self._emulator.launch(
-                kernel,
-                Geometry(grid_dim_x, block_dim_x, shared_mem_bytes),
-                pointers,
-                self._gpus.told.extents,
-                stream,
-            )
+            return self._emulator.launch(kernel, geometry, pointers, self._gpus.told.extents, stream)
+        text, names = self._code(f)
         values = {
             name: ctypes.c_int64.from_address(at).value for name, at in zip(names, pointers, strict=True)
         }
         run = functools.partial(interpret, text, values, grid_dim_x, block_dim_x)
         return self._emulator._enqueue(stream, Task(kernel.name, (), run))
+
+    def _code(self, function):
+        """Its PTX, and the names of its parameters."""
+        module, kernel = self._functions[function]
+        _, text = self._gpus.get("module", module)
+        return text, re.findall(
+            r"\.param \.[ubf]64[^,)]*?(\w+)\s*(?:,|$)", _parameter_list(text, kernel.name)
+        )
+
+    def _launch(self, function, grid, block, shared_bytes, parameters, extra):
+        """The emulator's kernel, geometry and pointers."""
+        assert not extra and shared_bytes <= self._allowed_shared_bytes.get(function, 48 << 10)
+        assert grid[1:] == block[1:] == [1, 1]
+        pointers = array("q", ctypes.string_at(parameters, 8 * len(self._code(function)[1])))
+        return self._functions[function][1], Geometry(grid[0], block[0], shared_bytes), pointers
 
 
 def _parameter_list(text, name):
@@ -327,7 +342,7 @@ def fake_cublas(gpus):
 
     functions = {
         "cublasCreate_v2": create,
-        "cublasDestroy_v2": lambda handle: gpus.remove("blas", handle),
+        "cublasDestroy_v2": lambda handle: (gpus.finish_device(), gpus.remove("blas", handle)),
         "cublasSetMathMode": lambda handle, mode: gpus.get("blas", handle).update(mode=mode),
         "cublasSetStream_v2": lambda handle, to: gpus.get("blas", handle).update(
             stream=to or 0, workspace=None
@@ -370,17 +385,29 @@ def fake_cupy(gpus):
         def __exit__(self, *error):
             runtime.setDevice(self._outer.pop())
 
-    def get_current_stream(device_id=-1):
-        return types.SimpleNamespace(
-            ptr=current_streams.get(gpus.ordinal() if device_id < 0 else device_id, 0)
-        )
+    class Stream:
+        def __init__(self, non_blocking=None):
+            self.ptr = runtime.streamCreateWithFlags(1) if non_blocking else 0
 
-    @contextlib.contextmanager
-    def stream(non_blocking):
-        ordinal, made = gpus.ordinal(), runtime.streamCreateWithFlags(1)
-        outer, current_streams[ordinal] = get_current_stream().ptr, made
-        yield made
-        current_streams[ordinal] = outer
+        def __enter__(self):
+            self._outer, current_streams[gpus.ordinal()] = get_current_stream(), self
+            return self
+
+        def __exit__(self, *error):
+            current_streams[gpus.ordinal()] = self._outer
+
+        def synchronize(self):
+            runtime.streamSynchronize(self.ptr)
+
+        def begin_capture(self, mode=None):
+            runtime.streamBeginCapture(self.ptr, runtime.streamCaptureModeRelaxed if mode is None else mode)
+
+        def end_capture(self):
+            graph = runtime.graphInstantiate(runtime.streamEndCapture(self.ptr))
+            return types.SimpleNamespace(launch=lambda: runtime.graphLaunch(graph, get_current_stream().ptr))
+
+    def get_current_stream(device_id=-1):
+        return current_streams.get(gpus.ordinal() if device_id < 0 else device_id) or Stream()
 
     class ndarray:
         def __init__(self, shape, dtype):
@@ -393,6 +420,11 @@ def fake_cupy(gpus):
             self._memory = emulator.allocate(max(self.nbytes, 1), False)
             self.data = types.SimpleNamespace(ptr=self._memory.value)
             self.flags = types.SimpleNamespace(c_contiguous=True)
+
+        def __setitem__(self, index, source):
+            assert index is ...
+            stream = get_current_stream().ptr
+            emulator.copy(self.data.ptr, source.data.ptr, self.nbytes, Direction.WITHIN, stream)
 
         def view_of(self, shape, strides, offset):
             view = object.__new__(ndarray)
@@ -449,11 +481,17 @@ def fake_cupy(gpus):
         runtime=runtime,
         driver=Driver(gpus),
         Device=CudaDevice,
-        Stream=stream,
+        Stream=Stream,
         get_current_stream=get_current_stream,
     )
     return types.SimpleNamespace(
-        cuda=cuda, ndarray=ndarray, empty=ndarray, asarray=asarray, asnumpy=asnumpy, from_dlpack=from_dlpack
+        cuda=cuda,
+        ndarray=ndarray,
+        empty=ndarray,
+        asarray=asarray,
+        asnumpy=asnumpy,
+        from_dlpack=from_dlpack,
+        get_default_memory_pool=lambda: types.SimpleNamespace(free_all_blocks=gpus.pool.clear),
     )
 
 
@@ -463,6 +501,9 @@ def install(monkeypatch, modules, count=2, memory=1 << 30):
     monkeypatch.delenv(machines.VARIABLE, raising=False)
     monkeypatch.setattr(machines, "_default", None)
     monkeypatch.setitem(modules, "cupy", fake_cupy(gpus))
+    monkeypatch.setattr(
+        libcuda, "library", functools.partial(fake_libcuda, gpus, modules["cupy"].cuda.driver)
+    )
     monkeypatch.setattr(cublas, "library", functools.cache(lambda: fake_cublas(gpus)))
     for method, name, position in (("load", "code", 0), ("launch", "extents", 3)):
 
@@ -471,4 +512,11 @@ def install(monkeypatch, modules, count=2, memory=1 << 30):
             return real(self, *args)
 
         monkeypatch.setattr(CupyDriver, method, telling)
+
+    def kernel_node(self, kernel, geometry, pointers, extents, real=CupyDriver.kernel_node):
+        node = real(self, kernel, geometry, pointers, extents)
+        gpus.extents[node._contents] = extents
+        return node
+
+    monkeypatch.setattr(CupyDriver, "kernel_node", kernel_node)
     return gpus

@@ -1,20 +1,22 @@
 from __future__ import annotations
 
-from devir.dialect.function.state import states_of
+import itertools
+
 from devir.dialect.host import ops
-from devir.dialect.host.ops import maker_of
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.lowering.framework.passes import Pass
 from devir.lowering.host.effects import hoist_scalars, host_ops, is_asynchronous
-from devir.runtime.plan import SHORTEST_GRAPH
+from devir.runtime.plan import HOST, SHORTEST_GRAPH, Stream
+
+_Run = list[tuple[ir.Operation, ops.HostOp]]
 
 
 class FormGraphs(Pass, name="form-graphs"):
-    """Wraps each run of three or more launches and library calls in one GPU stream in a `devir_host.graph`.
+    """Wraps each run of launches, library calls and copies in a GPU's compute stream in a `devir_host.graph`.
 
-    A graph keeps its parameters from call to call. So it leaves out what is given the address of an argument
-    or of a result, or a scalar that was read from memory. That costs a few launches, and no copy.
+    A run may hold events that only the host waits for. It is cut after the last of them, so that the host
+    does not wait for the work that follows, and the others move down to that place.
     """
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
@@ -24,35 +26,32 @@ class FormGraphs(Pass, name="form-graphs"):
         ):
             return
         hoist_scalars(function)
-        runs: list[list[ir.Operation]] = []
-        stream = None
-        for operation, op in found:
-            if len(operation.results) and not isinstance(op, ops.ReadScalar):
-                continue  # It only gives an address.
-            is_fixed = isinstance(op, ops.Compute) and not any(
-                _varies(function, each) for each in op.operands()
-            )
-            previous, stream = stream, op.runs_in() if is_fixed and is_asynchronous(op) else None
-            if stream is not None and stream == previous:
-                runs[-1].append(operation)
-            elif stream is not None:
-                runs.append([operation])
-        for run in runs:
-            if len(run) >= SHORTEST_GRAPH:
-                _wrap(run)
+        for_gpus = {op.event for _, op in found if isinstance(op, ops.Wait) and op.stream != HOST}
+
+        def graph_stream(op: ops.HostOp) -> Stream | None:
+            stream = op.stream if isinstance(op, ops.Record) and op.event not in for_gpus else op.runs_in()
+            return stream if stream is not None and stream != HOST and stream.role == "compute" else None
+
+        # An op with a result only gives an address, unless it reads a scalar.
+        steps = [(each, op) for each, op in found if not len(each.results) or isinstance(op, ops.ReadScalar)]
+        for stream, group in itertools.groupby(steps, lambda step: graph_stream(step[1])):
+            if stream is not None:
+                run = list(group)
+                cut = max((at + 1 for at, (_, op) in enumerate(run) if isinstance(op, ops.Record)), default=0)
+                _wrap(run[:cut])
+                _wrap(run[cut:])
 
 
-def _varies(function: func.FuncOp, value: ir.Value) -> bool:
-    """Whether it may differ between two calls with the same sizes and scalar arguments."""
-    maker = maker_of(value)
-    if isinstance(maker, ops.ToBuffer):
-        return maker.tensor.arg_number not in states_of(function)
-    return isinstance(maker, ops.Alloc | ops.ReadScalar)
-
-
-def _wrap(run: list[ir.Operation]) -> None:
+def _wrap(run: _Run) -> None:
     """The graph stands where its last op did, after all the addresses that its ops are given."""
-    with run[0].location, ir.InsertionPoint(run[-1]):
-        body = ops.Graph().create().regions[0].blocks.append()
-    for operation in run:
+    work = [operation for operation, op in run if not isinstance(op, ops.Record)]
+    if len(work) < SHORTEST_GRAPH or not any(isinstance(op, ops.Compute) for _, op in run):
+        return
+    with work[0].location, ir.InsertionPoint(work[-1]):
+        graph = ops.Graph().create()
+    body = graph.regions[0].blocks.append()
+    for operation in work:
         body.append(operation)
+    for operation, op in reversed(run):
+        if isinstance(op, ops.Record):
+            operation.move_after(graph)

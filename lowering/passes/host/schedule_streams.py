@@ -1,7 +1,8 @@
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 
 from devir.dialect.host import ops
@@ -15,11 +16,9 @@ from devir.lowering.host.effects import (
     host_operations,
     host_ops,
     is_read_only,
+    ops_of,
 )
-from devir.runtime.device import CPU
-from devir.runtime.plan import Stream
-
-_HOST = Stream(CPU)
+from devir.runtime.plan import HOST, Stream
 
 
 class ScheduleStreams(Pass, name="schedule-streams"):
@@ -46,12 +45,16 @@ class ScheduleStreams(Pass, name="schedule-streams"):
         ):
             return
         hoist_scalars(function)
-        scheduler = _Scheduler()
+        scheduler = _Scheduler(unused_events(function))
         for operation, op in found:
             if (stream := op.runs_in()) is not None:
                 scheduler.visit(operation, op, stream)
         scheduler.hand_back(host_operations(function)[-1])
         function.attributes[SCHEDULED] = ir.UnitAttr.get()
+
+
+def unused_events(function: func.FuncOp) -> Iterator[int]:
+    return itertools.count(1 + max((op.event for _, op in ops_of(function, ops.Record)), default=-1))
 
 
 @dataclass(eq=False)
@@ -76,12 +79,12 @@ class _Memory:
 
 
 class _Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, events: Iterator[int]) -> None:
         self._clocks: dict[Stream, dict[Stream, int]] = defaultdict(dict)
         self._starts: dict[Stream, _Point] = {}
         self._memory: dict[Hashable, _Memory] = {}
         self._first: ir.Operation | None = None
-        self._events = 0
+        self._events = events
 
     def visit(self, operation: ir.Operation, op: HostOp, stream: Stream) -> None:
         self._first = self._first or operation
@@ -99,7 +102,7 @@ class _Scheduler:
             memory.writer, memory.readers = point, {}
 
     def hand_back(self, terminator: ir.Operation) -> None:
-        last_uses: dict[Stream, list[_Point]] = {_HOST: []}  # The host is first: what it knows, all know.
+        last_uses: dict[Stream, list[_Point]] = {HOST: []}  # The host is first: what it knows, all know.
         for memory in self._memory.values():
             last_uses.setdefault(memory.home, []).extend([memory.writer, *memory.readers.values()])
         for home, points in last_uses.items():
@@ -119,19 +122,19 @@ class _Scheduler:
         """Make `stream` wait for these points before `position`."""
         clock = self._clocks[stream]
         # The host's ops have ended, and so has all that it waited for, before a later op is even queued.
-        _merge(clock, self._clocks[_HOST])
-        foreign = [point for point in earlier if point.stream not in (stream, _HOST)]
+        _merge(clock, self._clocks[HOST])
+        foreign = [point for point in earlier if point.stream not in (stream, HOST)]
         # A point that comes after another has the greater sum, and waiting for it covers both.
         for point in sorted(foreign, key=lambda point: -sum(point.clock.values())):
             if clock.get(point.stream, 0) < point.count:
-                _insert(ops.Wait(self._event_at(point), stream), position)
+                insert_before(ops.Wait(self._event_at(point), stream), position)
                 _merge(clock, point.clock)
 
     def _event_at(self, point: _Point) -> int:
         if point.event is None:
-            point.event, self._events = self._events, self._events + 1
+            point.event = next(self._events)
             beside = point.operation or self._first
-            record = _insert(ops.Record(point.event, point.stream), beside)
+            record = insert_before(ops.Record(point.event, point.stream), beside)
             if point.operation is not None:
                 record.move_after(point.operation)
         return point.event
@@ -141,6 +144,6 @@ def _merge(clock: dict[Stream, int], other: dict[Stream, int]) -> None:
     clock |= {stream: count for stream, count in other.items() if count > clock.get(stream, 0)}
 
 
-def _insert(op: HostOp, position: ir.Operation) -> ir.Operation:
+def insert_before(op: HostOp, position: ir.Operation) -> ir.Operation:
     with position.location, ir.InsertionPoint(position):
         return op.create()

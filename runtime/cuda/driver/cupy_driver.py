@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import collections
-import contextlib
 import functools
 import sys
 import threading
@@ -11,10 +9,19 @@ from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from devir.runtime.cuda.driver import gather
-from devir.runtime.cuda.driver.interface import Direction, Driver, Extents, Geometry, Handle, Properties
+from devir.runtime.cuda.driver import gather, libcuda
+from devir.runtime.cuda.driver.interface import (
+    CaptureInvalidated,
+    Direction,
+    Driver,
+    Extents,
+    Geometry,
+    Handle,
+    Properties,
+)
+from devir.runtime.cuda.driver.lifetimes import Lifetimes
 from devir.runtime.cuda.driver.modules import choose_modules
 from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.errors import DeviceError, install_hint
@@ -23,12 +30,14 @@ from devir.runtime.plan import CudaCode
 
 # CUDA's error numbers, which are the same in its runtime and its driver.
 _OUT_OF_MEMORY, _NO_DEVICE, _PEER_ALREADY_ENABLED, _TOO_MANY_PEERS = 2, 100, 704, 711
+_CAPTURE_INVALIDATED = 901
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
 _REMEDIES = {
     _OUT_OF_MEMORY: "the GPU is out of memory; free some, or use smaller sizes",
     209: "this GPU is too old for the program's code",
     218: "this GPU or its driver is too old for the program's code",
     222: "the NVIDIA driver is too old for the program's code; update it",
+    906: "a stream that waits for the default one is being captured; capture a non-blocking stream",
 }
 
 _P = ParamSpec("_P")
@@ -51,6 +60,28 @@ def _reporting(method: Callable[_P, _T]) -> Callable[_P, _T]:
             raise DeviceError(f"CUDA failed in {method.__name__}: {error}; {remedy}") from None
 
     return call
+
+
+def _relaxed(method: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For what would invalidate a capture by PyTorch, in any thread, though it has no part in that graph."""
+
+    @_reporting
+    @functools.wraps(method)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        driver: Any = args[0]
+        mode = driver._libcuda.exchange_capture_mode(libcuda.RELAXED_CAPTURE)
+        try:
+            return method(*args, **kwargs)
+        finally:
+            driver._libcuda.exchange_capture_mode(mode)
+
+    return call
+
+
+class _Graph(NamedTuple):
+    executable: Handle
+    nodes: list[int]
+    source: Handle  # The nodes are its.
 
 
 @dataclass
@@ -87,9 +118,9 @@ class CupyDriver(Driver):
         self._contexts: dict[int, int] = {}
         self._peers: set[tuple[int, int]] = set()
         self._gathers: dict[tuple[int, int, int], _Kernel] = {}
-        # Waiting for a whole device would break a capture, so during one, what is dropped is kept for later.
-        self._capturing = threading.Lock()
-        self._dropped: collections.deque[tuple[int, bool, Callable[[int], object], int]] = collections.deque()
+        self._libcuda = libcuda.Libcuda()
+        self._lifetimes = Lifetimes(self._runtime, self._driver, self._libcuda)
+        self._owned = self._lifetimes.owned
 
     @_reporting
     def properties(self, ordinal: int) -> Properties:
@@ -126,36 +157,16 @@ class CupyDriver(Driver):
     def restore(self, selection: int) -> None:
         self._driver.ctxSetCurrent(selection)
 
-    def _owned(self, value: int, destroy: Callable[[int], object], when_idle: bool = False) -> Handle:
-        """CUDA itself keeps streams, events and graphs until their work ends. The rest goes `when_idle`."""
-        return Handle(value, functools.partial(self._drop, self.selection(), when_idle, destroy))
-
-    def _drop(self, *dropped: Any) -> None:
-        self._dropped.append(dropped)
-        if sys is not None and not sys.is_finalizing():
-            self._destroy_dropped()
-
-    def _destroy_dropped(self) -> None:
-        while self._dropped and self._capturing.acquire(blocking=False):
-            # A destructor has nobody to tell, and a broken context fails the next call too.
-            try:
-                with contextlib.suppress(RuntimeError, IndexError):
-                    self._destroy(*self._dropped.popleft())
-            finally:
-                self._capturing.release()
-
-    def _destroy(self, context: int, when_idle: bool, destroy: Callable[[int], object], value: int) -> None:
-        previous = self.selection()
-        try:
-            self.restore(context)
-            if when_idle:
-                self._runtime.deviceSynchronize()
-            destroy(value)
-        finally:
-            self.restore(previous)
-
-    @_reporting
+    @_relaxed
     def allocate(self, nbytes: int, pinned: bool) -> Handle:
+        try:
+            return self._allocate(nbytes, pinned)
+        except MemoryError:
+            self._lifetimes.close_spare_libraries()
+            _release_pools()
+        return self._allocate(nbytes, pinned)
+
+    def _allocate(self, nbytes: int, pinned: bool) -> Handle:
         runtime = self._runtime
         try:
             if pinned:
@@ -179,18 +190,22 @@ class CupyDriver(Driver):
         return self._owned(self._runtime.eventCreateWithFlags(flags), self._runtime.eventDestroy)
 
     @_reporting
-    def record(self, event: Handle, stream: int) -> None:
-        self._runtime.eventRecord(event.value, stream)
+    def new_fence(self) -> Handle:
+        return self._lifetimes.fence()
 
     @_reporting
-    def wait(self, event: Handle, stream: int) -> None:
-        self._runtime.streamWaitEvent(stream, event.value)
+    def record(self, event: Handle, stream: int, external: bool = False) -> None:
+        (self._libcuda.record_external if external else self._runtime.eventRecord)(event.value, stream)
 
     @_reporting
+    def wait(self, event: Handle, stream: int, external: bool = False) -> None:
+        self._runtime.streamWaitEvent(stream, event.value, libcuda.EVENT_EXTERNAL if external else 0)
+
+    @_relaxed
     def finish_event(self, event: Handle) -> None:
         self._runtime.eventSynchronize(event.value)
 
-    @_reporting
+    @_relaxed
     def finish_stream(self, stream: int) -> None:
         self._runtime.streamSynchronize(stream)
 
@@ -231,7 +246,7 @@ class CupyDriver(Driver):
         pointers = array("q", range(first, first + 8 * len(parameters), 8))
         self.launch(self._gathers[key], geometry, pointers, Extents(), stream)
 
-    @_reporting
+    @_relaxed
     def load(self, code: CudaCode, names: Sequence[str]) -> dict[str, Any]:
         if not code.ptx:
             raise DeviceError(f"this program has no code for real GPUs: {code.no_ptx}")
@@ -246,42 +261,88 @@ class CupyDriver(Driver):
     def launch(
         self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents, stream: int
     ) -> None:
-        grid, block = (geometry.blocks, 1, 1), (geometry.threads, 1, 1)
-        shared = geometry.shared_bytes
+        blocks, threads, shared = geometry
         if shared > kernel.allowed_shared_bytes:
-            self._driver.funcSetAttribute(kernel.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, shared)
-            kernel.allowed_shared_bytes = shared
+            self._allow_shared(kernel, shared)
         self._driver.launchKernel(
-            kernel.function, *grid, *block, shared, stream, pointers.buffer_info()[0], 0
+            kernel.function, blocks, 1, 1, threads, 1, 1, shared, stream, pointers.buffer_info()[0], 0
         )
 
-    @_reporting
-    def open_library(self, library: Any, most: int | None = None) -> Any:
+    def _allow_shared(self, kernel: _Kernel, nbytes: int) -> None:
+        self._driver.funcSetAttribute(kernel.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
+        kernel.allowed_shared_bytes = nbytes
+
+    @_relaxed
+    def open_library(self, library: Any, most: int | None = None) -> Handle:
         runtime = self._runtime
         nbytes = library.workspace_bytes(runtime.getDeviceProperties(runtime.getDevice())["major"])
         nbytes = nbytes if most is None else min(nbytes, most)
-        workspace = self._owned(runtime.malloc(nbytes), runtime.free, True)
-        return library(lambda handle, destroy: self._owned(handle, destroy, True), workspace, nbytes)
 
-    def call(self, routine: CudaRoutine, opened: Any, stream: int) -> None:
-        routine.call(opened, stream)
-
-    @_reporting
-    def capture(self, enqueue: Callable[[int], object]) -> Handle:
-        # The caller's stream may be the default one, which cannot be captured.
-        runtime, stream = self._runtime, self.new_stream()
-        with self._capturing:
-            # The relaxed mode lets other code, in any thread, allocate meanwhile.
-            runtime.streamBeginCapture(stream.value, runtime.streamCaptureModeRelaxed)
+        def make() -> Any:
             try:
-                enqueue(stream.value)
-            except BaseException:
-                with contextlib.suppress(runtime.CUDARuntimeError):
-                    runtime.graphDestroy(runtime.streamEndCapture(stream.value))
-                raise
-            graph = self._owned(runtime.streamEndCapture(stream.value), runtime.graphDestroy)
-        return self._owned(runtime.graphInstantiate(graph.value), runtime.graphExecDestroy)
+                workspace = self.allocate(nbytes, False)
+            except MemoryError:
+                raise DeviceError(f"cannot start {library.__name__}: {_REMEDIES[_OUT_OF_MEMORY]}") from None
+            return library(functools.partial(self._owned, when_idle=True), workspace, nbytes)
+
+        return self._lifetimes.library((library, nbytes), make)
+
+    def call(self, routine: CudaRoutine, opened: Handle, stream: int) -> None:
+        routine.call(opened.value, stream)
 
     @_reporting
-    def replay(self, graph: Handle, stream: int) -> None:
-        self._runtime.graphLaunch(graph.value, stream)
+    def capture_of(self, stream: int) -> int | None:
+        return self._libcuda.capture_number(stream)
+
+    @_reporting
+    def kernel_node(
+        self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents
+    ) -> libcuda.Node:
+        blocks, threads, shared = geometry
+        if shared > kernel.allowed_shared_bytes:
+            self._allow_shared(kernel, shared)
+        parameters = libcuda.KernelNodeParams(
+            kernel.function, blocks, 1, 1, threads, 1, 1, shared, pointers.buffer_info()[0]
+        )
+        return self._libcuda.kernel_node(parameters, pointers)
+
+    @_reporting
+    def capture(self, enqueue: Callable[[int], object], stream: int) -> libcuda.Node | None:
+        runtime = self._runtime
+        # The relaxed mode lets other code, in any thread, allocate meanwhile.
+        runtime.streamBeginCapture(stream, runtime.streamCaptureModeRelaxed)
+        try:
+            enqueue(stream)
+        finally:
+            try:
+                graph = self._owned(runtime.streamEndCapture(stream), runtime.graphDestroy)
+            except runtime.CUDARuntimeError as error:
+                if error.status == _CAPTURE_INVALIDATED:  # It is also why `enqueue` failed, if that did.
+                    raise CaptureInvalidated(str(error)) from None
+                raise
+        return self._libcuda.child_node(graph.value, graph) if self._libcuda.node_count(graph.value) else None
+
+    @_relaxed
+    def instantiate(self, nodes: Sequence[libcuda.Node]) -> _Graph:
+        runtime = self._runtime
+        source = self._owned(self._libcuda.new_graph(), runtime.graphDestroy)
+        added: list[int] = []
+        for node in nodes:
+            added.append(node.add_to(source.value, after=added[-1:]))
+        return _Graph(
+            self._owned(runtime.graphInstantiate(source.value), runtime.graphExecDestroy), added, source
+        )
+
+    def update(self, graph: _Graph, position: int, node: libcuda.Node) -> bool:
+        return node.replace(graph.executable.value, graph.nodes[position])
+
+    @_reporting
+    def replay(self, graph: _Graph, stream: int) -> None:
+        self._runtime.graphLaunch(graph.executable.value, stream)
+
+
+def _release_pools() -> None:
+    """CuPy and PyTorch keep the memory of dropped tensors, where CUDA cannot give it to anyone else."""
+    sys.modules["cupy"].get_default_memory_pool().free_all_blocks()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()

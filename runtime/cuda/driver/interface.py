@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import enum
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from devir.runtime.errors import DeviceError
 from devir.runtime.memory.layout import View
 from devir.runtime.plan import CudaCode
 
@@ -53,22 +53,42 @@ class Properties:
 
 
 class Handle:
-    """The number of something that the driver made, which is destroyed with the last reference to this."""
+    """Something that the driver made, usually a number. It is destroyed with the last reference to this."""
 
     __slots__ = ("_destroy", "value")
 
-    def __init__(self, value: int, destroy: Callable[[int], object]) -> None:
+    def __init__(self, value: Any, destroy: Callable[[Any], object]) -> None:
         self.value, self._destroy = value, destroy
 
     def __del__(self) -> None:
         self._destroy(self.value)
 
 
+class CaptureInvalidated(DeviceError):
+    """Other code did what CUDA forbids during a capture, such as waiting for the whole device."""
+
+
+class _Selected:
+    """Not a generator, since every call that makes a CuPy result enters one."""
+
+    __slots__ = ("_driver", "_ordinal", "_previous")
+
+    def __init__(self, driver: Driver, ordinal: int) -> None:
+        self._driver, self._ordinal = driver, ordinal
+
+    def __enter__(self) -> None:
+        self._previous = self._driver.selection()
+        self._driver.select(self._ordinal)
+
+    def __exit__(self, *error: object) -> None:
+        self._driver.restore(self._previous)
+
+
 class Driver(abc.ABC):
     """Methods act on the thread's current device, and raise DeviceError when CUDA fails.
 
-    Those that take a stream only queue work in it. Memory and objects may be dropped while queued work still
-    uses them, by any thread and by the garbage collector.
+    Those that take a stream only queue work in it. Memory and objects may be dropped, by any thread and by
+    the garbage collector, while queued work still uses them, if a fence has been recorded after that work.
     """
 
     is_emulated: bool
@@ -89,14 +109,9 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def restore(self, selection: Any) -> None: ...
 
-    @contextlib.contextmanager
-    def on(self, ordinal: int) -> Iterator[None]:
-        previous = self.selection()
-        try:
-            self.select(ordinal)
-            yield
-        finally:
-            self.restore(previous)
+    def on(self, ordinal: int) -> _Selected:
+        """Make a device current for a block."""
+        return _Selected(self, ordinal)
 
     @abc.abstractmethod
     def allocate(self, nbytes: int, pinned: bool) -> Handle:
@@ -110,10 +125,15 @@ class Driver(abc.ABC):
     def new_event(self, timed: bool = False) -> Any: ...
 
     @abc.abstractmethod
-    def record(self, event: Any, stream: int) -> None: ...
+    def new_fence(self) -> Any:
+        """An event. Nothing that is dropped is destroyed until its latest record has happened."""
 
     @abc.abstractmethod
-    def wait(self, event: Any, stream: int) -> None:
+    def record(self, event: Any, stream: int, external: bool = False) -> None:
+        """`external` is for a stream that is being captured: each launch of the graph then does this."""
+
+    @abc.abstractmethod
+    def wait(self, event: Any, stream: int, external: bool = False) -> None:
         """For the event's latest `record`, if any, which may be on another device."""
 
     @abc.abstractmethod
@@ -164,8 +184,27 @@ class Driver(abc.ABC):
         """The routine holds addresses and numbers."""
 
     @abc.abstractmethod
-    def capture(self, enqueue: Callable[[int], object]) -> Any:
-        """A graph of the work that `enqueue` puts in the stream that it is given. None of it runs yet."""
+    def capture_of(self, stream: int) -> int | None:
+        """The number of the capture that a stream is part of, if any."""
+
+    @abc.abstractmethod
+    def kernel_node(self, kernel: Any, geometry: Geometry, pointers: array[int], extents: Extents) -> Any:
+        """A launch for `instantiate` and `update`, each of which reads the parameters anew."""
+
+    @abc.abstractmethod
+    def capture(self, enqueue: Callable[[int], object], stream: int) -> Any:
+        """A node of the work that `enqueue` puts in `stream`, or None if it puts none. None of it runs yet.
+
+        Raises CaptureInvalidated.
+        """
+
+    @abc.abstractmethod
+    def instantiate(self, nodes: Sequence[Any]) -> Any:
+        """A graph that runs the nodes in order."""
+
+    @abc.abstractmethod
+    def update(self, graph: Any, position: int, node: Any) -> bool:
+        """Replace a node for later replays. False means that the two differ too much; drop the graph."""
 
     @abc.abstractmethod
     def replay(self, graph: Any, stream: int) -> None: ...

@@ -23,7 +23,7 @@ from devir.runtime.cuda.driver.interface import (
     Properties,
 )
 from devir.runtime.cuda.emulator.memory import PINNED, Memory, violation
-from devir.runtime.cuda.emulator.streams import Mark, Stream, Task, Timeline
+from devir.runtime.cuda.emulator.streams import Capture, Captured, Entry, Mark, Stream, Task, Timeline
 from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.memory.allocator import CpuAllocator
 from devir.runtime.memory.layout import View
@@ -40,7 +40,7 @@ MAX_PARAMETER_BYTES = 4096
 class _Event:
     ordinal: int
     is_timed: bool
-    mark: Mark | None = None
+    mark: Mark | Captured | None = None
     time: float | None = None
 
 
@@ -52,7 +52,7 @@ class _Kernel(NamedTuple):
 
 class _Graph(NamedTuple):
     ordinal: int
-    tasks: list[Task]
+    nodes: list[list[Entry]]
 
 
 class _ThreadState(threading.local):
@@ -64,9 +64,9 @@ class _ThreadState(threading.local):
 
 def _locked(method: Any) -> Any:
     @functools.wraps(method)
-    def call(self: EmulatedDriver, *args: Any) -> Any:
+    def call(self: EmulatedDriver, *args: Any, **options: Any) -> Any:
         with self._lock:
-            return method(self, *args)
+            return method(self, *args, **options)
 
     return call
 
@@ -88,6 +88,7 @@ class EmulatedDriver(Driver):
         self._lock, self._thread = threading.RLock(), _ThreadState()
         self._default_streams = [Stream(ordinal) for ordinal in range(count)]
         self._streams: dict[int, Stream] = {}
+        self._capture_numbers = itertools.count(1)
         self._stream_numbers = itertools.count(3)  # CUDA keeps 1 and 2 for its default streams.
 
     def properties(self, ordinal: int) -> Properties:
@@ -121,7 +122,7 @@ class EmulatedDriver(Driver):
         if stream is None:
             raise violation(f"stream {handle} does not exist")
         self._current("a stream", stream.ordinal)
-        if self._thread.is_capturing and stream.captured is None:
+        if self._thread.is_capturing and stream.capture is None:
             raise violation("work went to another stream during a capture, so the graph would lack it")
         return stream
 
@@ -143,23 +144,38 @@ class EmulatedDriver(Driver):
     def new_event(self, timed: bool = False) -> _Event:
         return _Event(self._current(), timed)
 
-    @_locked
-    def record(self, event: _Event, stream: int) -> None:
-        self._current("an event", event.ordinal)
-        if event.is_timed:
-            stamp = Task("an event", (), lambda: setattr(event, "time", time.perf_counter()))
-            self._timeline.enqueue(self._stream(stream), stamp)
-        event.mark = self._timeline.mark(self._stream(stream))
+    def new_fence(self) -> _Event:
+        return self.new_event()  # Queued work holds its memory.
 
     @_locked
-    def wait(self, event: _Event, stream: int) -> None:
+    def record(self, event: _Event, stream: int, external: bool = False) -> None:
+        self._current("an event", event.ordinal)
+        queue = self._stream(stream)
+        if external:
+            _capture_of(queue).add(queue, functools.partial(self.record, event))
+        elif queue.capture is not None:
+            event.mark = queue.capture.mark(queue)
+        else:
+            if event.is_timed:
+                stamp = Task("an event", (), lambda: setattr(event, "time", time.perf_counter()))
+                self._timeline.enqueue(queue, stamp)
+            event.mark = self._timeline.mark(queue)
+
+    @_locked
+    def wait(self, event: _Event, stream: int, external: bool = False) -> None:
         waiting = self._stream(stream)
-        if event.mark is not None:
+        if external:
+            _capture_of(waiting).add(waiting, functools.partial(self.wait, event))
+        elif isinstance(event.mark, Captured):
+            event.mark.capture.wait(waiting, event.mark)
+        elif event.mark is not None:
             self._timeline.wait(waiting, event.mark)
 
     @_locked
     def finish_event(self, event: _Event) -> None:
         self._refuse_in_capture("making the host wait")
+        if isinstance(event.mark, Captured):
+            raise event.mark.capture.invalidated("the host cannot wait for an event that was captured")
         if event.mark is not None:
             self._timeline.finish(event.mark)
 
@@ -185,8 +201,8 @@ class EmulatedDriver(Driver):
                 accesses += self.memory.access(what, PINNED if is_host else ordinal, address, nbytes, writes)
         if host is None and abs(target - source) < nbytes:
             raise violation(f"{what} overlaps itself")
-        if is_pageable:
-            self._refuse_in_capture("a copy of host memory that is not pinned")
+        if is_pageable and (capture := self._stream(stream).capture):
+            raise capture.invalidated("a copy of host memory that is not pinned cannot be captured")
         data = ctypes.string_at(source, nbytes) if is_pageable and direction == Direction.UPLOAD else source
         self._enqueue(stream, Task(what, accesses, functools.partial(ctypes.memmove, target, data, nbytes)))
         if is_pageable and direction == Direction.DOWNLOAD:
@@ -226,6 +242,11 @@ class EmulatedDriver(Driver):
     def launch(
         self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents, stream: int
     ) -> None:
+        self._enqueue(stream, self._launch_task(kernel, geometry, pointers, extents))
+
+    def _launch_task(
+        self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents
+    ) -> Task:
         what = f"kernel {kernel.name}"
         ordinal = self._current(what, kernel.ordinal)
         _check_launch(what, geometry, 8 * len(pointers))
@@ -233,11 +254,14 @@ class EmulatedDriver(Driver):
         buffers = list(zip(parameters, (8, *extents.written, *extents.read), strict=False))
         accesses, written = [], len(extents.written)
         for position, (address, nbytes) in enumerate(buffers):
-            accesses += self.memory.access(what, ordinal, address, nbytes, writes=position <= written)
+            if position:
+                accesses += self.memory.access(what, ordinal, address, nbytes, writes=position <= written)
+            else:  # Kernels that cannot fail share a fault word, which is no race.
+                self.memory.access(what, PINNED, address, nbytes)
             if nbytes and address % (GPU_ALIGNMENT if position else 8):
                 raise violation(f"{what} was given the address {address:#x}, which is not aligned")
         run = functools.partial(kernel.runner.launch, kernel.name, geometry, parameters, buffers, written)
-        self._enqueue(stream, Task(what, accesses, run))
+        return Task(what, accesses, run)
 
     def open_library(self, library: Any, most: int | None = None) -> int:
         self._refuse_in_capture("starting a library")
@@ -256,25 +280,65 @@ class EmulatedDriver(Driver):
         accesses = [access for part in touched for access in self.memory.access(what, ordinal, *part)]
         self._enqueue(stream, Task(what, accesses, routine.emulate))
 
-    def capture(self, enqueue: Callable[[int], object]) -> _Graph:
+    @_locked
+    def capture_of(self, stream: int) -> int | None:
+        capture = self._stream(stream).capture
+        return capture.number if capture else None
+
+    @_locked
+    def begin_capture(self, stream: int) -> Capture:
+        queue = self._stream(stream)
+        if stream == DEFAULT_STREAM or queue.capture is not None:
+            raise violation("neither the default stream nor one that is being captured can start a capture")
+        return Capture(next(self._capture_numbers), queue)
+
+    # A node gives its entries when it is put in a graph.
+
+    def kernel_node(self, *launch: Any) -> Callable[[], list[Entry]]:
+        return lambda: [self._launch_task(*launch)]
+
+    def capture(self, enqueue: Callable[[int], object], stream: int) -> Callable[[], list[Entry]] | None:
         self._refuse_in_capture("another capture")
-        handle, graph = self.new_stream(), _Graph(self._current(), [])
-        self._streams[handle.value].captured = graph.tasks
+        capture = self.begin_capture(stream)
         self._thread.is_capturing = True
         try:
-            enqueue(handle.value)
+            enqueue(stream)
         finally:
             self._thread.is_capturing = False
-        return graph
+            entries = capture.end()
+        return entries.copy if entries else None
+
+    @_locked
+    def instantiate(self, nodes: Sequence[Callable[[], list[Entry]]]) -> _Graph:
+        return _Graph(self._current(), [node() for node in nodes])
+
+    @_locked
+    def update(self, graph: _Graph, position: int, node: Callable[[], list[Entry]]) -> bool:
+        self._current("a graph", graph.ordinal)
+        entries = node()
+        if len(entries) != len(graph.nodes[position]):
+            return False
+        graph.nodes[position] = entries
+        return True
 
     @_locked
     def replay(self, graph: _Graph, stream: int) -> None:
-        self._refuse_in_capture("launching a graph")
+        if capture := self._stream(stream).capture:
+            raise capture.invalidated("the launch of a graph cannot be captured")
         self._current("a graph", graph.ordinal)
         self.memory.collect()
         self.replays += 1
-        for task in graph.tasks:
-            self._enqueue(stream, task)
+        for entry in itertools.chain(*graph.nodes):
+            if isinstance(entry, Task):
+                self._enqueue(stream, entry)
+            else:
+                entry(stream)
+
+
+def _capture_of(stream: Stream) -> Capture:
+    if stream.capture is None:
+        raise violation("an external event needs a stream that is being captured")
+    return stream.capture
 
 
 def _check_launch(what: str, geometry: Geometry, parameter_bytes: int) -> None:

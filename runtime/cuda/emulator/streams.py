@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -33,11 +34,60 @@ class Stream:
     clock: Clock = field(default_factory=dict)
     pending: collections.deque[Task | Mark] = field(default_factory=collections.deque)
     ended: int = 0
-    captured: list[Task] | None = None
+    capture: Capture | None = None
 
     @property
     def issued(self) -> int:
         return self.ended + len(self.pending)
+
+
+# What a graph holds: work, or an external event's record or wait, which is given the stream's handle.
+Entry = Task | Callable[[int], object]
+
+
+class Captured(NamedTuple):
+    """In place of a mark, for an event that was recorded in a capture."""
+
+    capture: Capture
+    earlier: frozenset[int]  # the positions of the entries that come before it
+
+
+class Capture:
+    """Other streams join it by waiting for its events. A replay runs the entries in the order they came."""
+
+    def __init__(self, number: int, origin: Stream) -> None:
+        self.number, self.entries = number, list[Entry]()
+        self.is_valid, self._is_open = True, True
+        self._origin, origin.capture = origin, self
+        self._earlier: dict[Stream, set[int]] = {origin: set()}
+
+    def invalidated(self, reason: str) -> Error:
+        self.is_valid = False
+        return violation(reason)
+
+    def add(self, stream: Stream, entry: Entry) -> None:
+        for position, other in enumerate(self.entries):
+            if position not in self._earlier[stream] and isinstance(entry, Task) and isinstance(other, Task):
+                _check_apart(entry, other)
+        self._earlier[stream].add(len(self.entries))
+        self.entries.append(entry)
+
+    def mark(self, stream: Stream) -> Captured:
+        return Captured(self, frozenset(self._earlier[stream]))
+
+    def wait(self, stream: Stream, mark: Captured) -> None:
+        if not self._is_open or stream.capture not in (None, self):
+            raise self.invalidated("a stream waits for an event of a capture that it cannot join")
+        stream.capture = self
+        self._earlier.setdefault(stream, set()).update(mark.earlier)
+
+    def end(self) -> list[Entry]:
+        self._is_open = False
+        for stream in self._earlier:
+            stream.capture = None
+        if self.is_valid and len(self._earlier[self._origin]) < len(self.entries):
+            raise self.invalidated("a capture ended before its first stream had waited for the others")
+        return self.entries
 
 
 @dataclass
@@ -53,8 +103,8 @@ class Timeline:
         self._host: Clock = {}
 
     def enqueue(self, stream: Stream, task: Task) -> None:
-        if stream.captured is not None:
-            stream.captured.append(task)
+        if stream.capture is not None:
+            stream.capture.add(stream, task)
             return
         _merge(stream.clock, self._host)
         for access in task.accesses:
@@ -106,8 +156,16 @@ def _merge(clock: Clock, other: Clock) -> None:
 
 
 def _refuse_in_capture(stream: Stream) -> None:
-    if stream.captured is not None:
-        raise violation("a stream that is being captured cannot wait or be waited for")
+    if stream.capture is not None:
+        raise stream.capture.invalidated("a stream that is being captured is cut off from work outside it")
+
+
+def _check_apart(task: Task, other: Task) -> None:
+    for a, b in itertools.product(task.accesses, other.accesses):
+        if (a.writes or b.writes) and a.start < b.end and b.start < a.end:
+            raise violation(
+                f"{task.what} and {other.what} race in two branches of a graph; a wait is missing"
+            )
 
 
 def _check_ordered(stream: Stream, task: Task, access: Access) -> None:

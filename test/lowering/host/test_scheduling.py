@@ -12,6 +12,7 @@ from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
 from devir.runtime import plan as p
 from devir.runtime.device import CPU
+from devir.runtime.plan import stream_of
 
 from support.placed_programs import THREE, after, random_program
 
@@ -21,14 +22,6 @@ def uses(step):
     if isinstance(step, p.ReadScalar):
         return [step.source], []
     return getattr(step, "reads", []), getattr(step, "writes", [])
-
-
-def stream_of(step):
-    return (
-        p.Stream(step.device)
-        if isinstance(step, p.Launch | p.LibraryCall)
-        else getattr(step, "stream", p.HOST)
-    )
 
 
 def unordered_pairs(plan):
@@ -68,7 +61,9 @@ def test_random_programs(seed):
 
     # The caller's host memory is never copied in the background.
     callers = {each.slot for each in (*plan.arguments, *plan.results) if each.device == CPU}
-    background = [step for step in plan.steps if isinstance(step, p.Copy) and stream_of(step).device != CPU]
+    background = [
+        step for step in plan.flat_steps() if isinstance(step, p.Copy) and stream_of(step).device != CPU
+    ]
     assert callers.isdisjoint(itertools.chain(*((copy.source, copy.target) for copy in background)))
 
 

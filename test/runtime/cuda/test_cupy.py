@@ -1,7 +1,6 @@
 """The CuPy layer against a strict fake, and the fake against the real packages where they are installed."""
 
 import ctypes
-import gc
 import importlib.util
 import inspect
 import re
@@ -15,12 +14,11 @@ import pytest
 
 import devir
 from devir.runtime import plan as p
-from devir.runtime.cuda import machines
-from devir.runtime.cuda.driver import gather
+from devir.runtime.cuda.driver import gather, libcuda
 from devir.runtime.cuda.libraries import cublas
 from devir.runtime.errors import DeviceError, ExecutionError
 
-from support import fake_cupy
+from support import fake_cupy, fake_libcuda
 from support.mixed_devices import assert_close, data, layers, layers_reference, lookup, rebuilt
 
 
@@ -44,14 +42,17 @@ def nvidia_file(pattern):
     return found[0] if found else pytest.skip(f"{pattern} is not installed")
 
 
-def test_a_program_runs_profiles_and_leaves_nothing_behind(gpus):
+def test_a_program_runs_profiles_and_leaves_only_what_the_next_one_uses(gpus):
     program = layers("cpu", ["cuda:0"] * 3 + ["cuda:1", "cpu", "cuda:1"], "cpu")
     for seed in range(3):
         assert_close(program(data(3, seed)), layers_reference(data(3, seed), 6))
-    assert (gpus.emulator.replays, gpus.peers) == (2, {(1, 0)})
+    assert (gpus.emulator.replays, gpus.peers) == (6, {(1, 0)})
     assert not program.profile(data()).emulated
     del program
-    assert not gpus.objects
+    kept = set(gpus.objects)
+    assert sorted(kind for kind, _ in kept) == ["blas"] * 2 + ["event"] * 2 + ["memory"] * 2
+    layers("cpu", ["cuda:0", "cuda:1"], "cpu")(data())
+    assert set(gpus.objects) == kept
 
 
 def test_no_other_gpu_is_started_and_the_callers_device_stays(gpus, cupy):
@@ -72,7 +73,7 @@ def calls_in_two_streams(program, cupy):
                 calls.append((stream, program(cupy.asarray(data(3, seed)))))
         for seed, (stream, result) in enumerate(calls):
             assert isinstance(result, cupy.ndarray)
-            cupy.cuda.runtime.streamSynchronize(stream)
+            stream.synchronize()
             assert_close(cupy.asnumpy(result), layers_reference(data(3, seed), 4))
 
 
@@ -173,14 +174,6 @@ def test_a_fault_comes_back(gpus):
     assert lookup()(np.array([1])).tolist() == [10]
 
 
-def test_what_is_dropped_during_a_capture_is_freed_after_it(gpus):
-    driver, held = machines.machine().driver, [devir.tensor([1], "cuda:0")]
-    with driver.on(0):
-        driver.capture(lambda stream: held.clear())
-    gc.collect()
-    assert not gpus.objects
-
-
 def test_each_missing_thing_gives_one_error_and_may_be_put_right(gpus, cupy, monkeypatch):
     program = layers("cpu", ["cuda:1"], "cpu")
 
@@ -231,3 +224,32 @@ def test_the_cublas_binding_agrees_with_its_header():
         parameters = re.search(rf"\b{name}\((.*?)\);", header, re.DOTALL)[1].split(",")
         expected = [next((kinds[key] for key in kinds if key in each), ctypes.c_int) for each in parameters]
         assert list(declared) == expected, name
+
+
+def test_the_driver_binding_agrees_with_its_header():
+    header = re.sub(r"/\*.*?\*/", "", nvidia_file("*/include/cuda.h").read_text(), flags=re.DOTALL)
+    numbers = {"unsigned int": ctypes.c_uint, "size_t": ctypes.c_size_t}
+
+    def ctype(declaration):
+        written = declaration.strip().rpartition(" ")[0]
+        is_pointer = "*" in declaration or re.search(rf"struct \w+ \*{written};", header)
+        return ctypes.c_void_p if is_pointer else numbers[written]
+
+    for name, declared in libcuda.SIGNATURES.items():
+        # A version's suffix is added by a macro, and an older version is declared after the newest.
+        macro = re.search(rf"#define (\w+) +{name}\s", header)
+        assert not re.search(rf"#define {name} .*_v\d", header), name
+        parameters = re.search(rf"CUDAAPI {macro[1] if macro else name}\((.*?)\);", header, re.DOTALL)[1]
+        assert list(declared) == list(map(ctype, parameters.split(","))), name
+    fields = re.search(r"struct CUDA_KERNEL_NODE_PARAMS_v2_st {(.*?);\s*}", header, re.DOTALL)[1].split(";")
+    expected = [(re.search(r"\w+$", field)[0], ctype(field)) for field in fields]
+    assert list(libcuda.KernelNodeParams._fields_) == expected
+    assert "typedef CUDA_KERNEL_NODE_PARAMS_v2 CUDA_KERNEL_NODE_PARAMS;" in header
+    for constant, value in (
+        ("CU_EVENT_RECORD_EXTERNAL", libcuda.EVENT_EXTERNAL),
+        ("CU_EVENT_WAIT_EXTERNAL", libcuda.EVENT_EXTERNAL),
+        ("CU_STREAM_CAPTURE_MODE_RELAXED", libcuda.RELAXED_CAPTURE),
+        ("CU_STREAM_CAPTURE_STATUS_NONE", 0),
+        ("CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", fake_libcuda.CAPTURE_INVALIDATED),
+    ):
+        assert int(re.search(rf"{constant} *= (\w+)", header)[1], 0) == value, constant

@@ -105,13 +105,13 @@ def test_bad_addresses_and_objects_of_another_device(gpu):
     ],
 )
 def test_limits_on_launches(gpu, blocks, threads, offset, count, message):
-    memory = gpu.allocate(64, False)
-    address = ctypes.c_int64(memory.value + offset)
+    memory, fault_word = gpu.allocate(64, False), gpu.allocate(8, True)
+    address, fault = ctypes.c_int64(memory.value + offset), ctypes.c_int64(fault_word.value)
     with pytest.raises(ExecutionError, match=message):
         gpu.launch(
             _Kernel(0, "k", None),
             Geometry(blocks, threads),
-            array("q", [ctypes.addressof(address)] * count),
+            array("q", [ctypes.addressof(fault), *[ctypes.addressof(address)] * (count - 1)]),
             Extents([16]),
             0,
         )
@@ -119,18 +119,21 @@ def test_limits_on_launches(gpu, blocks, threads, offset, count, message):
 
 def test_the_rules_of_capture(gpu):
     memory, host = gpu.allocate(16, False), np.zeros(4, np.float32)
+    side, outside = gpu.new_stream(), gpu.new_event()
+    gpu.record(outside, 0)
     for misuse in (
         gpu.finish_stream,
         lambda stream: gpu.allocate(1, False),
         lambda stream: gpu.open_library(Gemm.library),
-        lambda stream: gpu.capture(id),
+        lambda stream: gpu.capture(id, stream),
         lambda stream: gpu.clear(memory.value, 4, 0),
-        lambda stream: gpu.record(gpu.new_event(), stream),
+        lambda stream: gpu.wait(outside, stream),
         lambda stream: gpu.copy(memory.value, host.ctypes.data, 4, Direction.UPLOAD, stream),
     ):
         with pytest.raises(ExecutionError, match="captur"):
-            gpu.capture(misuse)
-    graph = gpu.capture(lambda stream: gpu.clear(memory.value, 16, stream))
+            gpu.capture(misuse, side.value)
+    assert gpu.capture(id, side.value) is None
+    graph = gpu.instantiate([gpu.capture(lambda stream: gpu.clear(memory.value, 16, stream), side.value)])
     gpu.finish_stream(0)
     assert np.isnan(floats(memory)).all()
     gpu.replay(graph, 0)
@@ -139,6 +142,24 @@ def test_the_rules_of_capture(gpu):
     memory = None
     with pytest.raises(ExecutionError, match="freed after its graph was captured"):
         gpu.replay(graph, 0)
+
+
+def test_the_rules_of_a_capture_with_branches(gpu):
+    memory, event = gpu.allocate(16, False), gpu.new_event()
+    origin, branch = (gpu.new_stream() for _ in range(2))
+    with pytest.raises(ExecutionError, match="needs a stream that is being captured"):
+        gpu.record(event, origin.value, True)
+    capture = gpu.begin_capture(origin.value)
+    gpu.record(event, origin.value)
+    gpu.wait(event, branch.value)
+    gpu.clear(memory.value, 16, branch.value)
+    with pytest.raises(ExecutionError, match="race in two branches"):
+        gpu.clear(memory.value, 4, origin.value)
+    with pytest.raises(ExecutionError, match="before its first stream had waited"):
+        capture.end()
+    for misuse in (gpu.finish_event, lambda event: gpu.wait(event, 0)):
+        with pytest.raises(ExecutionError, match="captur"):
+            misuse(event)
 
 
 def product(buffers, b_bytes=256, **changes):

@@ -1,12 +1,15 @@
 """The runtime on emulated GPUs."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
 import devir
 from devir.cli import main
@@ -171,14 +174,16 @@ def test_a_missing_wait_is_caught(gpus):
 
 def test_a_pointer_from_the_wrong_device_is_caught(gpus):
     program = layers("cpu", SPREAD, "cpu")
-    first, second, host, *_ = (step for step in program.plan.steps if isinstance(step, p.Launch))
+    first, second, host, *_ = (step for step in program.plan.flat_steps() if isinstance(step, p.Launch))
     for step, message in (
         (second, "needs memory on cuda:1, but .* points to cuda:0"),
         (host, "a buffer on cuda:0"),
     ):
         planted = type(step)(**vars(step) | {"writes": first.writes})
         with pytest.raises(ExecutionError, match=message):
-            rebuilt(program, steps=tuple(planted if s is step else s for s in program.plan.steps))(data())
+            rebuilt(program, steps=tuple(planted if s is step else s for s in program.plan.flat_steps()))(
+                data()
+            )
 
 
 @pytest.mark.parametrize(
@@ -208,3 +213,13 @@ def test_commands_say_that_the_gpus_are_emulated(gpus, tmp_path, capsys):
     assert "emulated" in capsys.readouterr().err
     assert main(["bench", str(saved), str(x), "--calls=2", "--json"]) == 0
     assert '"emulated": true' in capsys.readouterr().out
+
+
+def test_weights_are_a_snapshot_that_reaches_the_gpu_only_at_the_first_call(gpus):
+    model, x = torch.nn.Linear(8, 8).requires_grad_(False), torch.from_numpy(data())
+    expected, program = model(x), devir.compile(model, (x,), device="cuda:0")
+    storage = weakref.ref(model.weight.zero_().untyped_storage())
+    del model
+    gc.collect()
+    assert storage() is None and gpus.memory.used(0) == 0
+    assert_close(program(x), expected)

@@ -129,13 +129,13 @@ def test_frames_tell_floats_apart_by_their_bits():
     run = identity(DType.float64)
     values = [0.0, -0.0, math.nan, float("nan"), 2, np.float32(0.5)]
     assert [repr(run(value)) for value in values] == ["0.0", "-0.0", "nan", "nan", "2.0", "0.5"]
-    assert len(run._executor.idle[0]._context.frames["main"]) == 5
+    assert len(run._executor.idle[0].context.frames["main"]) == 5
 
 
 def test_the_frame_cache_is_bounded():
     run, values = identity(DType.int64), list(range(context.MAX_FRAMES + 9))
     assert [run(n=value) for value in values] == values
-    assert len(run._executor.idle[0]._context.frames["main"]) == context.MAX_FRAMES
+    assert len(run._executor.idle[0].context.frames["main"]) == context.MAX_FRAMES
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_impossible_sizes_are_refused(memory, size, message):
 
 def test_only_copies_split_a_run_of_launches():
     copy = p.Copy(1, 2, 3, CPU, GPU, "")
-    batches = _CpuSession({"kernel": 1}, None).prepare([LAUNCH, LAUNCH, copy, copy, LAUNCH])
+    batches = _CpuSession({"kernel": 1}, None).prepare(None, [LAUNCH, LAUNCH, copy, copy, LAUNCH])
     assert [batch.steps for batch in batches] == [[LAUNCH, LAUNCH], [copy], [copy], [LAUNCH]]
 
 

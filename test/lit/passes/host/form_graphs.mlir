@@ -1,30 +1,66 @@
-// RUN: devir-opt %s --fuse --lower-to-host --plan-memory --form-graphs --form-graphs | devir-opt | FileCheck %s
+// RUN: devir-opt %s --fuse --lower-to-host --overlap-copies --plan-memory --schedule-streams --check-faults --form-graphs --form-graphs \
+// RUN:   | devir-opt | grep -v -E "arith|arena|to_buffer|view|alloc|to_tensor" | FileCheck %s
 
 !t = tensor<8xf32, #devir.device<"cuda:0">>
+!at = tensor<8xi64, #devir.device<"cuda:0">>
+!host = tensor<8xf32, #devir.device<"cpu">>
+!host_at = tensor<8xi64, #devir.device<"cpu">>
 
-// The first kernel is given the argument and the last the result, whose addresses change from call to call.
-// CHECK-LABEL: @five
-// CHECK:       devir_host.launch
+// The kernels that are given the argument and the result are in the graph too.
+// CHECK-LABEL: @all_in_one
+// CHECK-NOT:   devir_host.launch
 // CHECK:       "devir_host.graph"() ({
 // CHECK-NEXT:    devir_host.launch
 // CHECK-NEXT:    devir_host.launch
-// CHECK-NEXT:    devir_host.launch
 // CHECK-NEXT:  })
-// CHECK:       devir_host.launch
-func.func @five(%x: !t) -> !t {
+// CHECK-NEXT:  return
+func.func @all_in_one(%x: !t) -> !t {
   %0 = "devir.scan"(%x) {dim = 0} : (!t) -> !t
   %1 = "devir.scan"(%0) {dim = 0} : (!t) -> !t
-  %2 = "devir.scan"(%1) {dim = 0} : (!t) -> !t
-  %3 = "devir.scan"(%2) {dim = 0} : (!t) -> !t
-  %4 = "devir.scan"(%3) {dim = 0} : (!t) -> !t
-  return %4 : !t
+  return %1 : !t
 }
 
-// Two launches cost no more than a graph's.
-// CHECK-LABEL: @two
+// CHECK-LABEL: @one_kernel
 // CHECK-NOT:   devir_host.graph
-func.func @two(%state: !t {devir.state}) -> (!t {devir.writes = 0}) {
-  %0 = "devir.scan"(%state) {dim = 0} : (!t) -> !t
+func.func @one_kernel(%x: !t) -> !t {
+  %0 = "devir.scan"(%x) {dim = 0} : (!t) -> !t
+  return %0 : !t
+}
+
+// The host looks at the lookup at once, so that the copy to the state joins the other kernels.
+// CHECK-LABEL: @early_lookup
+// CHECK:       faults = [
+// CHECK-NEXT:  devir_host.record
+// CHECK-NEXT:  devir_host.wait
+// CHECK-NEXT:  devir_host.check_faults
+// CHECK-NEXT:  "devir_host.graph"() ({
+// CHECK-NEXT:    devir_host.launch
+// CHECK-NEXT:    devir_host.copy{{.*}}background = false
+// CHECK-NEXT:  })
+// CHECK-NEXT:  return
+func.func @early_lookup(%i: !at, %state: !t {devir.state}) -> (!t, !t {devir.writes = 1}) {
+  %0 = "devir.gather"(%state, %i) {dim = 0} : (!t, !at) -> !t
   %1 = "devir.scan"(%0) {dim = 0} : (!t) -> !t
-  return %1 : !t
+  return %0, %1 : !t, !t
+}
+
+// The host waits for the result anyway, so the lookup does not cut the graph.
+// CHECK-LABEL: @from_the_host_and_back
+// CHECK:       devir_host.copy
+// CHECK-NEXT:  devir_host.copy
+// CHECK-NEXT:  "devir_host.graph"() ({
+// CHECK-NEXT:    devir_host.copy
+// CHECK-NEXT:    devir_host.copy
+// CHECK-NEXT:    faults = [
+// CHECK-NOT:     devir_host.record
+// CHECK:         devir_host.copy
+// CHECK-NEXT:  })
+// CHECK-NEXT:  devir_host.record
+func.func @from_the_host_and_back(%x: !host, %i: !host_at) -> !host {
+  %gx = "devir.copy"(%x) : (!host) -> !t
+  %gi = "devir.copy"(%i) : (!host_at) -> !at
+  %0 = "devir.gather"(%gx, %gi) {dim = 0} : (!t, !at) -> !t
+  %1 = "devir.scan"(%0) {dim = 0} : (!t) -> !t
+  %2 = "devir.copy"(%1) : (!t) -> !host
+  return %2 : !host
 }
