@@ -10,7 +10,7 @@ FOLDERS := $(shell find api dialect frontend lowering runtime -type d -not -name
 # The ends of the range in pyproject.toml and frontend/torch_internals.py.
 TORCH_VERSIONS := 2.11 2.16
 
-.PHONY: help install demo test conformance test-models test-soak test-fuzz test-stateful test-torchrun test-install test-torch-versions gpu-bundle lint format docs bench clean
+.PHONY: help install demo test conformance test-models test-soak test-fuzz test-stateful test-torchrun test-install test-torch-versions gpu-check lint format docs bench clean
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -71,8 +71,8 @@ test-torch-%:
 	build/torch-$*/bin/python -m pip install --quiet '.[dev]' 'torch==$*.*' $$(grep '^transformers' constraints.txt)
 	build/torch-$*/bin/pytest -q test/frontend
 
-gpu-bundle: install ## Write the GPU check's programs to build/gpu-check; ALSO=minilm adds that model
-	$(BIN)/python benchmarks/gpu_check/write.py build/gpu-check $(addprefix --also=,$(ALSO))
+gpu-check: install ## Check and time devir on this machine's GPU
+	$(BIN)/python benchmarks/gpu_check/run.py
 
 lint: install ## Run ruff and mypy, and check the import directions
 	$(BIN)/ruff check .

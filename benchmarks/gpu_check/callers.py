@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 import devir
 
@@ -18,6 +18,8 @@ class Caller:
     place: Callable[[np.ndarray], Any]  # on cuda:0
     fetch: Callable[[Any], np.ndarray]
     stream: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    # Captures a call in the current stream. It gives the call's results, and a way to replay it.
+    capture: Callable[[Callable[[], Any]], tuple[Any, Callable[[], object]]] | None = None
 
 
 HOST = Caller(np.asarray, np.asarray)
@@ -27,12 +29,23 @@ def _strided(array: np.ndarray) -> Any:
     return devir.tensor(np.stack([array, array], -1), "cuda:0")[..., 1]
 
 
-def torch_with_cuda() -> Any:
-    if importlib.util.find_spec("torch") is None:
-        return None
-    import torch
+def _capture_with_cupy(call: Callable[[], Any]) -> tuple[Any, Callable[[], object]]:
+    import cupy
 
-    return torch if torch.cuda.is_available() else None
+    stream = cupy.cuda.get_current_stream()
+    stream.begin_capture()
+    try:
+        results = call()
+    finally:
+        graph = stream.end_capture()
+    return results, graph.launch
+
+
+def _capture_with_torch(call: Callable[[], Any]) -> tuple[Any, Callable[[], object]]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = call()
+    return results, graph.replay
 
 
 def available(is_emulated: bool) -> dict[str, Caller]:
@@ -44,15 +57,18 @@ def available(is_emulated: bool) -> dict[str, Caller]:
         return found
     import cupy
 
-    found["CuPy"] = Caller(cupy.asarray, cupy.asnumpy, lambda: cupy.cuda.Stream(non_blocking=True))
+    found["CuPy"] = Caller(
+        cupy.asarray, cupy.asnumpy, lambda: cupy.cuda.Stream(non_blocking=True), _capture_with_cupy
+    )
     found["DLPack"] = Caller(
         lambda array: devir.from_dlpack(cupy.asarray(array)),
         lambda result: cupy.asnumpy(cupy.from_dlpack(result)),
     )
-    if torch := torch_with_cuda():
+    if torch.cuda.is_available():
         found["PyTorch"] = Caller(
             lambda array: torch.from_numpy(array).cuda(),
             lambda result: result.cpu().numpy(),
             lambda: torch.cuda.stream(torch.cuda.Stream()),
+            _capture_with_torch,
         )
     return found

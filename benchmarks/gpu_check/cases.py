@@ -1,30 +1,39 @@
-"""The models of the GPU check. Each is seeded, so that a peer gets the same one on another machine."""
+"""The models of the GPU check. Each is built from a seed, so nothing is stored or downloaded."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
 from torch.nn import functional
 
+ROOT = Path(__file__).resolve().parents[2]
+VOCABULARY = 100  # of the inputs; the models' own may be larger
+
+Inputs = Callable[[int], tuple[torch.Tensor, ...]]
+
 
 @dataclass(frozen=True)
 class Case:
-    """The first dimension of each input is a dynamic batch, whose entries do not affect each other."""
+    """The first dimension of each input is dynamic. Inputs and results are of dtypes that NumPy has."""
 
     model: Callable[[], nn.Module]
-    inputs: Callable[[int], tuple[torch.Tensor, ...]]  # given the batch
-    timed_batch: int
-    tolerance: float = 1e-5  # of the error's norm, relative to the result's
+    inputs: Inputs  # given that dimension
+    timed: tuple[int, ...]  # the values of it that are timed
+    dtype: torch.dtype = torch.float32  # of the weights
+    tolerance: float = 1e-5  # of the error's norm, relative to the result's, unless eager is no better
     is_memory_bound: bool = False
+    has_target: bool = False
     # With a map, the arguments and results are on the CPU. Without, all is on cuda:0.
     device_map: dict[str, str] | None = None
 
     def build(self) -> nn.Module:
         torch.manual_seed(0)
-        return self.model().eval().requires_grad_(False)
+        return self.model().to(self.dtype).eval().requires_grad_(False)
 
 
 class Function(nn.Module):
@@ -36,60 +45,88 @@ class Function(nn.Module):
         return self.function(x) if y is None else self.function(x, y)
 
 
-class Linear(nn.Linear):
-    """It takes and gives float32, so that NumPy alone can hold its data."""
+class InFloat32(nn.Module):
+    """Takes and gives float32, whatever its weights are. It keeps a Hugging Face model's first output."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return super().forward(x.to(self.weight.dtype)).float()
-
-
-class Block(nn.Module):
-    def __init__(self, width: int = 64, heads: int = 4) -> None:
+    def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self.heads, self.norms = heads, nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
-        self.mix, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.mlp = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.model = model
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        q, k, v = self.mix(self.norms[0](x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        attended = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.mlp(self.norms[1](x))
+    def forward(self, x: torch.Tensor, y: torch.Tensor | None = None) -> torch.Tensor:
+        x = x.to(next(self.parameters()).dtype) if x.is_floating_point() else x
+        result = self.model(x) if y is None else self.model(x, y)
+        return (result if torch.is_tensor(result) else result[0]).float()
 
 
-class MiniLM(nn.Module):
-    def __init__(self) -> None:
-        import transformers
+def from_config(name: str, **sizes: object) -> nn.Module:
+    import transformers
 
-        super().__init__()
-        self.model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-
-    def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-        return self.model(input_ids=ids, attention_mask=mask).last_hidden_state
+    cls = getattr(transformers, name)
+    return cls(cls.config_class(**sizes))
 
 
-def transformer() -> nn.Module:
-    return nn.Sequential(nn.Embedding(100, 64), Block(), Block(), nn.LayerNorm(64))
+def encoder(name: str, layers: int, width: int, heads: int = 12, **sizes: object) -> nn.Module:
+    sizes |= {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": 4 * width}
+    return InFloat32(from_config(name, num_attention_heads=heads, **sizes))
+
+
+def resnet(**sizes: object) -> nn.Module:
+    """Its norms measure one batch, since the activations of random weights would otherwise explode."""
+    model = from_config("ResNetForImageClassification", num_labels=1000, **sizes)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 64, 64))
+    return InFloat32(model)
+
+
+def decoder(layers: int, width: int, heads: int, vocabulary: int, capacity: int) -> nn.Module:
+    """A Llama in the proportions of SmolLM2, with its cache as state."""
+    sys.path.append(str(ROOT / "examples"))
+    from generate import Step
+
+    model = from_config(
+        "LlamaForCausalLM",
+        num_hidden_layers=layers,
+        hidden_size=width,
+        intermediate_size=8 * width // 3,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 3,
+        vocab_size=vocabulary,
+        tie_word_embeddings=True,
+    )
+    model.set_attn_implementation("with_cache")
+    return InFloat32(Step(model, capacity))
 
 
 def mlp() -> nn.Module:
     return nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.Tanh())))
 
 
-def floats(*shape: int, count: int = 1) -> Callable[[int], tuple[torch.Tensor, ...]]:
+def floats(*shape: int, count: int = 1) -> Inputs:
     return lambda batch: tuple(torch.randn(batch, *shape) for _ in range(count))
 
 
-def tokens(batch: int) -> tuple[torch.Tensor, ...]:
-    return (torch.randint(100, (batch, 16)),)
+def sentences(length: int) -> Inputs:
+    return lambda batch: (torch.randint(VOCABULARY, (batch, length)), torch.ones(batch, length).long())
+
+
+def last_tokens(capacity: int) -> Inputs:
+    """They end the cache, so that attention reads all of it."""
+    return lambda count: (torch.randint(VOCABULARY, (count,)), torch.arange(capacity - count, capacity))
 
 
 def streaming(function: Callable[..., object], count: int = 1) -> Case:
-    return Case(lambda: Function(function), floats(1024, count=count), 1 << 16, is_memory_bound=True)
+    return Case(lambda: Function(function), floats(1024, count=count), (1 << 16,), is_memory_bound=True)
 
 
-def product(dtype: torch.dtype, tolerance: float) -> Case:
-    return Case(lambda: Linear(256, 256, dtype=dtype), floats(256), 1 << 14, tolerance)
+def product(dtype: torch.dtype) -> Case:
+    return Case(lambda: InFloat32(nn.Linear(256, 256)), floats(256), (1 << 14,), dtype)
+
+
+def whole(model: Callable[[], nn.Module], inputs: Inputs, *timed: int) -> Case:
+    return Case(model, inputs, timed, torch.bfloat16, has_target=True)
 
 
 def assorted(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -97,22 +134,40 @@ def assorted(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return whole % 5, x > 0, x.double().exp(), x.half() * 2, torch.cat([x.mT, x.mT.flip(1)], 2), x.argmax(2)
 
 
-CASES = {
+PARTS = {
     "pointwise": streaming(lambda x, y: functional.gelu(x * 0.5 + y, approximate="tanh") * 3, count=2),
     "softmax": streaming(lambda x: x.softmax(1)),
     "layer_norm": streaming(lambda x: functional.layer_norm(x, (1024,))),
     "row_sum": streaming(lambda x: (x * x).sum(1)),
-    "column_max": Case(lambda: Function(lambda x: x.amax(1)), floats(33, 70), 1 << 12, is_memory_bound=True),
-    "assorted_ops": Case(lambda: Function(assorted), floats(5, 7), 1 << 12),
-    "linear_f32": product(torch.float32, 1e-5),
-    "linear_f16": product(torch.float16, 2**-10),
-    "linear_bf16": product(torch.bfloat16, 2**-7),
-    "batched_product": Case(lambda: Function(lambda a, b: a @ b.mT), floats(24, 40, count=2), 1 << 10),
-    "graph_replay": Case(mlp, floats(64), 1),
-    "cpu_and_gpu": Case(mlp, floats(64), 1, device_map={"": "cuda:0", "2": "cpu", "3": "cpu"}),
-    "two_gpus": Case(mlp, floats(64), 1, device_map={"": "cuda:0", "4": "cuda:1", "5": "cuda:1"}),
-    "transformer": Case(transformer, tokens, 1, 1e-4),
-    "minilm": Case(MiniLM, lambda batch: (tokens(batch)[0] + 2000, torch.ones(batch, 16).long()), 1, 1e-4),
+    "column_max": Case(
+        lambda: Function(lambda x: x.amax(1)), floats(33, 70), (1 << 12,), is_memory_bound=True
+    ),
+    "assorted_ops": Case(lambda: Function(assorted), floats(5, 7), (1 << 12,)),
+    "linear_f32": product(torch.float32),
+    "linear_f16": product(torch.float16),
+    "linear_bf16": product(torch.bfloat16),
+    "batched_product": Case(lambda: Function(lambda a, b: a @ b.mT), floats(24, 40, count=2), (1 << 10,)),
+    "graph_replay": Case(mlp, floats(64), (1,)),
+    "from_the_cpu": Case(mlp, floats(64), (1,), device_map={"": "cuda:0"}),
+    "cpu_and_gpu": Case(mlp, floats(64), (1,), device_map={"": "cuda:0", "2": "cpu", "3": "cpu"}),
+    "two_gpus": Case(mlp, floats(64), (1,), device_map={"": "cuda:0", "4": "cuda:1", "5": "cuda:1"}),
 }
-# It downloads a model, and makes the bundle large.
-OPTIONAL = ("minilm",)
+
+MODELS = {
+    "minilm": whole(lambda: encoder("BertModel", 6, 384), sentences(128), 1, 64),
+    "bert_base": whole(lambda: encoder("BertModel", 12, 768), sentences(128), 1, 64),
+    "vit_base": whole(lambda: encoder("ViTModel", 12, 768), floats(3, 224, 224), 1, 64),
+    "resnet_50": whole(resnet, floats(3, 224, 224), 1, 64),
+    "prompt": whole(lambda: decoder(30, 576, 9, 49152, 1024), last_tokens(1024), 1024),
+    "decoding_step": whole(lambda: decoder(30, 576, 9, 49152, 1024), last_tokens(1024), 1),
+}
+
+# The same architectures at sizes that the emulator can run.
+SMALL_MODELS = {
+    "bert": whole(lambda: encoder("BertModel", 1, 32, 2, vocab_size=VOCABULARY), sentences(9), 1, 8),
+    "vit": whole(lambda: encoder("ViTModel", 1, 32, 2, image_size=32), floats(3, 32, 32), 1, 8),
+    "resnet": whole(
+        lambda: resnet(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1]), floats(3, 32, 32), 1, 8
+    ),
+    "decoder": whole(lambda: decoder(2, 48, 3, VOCABULARY, 16), last_tokens(16), 1, 16),
+}

@@ -1,128 +1,127 @@
-"""Runs the GPU check's bundle, and times it on a real GPU. It needs only NumPy, llvmlite and CuPy.
+"""Checks devir on a real GPU, and times it beside eager PyTorch and torch.compile.
 
-With DEVIR_EMULATE_CUDA=2 it needs no GPU and no CuPy, and reports no times.
+With DEVIR_EMULATE_CUDA=2 it needs no GPU, takes small models, and reports no times.
 """
 
 from __future__ import annotations
 
-import checkout  # noqa: F401
-
-# isort: split
 import argparse
-import json
+import functools
 import sys
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import callers
-import numpy as np
+import cases
+import checks
+import released_files
 import timing
+import torch
 
 import devir
 from devir.runtime.cuda.machines import machine
 
-Arrays = Sequence[np.ndarray]
+# Two samples share a size, so that a graph is replayed on new data.
+SIZES = (4, 4, 3)
 
 
-class Mismatch(Exception):
+class Skipped(Exception):
     pass
 
 
-def read_samples(path: Path, count: int) -> list[tuple[Arrays, Arrays]]:
-    with np.load(path) as file:
-
-        def arrays(prefix: str) -> Arrays:
-            return [file[name] for name in file.files if name.startswith(prefix)]
-
-        return [(arrays(f"in{sample}_"), arrays(f"out{sample}_")) for sample in range(count)]
-
-
-def is_on_gpu(program: Any) -> bool:
-    return not program.plan.arguments[0].device.is_cpu
-
-
-def check(
-    program: Any, samples: Sequence[tuple[Arrays, Arrays]], caller: callers.Caller, tolerance: float
-) -> None:
-    """All calls are made before any result is read, so that they can overlap if they wrongly may."""
-    with caller.stream():
-        returned = [program(*map(caller.place, inputs)) for inputs, _ in samples]
-        for results, (_, wanted) in zip(returned, samples, strict=True):
-            for result, expected in zip(
-                results if isinstance(results, tuple) else [results], wanted, strict=True
-            ):
-                compare(caller.fetch(result), expected, tolerance)
-
-
-def compare(got: np.ndarray, expected: np.ndarray, tolerance: float) -> None:
-    if (got.dtype, got.shape) != (expected.dtype, expected.shape):
-        raise Mismatch(f"got {got.dtype}{list(got.shape)}, not {expected.dtype}{list(expected.shape)}")
-    error, norm = (np.linalg.norm(each) for each in (got.astype(float) - expected, expected.astype(float)))
-    if not error <= (tolerance * norm if got.dtype.kind == "f" else 0):
-        raise Mismatch(f"the error's norm is {error:.3g}, and the expected result's {norm:.3g}")
-
-
-def times(
-    name: str, program: Any, sample: tuple[Arrays, Arrays], case: dict[str, Any], bandwidth: float
-) -> str:
-    """On one sample, repeated or cut to the timed batch, whose results are checked too."""
-    inputs, results = (
-        [np.resize(x, (case["timed_batch"], *x.shape[1:])) for x in arrays] for arrays in sample
+def compiled(case: cases.Case, sample: checks.Sample, is_dynamic: bool) -> Any:
+    examples = tuple(
+        torch.from_numpy(each) if case.device_map else devir.tensor(each, "cuda:0") for each in sample.inputs
     )
-    caller = callers.available(False)["CuPy"] if is_on_gpu(program) else callers.HOST
-    check(program, [(inputs, results)], caller, case["tolerance"])
-    arguments = [caller.place(each) for each in inputs]
-    seconds = timing.seconds_per_call(lambda: program(*arguments))
-    found = {"devir": seconds} | (
-        timing.peers(name, inputs, case["is_memory_bound"]) if is_on_gpu(program) else {}
+    shapes = ({0: torch.export.Dim("size", min=1, max=max(*SIZES, *case.timed))},) * len(examples)
+    return devir.compile(
+        case.build(),
+        examples,
+        dynamic_shapes=shapes if is_dynamic else None,
+        device_map=case.device_map or {"": "cuda:0"},
     )
+
+
+def run_case(case: cases.Case, bandwidth: float | None) -> Iterator[str]:
+    """Yields lines of times, unless `bandwidth` is None."""
+    driver = machine().driver
+    if "cuda:1" in (case.device_map or {}).values() and driver.count < 2:
+        raise Skipped("there is no cuda:1")
+    samples = checks.samples(case, SIZES)
+    program = compiled(case, samples[0], is_dynamic=True)
+    ways = {"NumPy": callers.HOST} if case.device_map else callers.available(driver.is_emulated)
+    for way, caller in ways.items():
+        try:
+            checks.check_calls(program, samples * 2, caller)
+            if caller.capture:
+                checks.check_capture(program, samples[:2], caller)
+        except Exception as error:
+            error.add_note(f"with {way} tensors")
+            raise
+    for size in () if bandwidth is None else case.timed:
+        yield times(case, size, ways.get("PyTorch") or ways.get("CuPy") or callers.HOST, bandwidth)
+
+
+def times(case: cases.Case, size: int, caller: callers.Caller, bandwidth: float) -> str:
+    """Of a program for that size alone, as torch.compile's is. Its results are checked too."""
+    (sample,) = checks.samples(case, [size])
+    program = compiled(case, sample, is_dynamic=False)
+    checks.check_calls(program, [sample] * 3, caller)
+    seconds = timing.seconds_per_call(functools.partial(program, *map(caller.place, sample.inputs)))
+    found = {"devir": seconds} | timing.peers(case, sample.inputs)
     parts = [
         f"{who} {each}" if isinstance(each, str) else f"{who} {each * 1e3:.4f} ms"
         for who, each in found.items()
     ]
-    if case["is_memory_bound"]:
-        moved = sum(each.nbytes for each in (*inputs, *results))
+    if case.is_memory_bound:
+        moved = sum(each.nbytes for each in (*sample.inputs, *sample.expected))
         parts.append(f"{moved / seconds / bandwidth:.0%} of the copy bandwidth")
-    return ", ".join(parts)
+    if case.has_target and isinstance(peer_seconds := found.get("torch.compile"), float):
+        parts.append(timing.against_target(seconds, peer_seconds, size))
+    return f"at {size}: {', '.join(parts)}"
 
 
-def run_case(folder: Path, name: str, case: dict[str, Any], bandwidth: float | None) -> str:
-    driver, doing = machine().driver, "loading"
+def outcome(run: Callable[[], Iterator[str] | None]) -> str:
     try:
-        program = devir.load(folder / f"{name}.devir")
-        if missing := [str(device) for device in program.plan.devices() if device.index >= driver.count]:
-            return f"skipped: there is no {missing[0]}"
-        samples = read_samples(folder / f"{name}.npz", case["samples"])
-        ways = callers.available(driver.is_emulated) if is_on_gpu(program) else {"NumPy": callers.HOST}
-        for way, caller in ways.items():
-            doing = f"with {way} tensors"
-            check(program, samples * 2, caller, case["tolerance"])
-        doing = "at the timed size"
-        return "ok" if bandwidth is None else f"ok  {times(name, program, samples[0], case, bandwidth)}"
+        return "\n    ".join(["ok", *(run() or ())])
+    except Skipped as reason:
+        return f"skipped: {reason}"
     except Exception as error:  # One run on a borrowed GPU should tell all that it can.
-        return f"FAILED {doing}: {type(error).__name__}: {error}"
+        return " ".join([f"FAILED: {type(error).__name__}: {error}", *getattr(error, "__notes__", ())])
 
 
 def main(arguments: Sequence[str] | None = None) -> int | str:
+    known = cases.PARTS | cases.MODELS | cases.SMALL_MODELS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="what `make gpu-bundle` wrote")
+    parser.add_argument("--only", action="append", choices=[*known, "released"], help="run this, not all")
     parser.add_argument("--no-times", action="store_true", help="check only the results")
     options = parser.parse_args(arguments)
     try:
-        cases, driver = json.loads((options.folder / "cases.json").read_text()), machine().driver
-    except (OSError, ValueError) as error:
-        return f"error: cannot read the bundle: {error}; write it with `make gpu-bundle`"
+        driver = machine().driver
     except devir.Error as error:
         return f"error: {error}"
+    torch.backends.cudnn.allow_tf32 = False  # Eager in float32 is the reference.
     print(f"cuda:0 is {driver.properties(0)}" + ("; nothing is timed" if driver.is_emulated else ""))
+    if not driver.is_emulated and not torch.cuda.is_available():
+        print("this PyTorch cannot use the GPU, so its tensors are not tried and no peer is timed")
     bandwidth = None if driver.is_emulated or options.no_times else timing.copy_bandwidth()
     if bandwidth is not None:
         print(f"copy bandwidth: {bandwidth / 1e9:.0f} GB/s, read and written")
+
+    names = options.only or [
+        "released",
+        *cases.PARTS,
+        *(cases.SMALL_MODELS if driver.is_emulated else cases.MODELS),
+    ]
+    runs = {
+        f"{path.parent.name}/{path.stem}": functools.partial(released_files.check, path, driver.count)
+        for path in (released_files.paths() if "released" in names else ())
+    }
+    runs |= {name: functools.partial(run_case, known[name], bandwidth) for name in names if name in known}
     outcomes = []
-    for name, case in cases.items():
-        outcomes.append(run_case(options.folder, name, case, bandwidth))
-        print(f"{name:<16} {outcomes[-1]}", flush=True)
+    for name, run in runs.items():
+        outcomes.append(outcome(run))
+        print(f"{name:<24} {outcomes[-1]}", flush=True)
     passed, failed, skipped = (
         sum(each.startswith(word) for each in outcomes) for word in ("ok", "FAILED", "skipped")
     )

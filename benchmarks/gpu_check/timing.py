@@ -7,9 +7,12 @@ import time
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from callers import torch_with_cuda
+import torch
+from cases import Case
 
 ROUNDS, ROUND_SECONDS, COPY_BYTES = 5, 0.1, 256 << 20
+# How many times as fast as torch.compile a whole model should be.
+TARGET_AT_BATCH_1, TARGET_AT_LARGE_BATCHES = 1.5, 0.9
 
 
 def seconds_per_call(call: Callable[[], object]) -> float:
@@ -38,24 +41,28 @@ def copy_bandwidth() -> float:
     return 2 * COPY_BYTES / seconds_per_call(lambda: runtime.memcpyAsync(*arguments))
 
 
-def peers(name: str, inputs: Sequence[np.ndarray], is_memory_bound: bool) -> dict[str, float | str]:
+def peers(case: Case, inputs: Sequence[np.ndarray]) -> dict[str, float | str]:
     """The seconds of each peer, or why it failed."""
-    if (torch := torch_with_cuda()) is None:
+    if case.device_map or not torch.cuda.is_available():
         return {}
-    from cases import CASES
-
     # Its graphs copy their inputs, which would be unfair to it where memory is the limit.
-    mode = "default" if is_memory_bound else "reduce-overhead"
+    mode = "default" if case.is_memory_bound else "reduce-overhead"
     tensors, found = [torch.from_numpy(each).cuda() for each in inputs], {}
     for peer, prepare in (
         ("eager", lambda model: model),
-        ("torch.compile", lambda m: torch.compile(m, mode=mode)),
+        ("torch.compile", lambda model: torch.compile(model, mode=mode)),
     ):
         try:
             torch.compiler.reset()
-            model = prepare(CASES[name].build().cuda())
+            model = prepare(case.build().cuda())
             with torch.no_grad():
                 found[peer] = seconds_per_call(lambda model=model: model(*tensors))
-        except Exception as error:  # A peer may need a compiler or a download that this machine lacks.
+        except Exception as error:  # A peer may need a compiler that this machine lacks.
             found[peer] = f"failed ({type(error).__name__})"
     return found
+
+
+def against_target(seconds: float, peer_seconds: float, size: int) -> str:
+    speed, target = peer_seconds / seconds, TARGET_AT_BATCH_1 if size == 1 else TARGET_AT_LARGE_BATCHES
+    verdict = "meets" if speed >= target else "MISSES"
+    return f"{speed:.2f} times as fast as torch.compile, which {verdict} the target of {target}"
