@@ -1,5 +1,6 @@
 """Runs hand-written GPU kernels on the emulator, and tells what NVIDIA's assembler makes of any."""
 
+import contextlib
 import functools
 import re
 import subprocess
@@ -29,15 +30,23 @@ from devir.runtime.memory.allocator import CpuAllocator
 from devir.runtime.memory.storage import Storage
 
 
+@contextlib.contextmanager
+def kernel_module():
+    module = Module.empty()
+    with module.editing(), ir.InsertionPoint(module.mlir.body):
+        kernels = ir.Operation.create(
+            "gpu.module", attributes={"sym_name": ir.StringAttr.get("m")}, regions=1
+        )
+        kernels.regions[0].blocks.append()
+        yield kernels.operation
+
+
 class Planted:
     """The kernel that `body(code, result, *inputs)` writes, for buffers with the dtypes of `arrays`."""
 
     def __init__(self, body, *arrays, threads=THREADS, architectures=target.DEFAULT):
-        module, buffers = Module.empty(), [Buffer(DType.of(each.dtype), exclusive=False) for each in arrays]
-        with module.editing(), ir.InsertionPoint(module.mlir.body):
-            name = {"sym_name": ir.StringAttr.get("m")}
-            kernels = ir.Operation.create("gpu.module", attributes=name, regions=1).operation
-            kernels.regions[0].blocks.append()
+        buffers = [Buffer(DType.of(each.dtype), exclusive=False) for each in arrays]
+        with kernel_module() as kernels:
             with kernel_function(kernels, "planted", [Buffer(DType.int64), *buffers], threads) as code:
                 body(code, *code.arguments[1:])
             self.code = compile_kernels(kernels, architectures)

@@ -153,7 +153,8 @@ define %Sums @gpu.nvvm.mma.m16n8k16.row.col.bf16(i32 %a0, i32 %a1, i32 %a2, i32 
 
 %Pair = type <2 x half>
 
-define %Sums @gpu.nvvm.mma.m16n8k16.row.col.f32.f32(%Pair %a0, %Pair %a1, %Pair %a2, %Pair %a3, %Pair %b0, %Pair %b1,
+define %Sums @gpu.nvvm.mma.m16n8k16.row.col.f32.f32(%Pair %a0, %Pair %a1, %Pair %a2, %Pair %a3,
+                                                    %Pair %b0, %Pair %b1,
                                                     float %c0, float %c1, float %c2, float %c3) {
   %a0_bits = bitcast %Pair %a0 to i32
   %a1_bits = bitcast %Pair %a1 to i32

@@ -25,7 +25,8 @@ define internal void @forget_copies() alwaysinline {
   ret void
 }
 
-define internal void @start_copy(ptr addrspace(3) %to, ptr addrspace(1) %from, i64 %bytes, i32 %size) alwaysinline {
+define internal void @start_copy(ptr addrspace(3) %to, ptr addrspace(1) %from, i64 %bytes,
+                                 i32 %size) alwaysinline {
 entry:
   %tagged_target = ptrtoint ptr addrspace(3) %to to i64
   %tagged_source = ptrtoint ptr addrspace(1) %from to i64

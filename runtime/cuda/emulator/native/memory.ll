@@ -12,7 +12,8 @@ define internal i64 @offset_of(i64 %tagged) alwaysinline {
 }
 
 ; The host address of bytes that must be in one of `count` regions from `first` on.
-define internal ptr @locate(i64 %tagged, i64 %bytes, i64 %alignment, i1 %writes, i64 %first, i64 %count) alwaysinline {
+define internal ptr @locate(i64 %tagged, i64 %bytes, i64 %alignment, i1 %writes,
+                            i64 %first, i64 %count) alwaysinline {
 entry:
   %tag = lshr i64 %tagged, 48
   %region = sub i64 %tag, 1
@@ -46,7 +47,8 @@ done:
   %host = inttoptr i64 %address to ptr
   ret ptr %host
 refuse:
-  %error = phi i64 [$WRONG_SPACE, %entry], [$OUT_OF_BOUNDS, %bounds], [$MISALIGNED, %aligned], [$READ_ONLY, %writable]
+  %error = phi i64 [$WRONG_SPACE, %entry], [$OUT_OF_BOUNDS, %bounds],
+                   [$MISALIGNED, %aligned], [$READ_ONLY, %writable]
   %negated = sub i64 0, %bytes
   %signed_bytes = select i1 %writes, i64 %negated, i64 %bytes
   call void @fail(i64 %error, i64 %tagged, i64 %signed_bytes)
@@ -65,7 +67,8 @@ define internal ptr @locate_shared(i64 %tagged, i64 %bytes, i64 %alignment, i1 %
   ret ptr %host
 }
 
-define internal ptr @access_shared(i64 %tagged, i64 %bytes, i64 %alignment, i1 %writes, i64 %site) alwaysinline {
+define internal ptr @access_shared(i64 %tagged, i64 %bytes, i64 %alignment, i1 %writes,
+                                   i64 %site) alwaysinline {
   %host = call ptr @locate_shared(i64 %tagged, i64 %bytes, i64 %alignment, i1 %writes)
   %offset = call i64 @offset_of(i64 %tagged)
   call void @stamp(i64 %offset, i64 %bytes, i1 %writes)

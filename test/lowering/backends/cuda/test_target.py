@@ -1,5 +1,6 @@
 """Which architectures a program is built for, and which code a GPU gets."""
 
+import re
 import sys
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 
 import devir
 from devir.lowering.backends.cuda import target
+from devir.lowering.backends.cuda.function import kernel_function
+from devir.lowering.backends.cuda.ptx import compile_kernels
 from devir.lowering.backends.cuda.warp import instructions
 from devir.runtime.cuda.driver.interface import Properties
 from devir.runtime.cuda.driver.modules import architecture_of, choose_modules
@@ -14,7 +17,7 @@ from devir.runtime.plan import CudaCode, Launch, Literal
 
 from support import fake_cupy
 from support.cuda_cases import build
-from support.gpu_kernels import Planted, assembled, cuda_code
+from support.gpu_kernels import assembled, cuda_code, kernel_module
 from support.mixed_devices import rebuilt
 from support.programs import run
 
@@ -29,9 +32,15 @@ def architectures(code):
 
 def test_only_kernels_that_differ_are_compiled_twice():
     assert architectures(cuda_code(negation())) == [75]
-    copying = Planted(lambda code, _: instructions.commit_copies(code), np.zeros(1, np.int32))
-    assert architectures(copying.code) == [75, 80]
-    assert ["cp.async" in ptx for ptx in copying.code.ptx] == [False, True]
+    with kernel_module() as kernels:
+        with kernel_function(kernels, "plain", []) as code:
+            code.barrier()
+        with kernel_function(kernels, "copying", []) as code:
+            instructions.commit_copies(code)
+        both = compile_kernels(kernels)
+    assert architectures(both) == [75, 80]
+    assert [re.findall(r"\.entry (\w+)", ptx) for ptx in both.ptx] == [["plain", "copying"], ["copying"]]
+    assert ["cp.async" in ptx for ptx in both.ptx] == [False, True]
 
 
 @pytest.mark.parametrize("name", target.TARGETS)
