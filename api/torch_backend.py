@@ -33,6 +33,7 @@ def backend(
 
 def _compile(graph: Any, options: Mapping[str, Any], inputs: Sequence[Any]) -> Any:
     # These take longer to import than a graph takes to load from the cache.
+    from devir.ext.plugins import load_entry_points
     from devir.frontend.dynamo.segment import Compiler
     from devir.frontend.dynamo.tracing import compile_graph
     from devir.lowering.backends.cpu.target import named_target
@@ -54,6 +55,7 @@ def _compile(graph: Any, options: Mapping[str, Any], inputs: Sequence[Any]) -> A
         named_architecture(gpu_target)
     if device not in (None, AUTO):
         Device.of(device)
+    load_entry_points()
     return compile_graph(
         graph, inputs, Compiler(functools.partial(devir.compile, **passed), device is not None, packs)
     )

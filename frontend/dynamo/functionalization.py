@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -32,8 +33,28 @@ def rebinds(module: fx.GraphModule) -> bool:
     return any(node.op.startswith("call") and _name(node) in _REBINDS for node in module.graph.nodes)
 
 
-def writes_through_overlap(module: fx.GraphModule) -> bool:
-    """Whether the graph writes to a view, as of `expand` or `unfold`, that holds some element twice."""
+def writes_to_overlapping_memory(module: fx.GraphModule) -> bool:
+    nodes = module.graph.nodes
+    lists = [
+        node.args[0] for node in nodes if _name(node).startswith("_foreach_") and _name(node).endswith("_")
+    ]
+    groups = [module.graph.find_nodes(op="placeholder"), *lists]
+    return any(map(_share_written_memory, groups)) or _writes_through_overlap(module)
+
+
+def _share_written_memory(nodes: Iterable[fx.Node]) -> bool:
+    written = [
+        storage
+        for node in nodes
+        for each in _tensors(node)
+        if was_written(each)
+        for storage in storages(each)
+    ]
+    return len(set(written)) < len(written)
+
+
+def _writes_through_overlap(module: fx.GraphModule) -> bool:
+    """Whether it writes through `unfold`, or to a view that holds some element twice."""
     overlapping: set[fx.Node] = set()  # with the views of those
     for node in module.graph.nodes:
         if not node.op.startswith("call"):
@@ -44,7 +65,8 @@ def writes_through_overlap(module: fx.GraphModule) -> bool:
                 return True
             if storages(examples) & storages(_tensors(operand)):
                 overlapping.add(node)
-        if any(map(_repeats_written, examples)):
+        written = [each for each in examples if each.layout is torch.strided and was_written(each)]
+        if written and (_name(node) == "unfold" or any(map(repeats, written))):
             overlapping.add(node)
     return False
 
@@ -60,10 +82,6 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
         for each in (example if isinstance(example, tuple | list) else [example])
         if torch.is_tensor(each)
     ]
-
-
-def _repeats_written(example: torch.Tensor) -> bool:
-    return example.layout is torch.strided and was_written(example) and repeats(example)
 
 
 def _writes(node: fx.Node, operand: fx.Node) -> bool:

@@ -1,7 +1,7 @@
 """From Dynamo's graph of PyTorch calls to graphs of ATen ops.
 
 Plain inference takes one trace, which also keeps `linear`, attention and the like whole. All else goes
-through AOTAutograd, which traces at least twice but knows gradients, autocast and aliased inputs.
+through AOTAutograd, which traces at least twice but knows gradients and autocast.
 """
 
 from __future__ import annotations
@@ -24,7 +24,11 @@ from devir.frontend.capture.graphs import flattened
 from devir.frontend.dynamo.attention import restore_attention
 from devir.frontend.dynamo.calls import Inference
 from devir.frontend.dynamo.fallback import Function, announce, raising
-from devir.frontend.dynamo.functionalization import rebinds, remove_idle_dropouts, writes_through_overlap
+from devir.frontend.dynamo.functionalization import (
+    rebinds,
+    remove_idle_dropouts,
+    writes_to_overlapping_memory,
+)
 from devir.frontend.dynamo.inputs import (
     are_for_plain_inference,
     examples_of,
@@ -74,8 +78,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) 
     weights = weights_among(module, inputs) if compiler.packs else {}
     if are_for_plain_inference(inputs) and (compiled := _traced_once(module, inputs, weights, compiler)):
         return compiled
-    if writes_through_overlap(module):
-        raise Error("it writes through a view whose elements overlap; write to a clone of that view")
+    if writes_to_overlapping_memory(module):
+        raise Error("it writes to tensors whose elements may overlap; write to a clone")
 
     def inference(functional: fx.GraphModule, examples: Sequence[Any]) -> Any:
         # AOTAutograd passes other inputs than Dynamo's if it has merged aliases or unwrapped subclasses.

@@ -50,7 +50,7 @@ def test_aliased_inputs_that_are_written():
         return a.add_(1) * b
 
     ours, theirs = torch.arange(4.0), torch.arange(4.0)
-    with warnings.catch_warnings(action="ignore"):  # AOTAutograd adds ops that devir may lack.
+    with pytest.warns(UserWarning, match="may overlap"):
         got = compiled(model)(ours[:3], ours[1:])
     assert_close((got, ours), (model(theirs[:3], theirs[1:]), theirs))
 
@@ -173,7 +173,9 @@ def test_an_idle_dropout_is_its_input_with_gradients_too(programs, idle):
     assert programs
 
 
-@pytest.mark.parametrize("view", [lambda y: y.expand(2, 6)[1], lambda y: y.unfold(0, 2, 1)[1:3, 0]])
+@pytest.mark.parametrize(
+    "view", [lambda y: y.expand(2, 6)[1], lambda y: y.unfold(0, 2, 1)[1:3, 0], lambda y: y.unfold(0, 2, 3)]
+)
 def test_writes_through_overlapping_views_with_gradients(programs, view):
     def reads(x, weight):
         return view((x * 2).add_(1)) * weight
@@ -184,7 +186,7 @@ def test_writes_through_overlapping_views_with_gradients(programs, view):
 
     inputs = torch.randn(6), torch.ones(1, requires_grad=True)
     assert_close(compiled(reads)(*inputs), reads(*inputs))
-    with pytest.warns(UserWarning, match="elements overlap"):
+    with pytest.warns(UserWarning, match="may overlap"):
         assert_close(compiled(writes)(*inputs), writes(*inputs))
     assert len(programs) == 1
 
