@@ -34,6 +34,7 @@ class Origin:
     device: Device  # of the call's result
     is_named: bool = False  # The user wrote the device, rather than taking it from a tensor.
     is_move: bool = False
+    is_autocast: bool = False  # The tracer has made the casts that CUDA autocast would.
 
 
 def origin_of(node: fx.Node) -> Origin | None:

@@ -128,11 +128,28 @@ def ambient_device(function: Any) -> torch.device | None:
 def answering_fake_devices(answer: Callable[[torch.Tensor], torch.device | None]) -> Iterator[None]:
     """A fake tensor answers `.device` itself, without asking the modes. `answer` gives None to let it."""
     original: Any = FakeTensor.device
-    FakeTensor.device = property(lambda x: answer(x) or original.fget(x), original.fset)  # type: ignore
+    with _replacing(FakeTensor, "device", property(lambda x: answer(x) or original.fget(x), original.fset)):
+        yield
+
+
+@contextlib.contextmanager
+def allowing_cuda_autocast() -> Iterator[None]:
+    """Without a GPU, `torch.autocast("cuda")` would turn itself off."""
+    with (
+        _replacing(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
+        _replacing(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        FakeTensor.device = original  # type: ignore[method-assign]
+        setattr(owner, name, original)
 
 
 @contextlib.contextmanager

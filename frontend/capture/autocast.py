@@ -2,19 +2,55 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
 from torch import fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from devir.frontend.capture.graphs import autocast_of, evaluated, examples_of, inline, insert, replace
 from devir.frontend.origins import origin_of, position_of, refusal
-from devir.frontend.torch_internals import OpOverload, has_autocast_rule, is_composite, pytree
+from devir.frontend.torch_internals import (
+    FakeTensorMode,
+    OpOverload,
+    has_autocast_rule,
+    ignore_backend_decomps,
+    is_composite,
+    pytree,
+    untraced,
+)
 from devir.frontend.translate.decompositions import record
+from devir.frontend.translate.symbols import hint_of
 
 aten = torch.ops.aten
 
 _CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def cuda_autocast_dtype(func: Any, args: Any, kwargs: Any) -> torch.dtype | None:
+    """What CUDA autocast would cast a call's operands to, if the function is one op that has a rule there.
+
+    PyTorch itself is asked, with fake tensors that say that they are on a GPU.
+    """
+    packet: Any = getattr(aten, re.sub(r"^__|__$", "", func.__name__), None)
+    overloads = [getattr(packet, name) for name in packet.overloads()] if hasattr(packet, "overloads") else []
+    if kwargs.get("out") is not None or not any(has_autocast_rule(op, "cuda") for op in overloads):
+        return None
+
+    def on_gpu(value: Any) -> Any:
+        if not torch.is_tensor(value):
+            return hint_of(value)
+        return torch.empty(list(map(hint_of, value.shape)), dtype=value.dtype, device="cuda")
+
+    with untraced(), FakeTensorMode(), ignore_backend_decomps(), sdpa_kernel(SDPBackend.MATH):
+        args, kwargs = pytree.tree_map(on_gpu, (args, kwargs))
+        dtype = pytree.tree_leaves(func(*args, **kwargs))[0].dtype
+    return dtype if dtype in _CASTABLE else None
+
+
+def cast_to(dtype: torch.dtype, operand: torch.Tensor) -> torch.Tensor:
+    return operand.to(dtype) if operand.dtype in _CASTABLE and operand.dtype is not dtype else operand
 
 
 def insert_casts(graph: fx.Graph) -> None:
@@ -31,7 +67,7 @@ def insert_casts(graph: fx.Graph) -> None:
             continue
         origin, example_type = origin_of(node), operands[0].device.type
         device_type = example_type if origin is None or origin.device.is_cpu else "cuda"
-        if dtype := autocast.get(device_type):
+        if (dtype := autocast.get(device_type)) and not (origin and origin.is_autocast):
             with torch.autocast("cpu", dtype):
                 _cast(node, device_type, is_traced_there=device_type == example_type)
 
@@ -43,8 +79,8 @@ def _cast(node: Any, device_type: str, is_traced_there: bool) -> None:
         return
     if not is_traced_there or (device_type != "cpu" and not has_rule):
         raise refusal(
-            f"CUDA autocast would change the dtype of {op.overloadpacket}, which devir cannot follow; "
-            "turn it off, and convert the model and its inputs with .half() or .bfloat16()",
+            f"CUDA autocast would change the dtype of {op.overloadpacket} inside this call, which devir "
+            "cannot follow; turn it off here, and convert the operands with .half() or .bfloat16()",
             position_of(node),
         )
     if not has_rule:

@@ -8,8 +8,10 @@ kept, and follows assignments to `.data`.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from devir.dialect.diagnostics import Position
+from devir.frontend.capture.autocast import cast_to, cuda_autocast_dtype
 from devir.frontend.capture.rewrites import REWRITES, has_fixed_bounds
 from devir.frontend.device_rules import (
     FOLLOWS_SELF,
@@ -31,6 +34,7 @@ from devir.frontend.device_rules import (
 from devir.frontend.origins import Origin, caller, refusal
 from devir.frontend.torch_internals import (
     FakeTensor,
+    allowing_cuda_autocast,
     ambient_device,
     annotate,
     answering_fake_devices,
@@ -64,7 +68,7 @@ class Tracer(TorchFunctionMode):
         def device(tensor: torch.Tensor) -> torch.device | None:
             return None if self.is_suspended() else self._answer(self.device_of(self.current(tensor)))
 
-        with answering_fake_devices(device), self:
+        with answering_fake_devices(device), allowing_cuda_autocast(), self:
             yield
 
     def is_suspended(self) -> bool:
@@ -179,7 +183,22 @@ class Tracer(TorchFunctionMode):
             data = tensors[1:] if func is Tensor.new_tensor else tensors
             start = leading_device([self.device_of(tensor) for tensor in data])
             return self._move(self._run(Origin(caller(), start), func, *args, **kwargs), device, is_named)
-        return self._run(Origin(caller(), device, is_named), func, *args, **kwargs)
+        origin = Origin(caller(), device, is_named)
+        if not source.is_cpu and (torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")):
+            return self._autocast(origin, func, args, kwargs)
+        return self._run(origin, func, *args, **kwargs)
+
+    def _autocast(self, origin: Origin, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """A call on a GPU follows CUDA's autocast, though its tensors would set off the CPU's."""
+        if torch.is_autocast_enabled("cuda") and (dtype := cuda_autocast_dtype(func, args, kwargs)):
+            origin, cast = replace(origin, is_autocast=True), functools.partial(cast_to, dtype)
+            args, kwargs = self._run(origin, pytree.tree_map_only, torch.Tensor, cast, (args, kwargs))
+        was_enabled = torch.is_autocast_enabled("cpu")
+        torch.set_autocast_enabled("cpu", False)
+        try:
+            return self._run(origin, func, *args, **kwargs)
+        finally:
+            torch.set_autocast_enabled("cpu", was_enabled)
 
     def _run(self, origin: Origin, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         for tensor in tensors_in((args, kwargs)):

@@ -1,5 +1,7 @@
 """Code that was written for GPUs, on a PyTorch that need not have any."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -169,18 +171,49 @@ def test_legacy_types_and_constructors():
     assert results_of(run.module) == ["cuda"] * 5 + ["cpu", "cuda", "cuda"]
 
 
-def test_cuda_autocast_is_refused_where_it_would_change_a_dtype(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_cuda_autocast(dtype):
+    layer, functional = nn.Linear(3, 3), nn.functional
+
+    def model(host):
+        x = host.cuda()
+        with torch.autocast("cuda", dtype):
+            y = layer(x).relu_()
+            attended = functional.scaled_dot_product_attention(*[x[None, None]] * 3)
+            convolved = functional.conv1d(x[None], x[None])
+            return (
+                y,
+                y @ x.T,
+                attended,
+                convolved,
+                y.softmax(0),
+                functional.layer_norm(y, [3]),
+                y.sum(),
+                y**2,
+                x + y,
+                host @ host.T,
+            )
+
+    results = imported(model, X)(X)
+    assert [each.dtype for each in results] == [dtype] * 4 + [torch.float32] * 6
+    with torch.no_grad():
+        assert_same(results[0], copy.deepcopy(layer).to(dtype)(X.to(dtype)).relu())
+
+
+def test_autocast_for_another_device_changes_nothing():
+    with torch.autocast("cpu"):
+        run = imported(lambda x: x.cuda() @ x.cuda().T, X)
+    assert_same(run(X), X @ X.T)
+
+
+def test_cuda_autocast_inside_a_python_function_of_pytorchs_is_refused():
     def model(x):
         with torch.autocast("cuda"):
-            return x @ x.T
+            return attention(*[x.cuda()] * 3)
 
-    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
-    with pytest.raises(devir.Error, match=r"test_devices.py:\d+.*CUDA autocast would change .* aten.matmul"):
-        import_model(lambda x: model(x.cuda()), (X,))
-    with torch.autocast("cuda"):
-        with pytest.raises(devir.Error, match="CUDA autocast"):
-            import_model(lambda x: x.cuda().softmax(0), (X,))
-        assert_same(imported(lambda x: (x @ x.T).cuda() + 1, X)(X), X @ X.T + 1)
+    attention = nn.MultiheadAttention(3, 1).eval()
+    with pytest.raises(devir.Error, match=r"test_devices.py:\d+.*CUDA autocast would change .* aten.linear"):
+        import_model(model, (X,))
 
 
 def test_device_map_may_name_a_weight():
