@@ -32,29 +32,41 @@ class _WeightsChanged(Exception):
 def cached(
     module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any], compile: Compile
 ) -> Function:
-    folder = Folder.named("graphs", DEFAULT_SIZE)
-    if folder is None or not can_be_kept(module, inputs, options):
-        return _function(compile(inputs))
-    sizes = [each for each in examples_of(module) if isinstance(each, torch.SymInt)]
-    with unset_fake_temporarily():
-        weights = weights_among(module, inputs) if options.get("pack_weights", True) else {}
-        text = description(module, inputs, weights, options)
-        for variant in range(MOST_VARIANTS):
-            key = key_of(text, str(variant))
-            if (entry := entries.find(folder, key)) is None:
-                break
-            if _hold(entry.guards, sizes, [size.node.hint for size in sizes]):
-                if (graph := entries.rebuilt(folder, entry, inputs, _refuse_to_build)) is None:
-                    break
-                _hold(entry.guards, sizes, sizes)  # Dynamo now checks them on every call.
+    """Whatever goes wrong with the cache costs only time, since the graph is then compiled."""
+    folder, key = Folder.named("graphs", DEFAULT_SIZE), None
+    with unset_fake_temporarily(), contextlib.suppress(Exception):
+        if folder and can_be_kept(module, inputs, options):
+            key, graph = _look_up(folder, module, inputs, options)
+            if graph is not None:
                 return _until_weights_change(Inference(graph, module, is_whole=True), compile)
     compiled = compile(inputs)
-    if isinstance(compiled, Inference) and compiled.is_whole:
-        # A graph that cannot be written down is only compiled again next time.
+    if folder and key and isinstance(compiled, Inference) and compiled.is_whole:
         with unset_fake_temporarily(), contextlib.suppress(Exception):
+            sizes = _sizes(module)
             guards = sizes[0].node.shape_env.produce_guards_expression(sizes) if sizes else None
             entries.store(folder, key, compiled.compiled, guards)
     return _function(compiled)
+
+
+def _look_up(
+    folder: Folder, module: fx.GraphModule, inputs: Sequence[Any], options: Mapping[str, Any]
+) -> tuple[bytes, fx.GraphModule | None]:
+    """The key of the variant for these inputs, and its graph if that is on disk."""
+    weights = weights_among(module, inputs) if options.get("pack_weights", True) else {}
+    text, sizes = description(module, inputs, weights, options), _sizes(module)
+    for variant in range(MOST_VARIANTS):
+        key = key_of(text, str(variant))
+        if (entry := entries.find(folder, key)) is None:
+            break
+        if _hold(entry.guards, sizes, [size.node.hint for size in sizes]):
+            if (graph := entries.rebuilt(folder, entry, inputs, _refuse_to_build)) is not None:
+                _hold(entry.guards, sizes, sizes)  # Dynamo now checks them on every call.
+            return key, graph
+    return key, None
+
+
+def _sizes(module: fx.GraphModule) -> list[torch.SymInt]:
+    return [each for each in examples_of(module) if isinstance(each, torch.SymInt)]
 
 
 def _hold(guards: str | None, sizes: Sequence[torch.SymInt], values: Sequence[Any]) -> bool:
