@@ -23,9 +23,11 @@ from devir.lowering.passes.normalize.simplify import Simplify
 from devir.lowering.passes.normalize.unfuse import Unfuse
 from devir.lowering.passes.prepare.decompose import Decompose
 from devir.lowering.passes.prepare.fuse import Fuse
+from devir.lowering.passes.prepare.merge_products import MergeProducts
 from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
 from devir.lowering.passes.prepare.schedule_kernels import ScheduleKernels
 from devir.lowering.passes.prepare.share_packed_weights import SharePackedWeights
+from devir.runtime.device import Device
 
 
 def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
@@ -51,15 +53,23 @@ def before_placement() -> list[Pass]:
 
 
 def after_placement() -> list[Pass]:
+    return [*fusing(), *generating()]
+
+
+def fusing() -> list[Pass]:
     return [
+        MergeProducts(),
         Decompose(),
         PrepareLayouts(),
         Simplify(),
         SharePackedWeights(),
         Fuse(),
-        ScheduleKernels(),
-        LowerToHost(),
     ]
+
+
+def generating(streaming: tuple[Device, ...] = ()) -> list[Pass]:
+    """`streaming` has the GPUs that cannot hold all their weights."""
+    return [ScheduleKernels(streaming), LowerToHost()]
 
 
 def planning() -> list[Pass]:

@@ -21,8 +21,10 @@ Setting = TypeVar("Setting", bound=bool | int | str)
 class Schedule:
     """A kernel's settings, such as its tile. Those that are `written` in the IR win over its own choice."""
 
-    def __init__(self, written: Mapping[str, bool | int | str]) -> None:
+    def __init__(self, written: Mapping[str, bool | int | str], streams_weights: bool = False) -> None:
         self.written = written
+        # If so, a kernel that `--stream-weights` can cut is better than a faster one.
+        self.streams_weights = streams_weights
         self.chosen: dict[str, bool | int | str] = {}
 
     def choose(self, name: str, best: Setting, others: Collection[Setting] = ()) -> Setting:
@@ -59,6 +61,8 @@ class Kernel:
     takes_epilogue: ClassVar[bool] = False
     # Whether `reads_in_place` looks through pads as well as views.
     reads_padding: ClassVar[bool] = False
+    # Whether `sharing_launch` can take this instance.
+    can_share_launch = False
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
@@ -80,6 +84,16 @@ class Kernel:
         return False
 
     @staticmethod
+    def takes_gate(graph: Graph, anchor: Node) -> bool:
+        """Whether its epilogue can combine the two halves of the last dimension, as `silu(a) * b` does."""
+        return False
+
+    @staticmethod
+    def takes_prologue(graph: Graph, anchor: Node, position: int, nodes: Sequence[Node]) -> bool:
+        """Whether it can compute `nodes`, the last of which it reads through views as an input."""
+        return False
+
+    @staticmethod
     def suits(fusion: Fusion) -> bool:
         """Whether it can compute the whole fusion."""
         return True
@@ -92,6 +106,11 @@ class Kernel:
     def anchor(self) -> Node:
         assert self.fusion.anchor is not None
         return self.fusion.anchor
+
+    @staticmethod
+    def sharing_launch(union: Fusion, kernels: Sequence[Kernel]) -> Kernel:
+        """One kernel for the union of the independent fusions of `kernels`."""
+        raise NotImplementedError
 
     def define(self, host: HostBuilder) -> None:
         """Writes its code, once, before the first launch."""

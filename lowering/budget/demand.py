@@ -51,6 +51,9 @@ class Demand:
             for each in readers
         ]
         self.all_uses = [use for each in self.uses for use in each.values()]
+        calls = (op for graph in graphs for _, op in ops_of(graph.function, ops.LibraryCall))
+        # Each has a workspace of its own.
+        self.libraries = len({op.bound().library for op in calls if op.device == device})
         self.fixed = self._lasting_bytes(graphs)
         for needs in (self._arenas, self._tensors_of_a_call):
             self.fixed += max(sum(self._room(graph, nbytes) for nbytes in needs(graph)) for graph in graphs)
@@ -105,7 +108,7 @@ class Demand:
         kinds = {type(op) for op in work if op.device == self.device}
         failing = sum(bool(op.faults) for op in work if isinstance(op, ops.Launch) and not op.device.is_cpu)
         fault_words = padded(8 * (1 + failing)) if ops.Launch in kinds else 0
-        return sum(states.values()) + fault_words + LEAST_WORKSPACE * (ops.LibraryCall in kinds)
+        return sum(states.values()) + fault_words + LEAST_WORKSPACE * self.libraries
 
     def _allocated(self, graph: Graph, kind: type[ops.Alloc | ops.Arena]) -> list[Size]:
         found = ops_of(graph.function, kind)

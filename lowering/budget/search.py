@@ -71,6 +71,19 @@ class Search:
         self.run(module, placement)
         return _Tables(self, module).best()
 
+    def generated(self, fused: Module) -> _Trial:
+        """A GPU that cannot hold everything gets products that can be cut, unless those take more memory."""
+        fast = self.measured(fused.clone(), [*pipeline.generating(), *pipeline.planning()])
+        full = tuple(device for device, budget in self.budgets.items() if fast.demands[device].whole > budget)
+        if not full:
+            return fast
+        cut = self.measured(fused, [*pipeline.generating(full), *pipeline.planning()])
+        is_worse = any(
+            cut.demands[device].least > max(self.budgets[device], fast.demands[device].least)
+            for device in full
+        )
+        return fast if is_worse else cut
+
     def measured(self, module: Module, passes: Sequence[Pass]) -> _Trial:
         self.run(module, passes)
         with module.editing():
@@ -108,8 +121,9 @@ class _Tables:
         key = tuple(devices)
         if key not in self._trials:
             first = [GatherOnHost(key), ElideDeviceCopies()] if key else []
-            passes = [*first, *pipeline.after_placement(), *pipeline.planning()]
-            self._trials[key] = self._search.measured(self._module.clone(), passes)
+            fused = self._module.clone()
+            self._search.run(fused, [*first, *pipeline.fusing()])
+            self._trials[key] = self._search.generated(fused)
         return self._trials[key]
 
 

@@ -7,7 +7,7 @@ import functools
 import operator
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 from devir.dialect.definition.access import Access, Lookup, counters_in, stride_of
 from devir.dialect.graph import Node
@@ -53,6 +53,7 @@ class Emitter:
         self.inputs |= {value: next(given).cast(self.graph.type_of(value).dtype) for value in fusion.scalars}
         # Each way that the kernel can fail: the position of the op in the fusion, and a message.
         self.faults: list[tuple[int, str]] = []
+        self._nodes = fusion.nodes
         self.lane: Counter | None = None
         self.width = 1
         self.mask: Value | None = None
@@ -61,12 +62,10 @@ class Emitter:
         # The guards that hold in this branch.
         self.assumed: frozenset[Size] = frozenset()
         self.known: ChainMap[Access, Value] = ChainMap()
-        # Values that the caller computes, whichever element is asked for.
-        self.supplied: dict[ir.Value, Value] = {}
         self._block = ir.InsertionPoint.current.block
         self._integers: ChainMap[tuple[Size, bool], Value] = ChainMap()
 
-    def inner(self, bindings: Mapping[Counter, Value]) -> Emitter:
+    def inner(self, bindings: Mapping[Counter, Value]) -> Self:
         """An emitter for a loop's or a branch's body."""
         child = copy.copy(self)
         child._block = ir.InsertionPoint.current.block
@@ -74,9 +73,17 @@ class Emitter:
         child.known, child._integers = self.known.new_child(), self._integers.new_child()
         return child
 
+    def of_part(self, part: Fusion, buffers: Mapping[ir.Value, Pointer] | None = None) -> Self:
+        """An emitter for some of the fusion's ops. `buffers` hold the values that pass between the parts."""
+        child = self.inner({})
+        child.fusion, child.inputs = part, self.inputs | dict(buffers or {})
+        child.outputs = self.outputs | dict(buffers or {})
+        child.output = child.outputs[part.root.result]
+        return child
+
     def along(
         self, lane: Counter, first: Value, width: int, mask: Value | None = None, is_aligned: bool = False
-    ) -> Emitter:
+    ) -> Self:
         child = self.inner({lane: first})
         child.lane, child.width, child.mask, child.is_aligned = lane, width, mask, is_aligned
         return child
@@ -158,22 +165,23 @@ class Emitter:
         for access in self.fusion.stores(root):
             self.store(access, self.element(access))
 
-    def store_epilogue(self, root: Access, value: Value) -> None:
-        """The same, where `value` is the anchor's element."""
-        assert self.fusion.anchor is not None
-        self.supplied = {self.fusion.anchor.result: value.cast(self.fusion.anchor.type.dtype)}
-        self.store_results(root)
+    def store_epilogue(self, root: Access, *values: Value) -> None:
+        """The same, from the anchor's element or, with a gate, from the one in each half."""
+        at = self.inner({})
+        for access, value in zip(self.fusion.anchor_elements(root), values, strict=True):
+            at.known[access] = value.cast(self.graph.type_of(access.value).dtype)
+        at.store_results(root)
 
     def element(self, access: Access) -> Value:
         """Any reduction that it needs must be in `known`."""
 
         def is_leaf(at: Access) -> bool:
-            return at in self.known or at.value in self.supplied or self._branches(at)
+            return at in self.known or self._branches(at)
 
         for needed in self.fusion.walk(access, is_leaf):
             if needed not in self.known:
                 compute = self._chosen if self._branches(needed) else self._compute
-                self.known[needed] = self.supplied.get(needed.value) or compute(needed)
+                self.known[needed] = compute(needed)
         return self.known[access]
 
     def _branches(self, access: Access) -> bool:
@@ -220,7 +228,7 @@ class Emitter:
 
     def fail(self, node: Node, failed: Value, message: str) -> None:
         """Make the call raise `message` if any lane has `failed`. The kernel goes on."""
-        fault = self.fusion.nodes.index(node), message
+        fault = self._nodes.index(node), message
         if fault not in self.faults:
             self.faults.append(fault)
         with self.code.when(failed.any()):

@@ -11,13 +11,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from devir.dialect.definition.access import Access, counters_in
-from devir.dialect.definition.op import OPS, Role
+from devir.dialect.definition.op import Role
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
+from devir.dialect.ops.creation import Weight
 from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.ops.pointwise.conversions import Cast
 from devir.dialect.ops.views import Stored
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
+from devir.lowering.fusion.dominators import PostDominators
 from devir.lowering.fusion.legality import Group, KernelOf
 
 # The most elements that one step of a kernel computes. It bounds the time to compile a kernel.
@@ -28,8 +31,6 @@ MAX_REPEATED_COST = 8
 BROADCAST = 256
 # The most elements that an epilogue may store one by one.
 MAX_SCATTERED = 1 << 14
-# How far the uses of a value are followed to see whether they meet again.
-MAX_BRANCH_OPS = 16
 # Fewer rows than this cannot keep the threads busy, if there are more elements than the other.
 FEW_ROWS, MANY_ELEMENTS = 4, 1 << 16
 
@@ -57,10 +58,10 @@ class _CostedGroup(Group):
         fits = not how.by_anchor and self.accesses + len(how.accesses) <= MAX_ACCESSES
         return fits and self.obstacle(node) is None
 
-    def is_good_epilogue_of(self, node: Node) -> bool:
+    def is_good_epilogue_of(self, node: Node, anchor: Node) -> bool:
         """One that transposes a large tensor is not, since its stores would be scattered."""
         if not self.is_epilogue_of(node):
-            return False
+            return self.is_gate_of(node, anchor)
         (access,) = self.reads[node.result].accesses
         innermost = next((at for at in reversed(access.index) if at != 0), 0)
         is_large = sizes.example(node.type.numel) > MAX_SCATTERED
@@ -86,12 +87,11 @@ class _CostedGroup(Group):
 class _Grouping:
     def __init__(self, graph: Graph, kernel_of: KernelOf) -> None:
         self.graph, self.kernel_of = graph, kernel_of
-        self.nodes = [node for node in graph.nodes() if node.op.role is not Role.BUFFER]
-        self.order = {operation.operation: at for at, operation in enumerate(graph.block)}
+        self.dominators = dominators = PostDominators(graph)
+        self.nodes, self.order, self.users = dominators.nodes, dominators.order, dominators.users
         self.readers: dict[ir.Value, dict[_CostedGroup, None]] = defaultdict(dict)
-        self.users = {node.result: {use.owner.operation for use in node.result.uses} for node in self.nodes}
-        # The values that an anchor's kernel could compute at no extra cost in memory traffic.
-        self.epilogues: set[ir.Value] = set()
+        # The values that an anchor's kernel could compute with no further memory traffic, and that anchor.
+        self.epilogues: dict[ir.Value, Node] = {}
         # Those that would share a kernel with a reduction before them, as the result of a norm does.
         self.after_reduction: set[ir.Value] = set()
         # Of each op with those before it that only it uses. A costly chain is cut after its end, not inside.
@@ -108,28 +108,9 @@ class _Grouping:
         if role is Role.REDUCTION or (role is not Role.ANCHOR and not own.isdisjoint(self.after_reduction)):
             self.after_reduction.add(node.result)
         if role is Role.ANCHOR and self.kernel_of(self.graph, node).takes_epilogue:
-            self.epilogues.add(node.result)
-        if node.result in self.epilogues and (end := self._post_dominator(node)):
-            self.epilogues.add(end.result)
-
-    def _post_dominator(self, node: Node) -> Node | None:
-        """The op in which all uses of a result end up, element by element, as in `x * sigmoid(x)`."""
-        waiting: dict[int, Node] = {}
-        for _ in range(MAX_BRANCH_OPS):
-            for operation in self.users[node.result]:
-                user = self._node_of(operation)
-                if user is None or not self.graph.is_one_to_one(user, node.result):
-                    return None
-                waiting[self.order[operation]] = user
-            if len(waiting) <= 1:
-                return next(iter(waiting.values()), None)
-            node = waiting.pop(min(waiting))
-        return None
-
-    def _node_of(self, operation: ir.Operation) -> Node | None:
-        """None for an op that is not being grouped, such as a copy or the return."""
-        is_grouped = operation.name in OPS and operation.result in self.users
-        return self.graph.node(operation.result) if is_grouped else None
+            self.epilogues[node.result] = node
+        if node.result in self.epilogues and (end := self.dominators.of(node)):
+            self.epilogues[end.result] = self.epilogues[node.result]
 
     def _position(self, operation: ir.Operation) -> int:
         while operation not in self.order:
@@ -137,12 +118,15 @@ class _Grouping:
         return self.order[operation]
 
     def run(self) -> Sequence[Group]:
-        groups = []
+        groups: list[_CostedGroup] = []
+        sole_readers: dict[Group, Group] = {}
         for node in reversed(self.nodes):
             readers = list(self.readers.pop(node.result, ()))
-            outside = [self._position(user) for user in self.users[node.result] if not self._node_of(user)]
+            outside = [
+                self._position(user) for user in self.users[node.result] if not self.dominators.node_of(user)
+            ]
             is_stored = bool(outside) or any(group.reads[node.result].needs_buffer for group in readers)
-            if node.op.role is Role.INDEXING:
+            if node.op.role is Role.INDEXING or self._widens_constant(node):
                 joined = self._groups_for_view(node, readers, is_stored)
                 is_stored |= len(joined) < len(readers)
             else:
@@ -152,10 +136,33 @@ class _Grouping:
                 group.add(node)
             if is_stored:
                 groups.append(_CostedGroup(self.graph, node, self.kernel_of))
+                if len(readers) == 1 and not outside and not joined:
+                    sole_readers[groups[-1]] = readers[0]
                 joined.append(groups[-1])
             for value in node.inputs:
                 self.readers[value].update((group, None) for group in joined if value in group.reads)
-        return groups[::-1]
+        return [
+            group for group in reversed(groups) if not self._become_prologue(group, sole_readers.get(group))
+        ]
+
+    def _become_prologue(self, group: Group, reader: Group | None) -> bool:
+        """Moves the ops of a whole kernel into that of the one anchor that reads it, if that takes them."""
+        if reader is None or len(group.results) > 1 or not reader.takes_prologue(group.members[::-1]):
+            return False
+        members = {*reader.members, *group.members}
+        reader.members = sorted(members, key=lambda node: -self.order[node.operation])
+        return True
+
+    def _widens(self, node: Node) -> bool:
+        return (
+            isinstance(node.op, Cast)
+            and self.graph.type_of(node.inputs[0]).dtype.itemsize < node.type.dtype.itemsize
+        )
+
+    def _widens_constant(self, node: Node) -> bool:
+        """Every kernel does that for itself, as it reads."""
+        source = self.graph.node(node.inputs[0]) if self._widens(node) else None
+        return source is not None and isinstance(source.op, Weight)
 
     def _groups_for_view(
         self, node: Node, readers: list[_CostedGroup], is_stored: bool
@@ -199,7 +206,9 @@ class _Grouping:
             (access,) = group.reads[node.result].accesses
             rows = _points(access.counters())
             return 0 if rows <= elements and (rows >= FEW_ROWS or points <= MANY_ELEMENTS) else None
-        if node.result in self.epilogues and not group.is_good_epilogue_of(node):
+        # An epilogue that ends in widening would only have more to store.
+        anchor = None if self._widens(node) else self.epilogues.get(node.result)
+        if anchor and not group.is_good_epilogue_of(node, anchor):
             return None
         repeats = 0 if node.op.role is Role.ANCHOR else group.repeats(node)
         if repeats and points >= max(MANY_ELEMENTS, BROADCAST * elements):

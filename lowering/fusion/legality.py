@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from devir.dialect.definition.access import Access, counting, loops_of
+from devir.dialect.definition.access import Access, counting, flatten, loops_of
 from devir.dialect.definition.op import Role
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph, Node
@@ -56,7 +56,8 @@ class Group:
             is_in_place = isinstance(node.op, views) and not how.needs_buffer
             return None if is_in_place else f"the '{self.anchor.op.full_name}' after it"
         if role is Role.ANCHOR:
-            fits = self.is_epilogue_of(node) and self.kernel_of(self.graph, node).takes_epilogue
+            is_epilogue = self.is_epilogue_of(node) and self.kernel_of(self.graph, node).takes_epilogue
+            fits = is_epilogue or self.is_gate_of(node, node)
             return None if fits else "the ops after it"
         if role is Role.REDUCTION:
             return None if self._has_rows(list(how.accesses)) else "ops that go over other rows"
@@ -70,6 +71,36 @@ class Group:
         return list(self.reads[node.result].accesses.values()) == [True] and not (
             self.anchor or self.reductions
         )
+
+    def is_gate_of(self, node: Node, anchor: Node) -> bool:
+        """Whether the root combines the halves of the rows of `node`, in a way that `anchor`'s kernel can."""
+        graph, accesses, shape = self.graph, self.reads[node.result].accesses, self.results[0].type.shape
+        if self.anchor or self.reductions or not shape or any(access.guards for access in accesses):
+            return False
+        if (node.type.shape[-1:], node.type.numel) != ((2 * shape[-1],), 2 * self.results[0].type.numel):
+            return False
+        first = flatten(self.root.index, (*shape[:-1], 2 * shape[-1]))
+        are_halves = len(accesses) == 2 and {at.offset(graph) for at in accesses} == {
+            first,
+            first + shape[-1],
+        }
+        return are_halves and self.kernel_of(graph, anchor).takes_gate(graph, anchor)
+
+    def takes_prologue(self, nodes: Sequence[Node]) -> bool:
+        """Whether the anchor can compute `nodes` itself, whose last is behind just one of its inputs."""
+        graph, anchor, how = self.graph, self.anchor, self.reads[nodes[-1].result]
+        if anchor is None or how.accesses or how.needs_buffer:
+            return False
+        # A kernel that can fail has to run before any state is written.
+        if any(node.op.role is Role.ANCHOR or node.op.can_fail(node.type) for node in nodes):
+            return False
+        positions = [
+            position
+            for position, value in enumerate(anchor.inputs)
+            if any(access.value == nodes[-1].result for access in self._view_chain(value))
+        ]
+        kernel = self.kernel_of(graph, anchor)
+        return len(positions) == 1 and kernel.takes_prologue(graph, anchor, positions[0], nodes)
 
     def _has_rows(self, accesses: list[Access]) -> bool:
         if len(accesses) != 1 or accesses[0].guards or accesses[0].looks_up:
@@ -106,22 +137,37 @@ class Group:
                 )
 
     def _reads_in_place(self, anchor: Node, position: int) -> bool:
-        graph, value = self.graph, anchor.inputs[position]
-        whole = Access(value, counting("i", graph.type_of(value).shape))
-        if any(access.may_overflow for access in graph.view_chain(whole, padded=True)):
+        if any(access.may_overflow for access in self._view_chain(anchor.inputs[position])):
             return False
-        return self.kernel_of(graph, anchor).reads_in_place(graph, anchor, position)
+        return self.kernel_of(self.graph, anchor).reads_in_place(self.graph, anchor, position)
+
+    def _view_chain(self, value: ir.Value) -> Iterator[Access]:
+        whole = Access(value, counting("i", self.graph.type_of(value).shape))
+        return self.graph.view_chain(whole, padded=True)
 
 
 def verify_fusion(fusion: Fusion, kernel: type[Kernel]) -> None:
     """Refuses a `devir.fused`, written by hand, that `kernel` could not compute."""
+    positions = range(len(fusion.anchor.inputs)) if fusion.anchor else ()
+    prologues = [node for node in map(fusion.prologue, positions) if node]
     group = Group(fusion.graph, fusion.root, lambda *_: kernel)
-    for node in reversed(fusion.nodes[:-1]):
+    for node in reversed(
+        fusion.part(fusion.results, prologues).nodes[:-1] if prologues else fusion.nodes[:-1]
+    ):
         obstacle = group.obstacle(node)
         if obstacle is None and node in fusion.results and not group.stores_of(node):
             obstacle = "a first result that is not one to one with it"
         if obstacle:
-            remedy = "give it a fusion of its own, or run --unfuse and --fuse"
-            problem = f"'{node.op.full_name}' op cannot share a kernel with {obstacle}; {remedy}"
-            raise CompileError.at(node.location, problem)
+            raise _cannot_share(node, obstacle)
         group.add(node)
+    for node in prologues:
+        prologue = fusion.part([node])
+        if not group.takes_prologue(prologue.nodes) or not set(prologue.nodes).isdisjoint(fusion.results):
+            raise _cannot_share(node, f"the '{group.anchor and group.anchor.op.full_name}' after it")
+        verify_fusion(prologue, kernel)
+
+
+def _cannot_share(node: Node, obstacle: str) -> CompileError:
+    remedy = "give it a fusion of its own, or run --unfuse and --fuse"
+    problem = f"'{node.op.full_name}' op cannot share a kernel with {obstacle}; {remedy}"
+    return CompileError.at(node.location, problem)

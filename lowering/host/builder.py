@@ -15,7 +15,7 @@ from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.ops.pointwise.conversions import Cast
 from devir.dialect.symbolic.sizes import Size
-from devir.dialect.types import DYNAMIC, device_attribute
+from devir.dialect.types import DYNAMIC, TensorType, device_attribute
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
@@ -90,6 +90,11 @@ class HostBuilder(OpBuilder):
 
     def allocate(self, nbytes: Size, device: Device) -> ir.Value:
         return self.buffer(ops.Alloc(self.index(nbytes)), device)
+
+    def temporary(self, tensor: TensorType, when: Size = 1) -> SizedBuffer:
+        """Room for `tensor`, or none at the sizes for which `when` is 0."""
+        assert tensor.device is not None
+        return self.allocate(tensor.nbytes * when, tensor.device), tensor.nbytes * when
 
     def copy(self, source: ir.Value, target: ir.Value, nbytes: Size) -> ir.Operation:
         return self.add(ops.Copy(source, target, self.index(nbytes)))

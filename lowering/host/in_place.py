@@ -60,18 +60,17 @@ def _chain(graph: Graph, argument: ir.Value, value: ir.Value) -> list[_Link]:
             source = node.inputs[0]
         if source not in fusion.buffers:
             return []
-        if scatters and any(_origin(fusion, other) == source for other in fusion.root.inputs[1:]):
+        if scatters and any(source in _origins(fusion, other) for other in fusion.root.inputs[1:]):
             return []
         chain.append(_Link(source, value, scatters))
         value = source
     return chain if any(link.scatters for link in chain) else []
 
 
-def _origin(fusion: Fusion, value: ir.Value) -> ir.Value:
-    """The tensor that `value` is a view of."""
-    while (node := fusion.member(value)) and node.inputs:
-        value = node.inputs[0]
-    return value
+def _origins(fusion: Fusion, value: ir.Value) -> list[ir.Value]:
+    """The buffers that `value` comes from."""
+    node = fusion.member(value)
+    return fusion.part([node]).buffers if node else [value]
 
 
 def _is_safe(chain: list[_Link], position: int, order: dict[ir.Operation, int]) -> bool:

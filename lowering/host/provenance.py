@@ -20,8 +20,13 @@ RESULT = "devir.result"
 EXAMPLE_BYTES = "devir.example_bytes"
 
 
-def describe_launch(launch: ir.Operation, fusion: Fusion) -> None:
-    """A kernel belongs to the module of its matmul or the like, wherever its epilogue came from."""
+def describe_launch(launch: ir.Operation, fusion: Fusion) -> ir.Operation:
+    """A kernel belongs to the module of its matmul or the like, wherever its epilogue came from.
+
+    A launch that computes only a part of `fusion` has been described by that already.
+    """
+    if OPS in launch.attributes:
+        return launch
     working = [node for node in fusion.nodes if node.op.cost and not isinstance(node.op, Pad)]
     working = working or [fusion.root]
     names = [ir.StringAttr.get(node.op.name.removeprefix("packed_")) for node in working]
@@ -29,6 +34,7 @@ def describe_launch(launch: ir.Operation, fusion: Fusion) -> None:
     launch.attributes[RESULT] = ir.StringAttr.get(str(fusion.root.type))
     if path := module_path_of((fusion.anchor or working[-1]).location):
         launch.attributes[MODULE] = ir.StringAttr.get(path)
+    return launch
 
 
 def describe_view(view: ir.Value, nbytes: Size) -> None:

@@ -14,7 +14,8 @@ from devir.dialect.definition.op import fields_of
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
-from devir.dialect.ops.views import Broadcast, Pad
+from devir.dialect.ops.pointwise.conversions import Cast
+from devir.dialect.ops.views import Broadcast, Pad, View
 from devir.dialect.symbolic import sizes
 from devir.dialect.types import TensorType
 from devir.runtime.errors import ExecutionError
@@ -32,7 +33,7 @@ _IMPLICIT = (Broadcast, Full, Iota)
 class Folder:
     """A rule for one walk over a function.
 
-    It never stores a weight in a wider dtype, unless that is only a vector, such as a bias or a scale.
+    It never stores a weight in a wider dtype, unless that is only a vector, and arithmetic is folded into it.
     """
 
     def __init__(self) -> None:
@@ -48,7 +49,7 @@ class Folder:
         if not all(self._is_known(graph, value) for value in node.inputs):
             return None
         weights = list(self._weights_behind(graph, node))
-        if narrower := [weight for weight, _ in weights if _widens(node.type, weight.type)]:
+        if narrower := [weight for weight, _ in weights if _widens(node, weight.type)]:
             if (distance := 1 + max(count for _, count in weights)) <= MAX_WIDE_OPS:
                 self._wide[node.result] = narrower[0], distance
             return None
@@ -104,10 +105,11 @@ def _is_static(node: Node) -> bool:
     return all(isinstance(size, int) for size in (*node.type.shape, *given))
 
 
-def _widens(result: TensorType, weight: TensorType) -> bool:
-    is_vector = sizes.example(weight.numel) == max(weight.extents, default=1)
+def _widens(node: Node, weight: TensorType) -> bool:
+    result, is_vector = node.type, sizes.example(weight.numel) == max(weight.extents, default=1)
+    saves_arithmetic = is_vector and not isinstance(node.op, Cast | View)
     is_larger = sizes.example(result.nbytes) > sizes.example(weight.nbytes)
-    return result.dtype.itemsize > weight.dtype.itemsize and is_larger and not is_vector
+    return result.dtype.itemsize > weight.dtype.itemsize and is_larger and not saves_arithmetic
 
 
 def _evaluate(builder: OpBuilder, node: Node) -> Data:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from devir.runtime.cuda import machines
-from devir.runtime.cuda.libraries import gemm  # noqa: F401  A file names a routine by its tag.
+from devir.runtime.cuda.libraries import gemm, matmul  # noqa: F401  A file names a routine by its tag.
 from devir.runtime.cuda.session import CudaSession
 from devir.runtime.device import Device
 from devir.runtime.execute.backend import Backend, Session

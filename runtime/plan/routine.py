@@ -58,6 +58,11 @@ class Routine:
             each.name: str(each.type) for each in fields if each.type not in ("Output", "Input", "Integer")
         }
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it has nothing to do, when it holds numbers."""
+        return False
+
     def _values(self, role: str) -> list[Any]:
         return [getattr(self, name) for name in self._names(role)]
 

@@ -21,6 +21,7 @@ from devir.runtime.plan import (
     LibraryCall,
     Plan,
     Slot,
+    Step,
     View,
 )
 from devir.runtime.plan.words import to_word
@@ -89,8 +90,16 @@ def example_words(plan: Plan, examples: Examples) -> array[int]:
     return Bindings(unchecked, lambda binding: Storage(0, 0, CPU)).evaluate(signatures)
 
 
-def _work_of(plan: Plan) -> list[Copy | Launch | LibraryCall]:
-    return [step for step in plan.flat_steps() if isinstance(step, Copy | Launch | LibraryCall)]
+def is_skipped(step: Step, words: array[int]) -> bool:
+    """Whether it is a GPU's kernel or a library's routine that has nothing to do at these sizes."""
+    if isinstance(step, LibraryCall):
+        return step.routine.mapped(words.__getitem__).is_empty
+    return isinstance(step, Launch) and not step.device.is_cpu and words[step.geometry[0]] == 0
+
+
+def _work_of(plan: Plan, words: array[int]) -> list[Copy | Launch | LibraryCall]:
+    work = (step for step in plan.flat_steps() if isinstance(step, Copy | Launch | LibraryCall))
+    return [step for step in work if not is_skipped(step, words)]
 
 
 def _is_staging(step: object) -> bool:
@@ -107,7 +116,7 @@ def events_of(plan: Plan, examples: Examples, words: array[int]) -> list[Event]:
             result = f"{argument.dtype}{list(shape)}"
             events.append(Event("argument", str(argument.device), argument.name, result=result))
             writers[argument.slot] = events[-1:]
-    for step in _work_of(plan):
+    for step in _work_of(plan, words):
         inputs = [event for slot in dict.fromkeys(step.reads) for event in writers.get(slot, ())]
         if _is_staging(step):
             writers |= dict.fromkeys(step.writes, inputs)
@@ -161,7 +170,7 @@ def usage_of(
             for kind, entries in ((Arena, plan.bindings), (Allocate, plan.steps))
         )
         held, budget = weights.get(device, 0), budgets.get(device)
-        in_use = tuple(held + results + nbytes for nbytes in _live_bytes(plan, examples, device))
+        in_use = tuple(held + results + nbytes for nbytes in _live_bytes(plan, examples, words, device))
         ops = sum(len(kernel.ops) for kernel in kernels)
         usage[str(device)] = Usage(
             ops, len(kernels), held, scratch, results, budget.nbytes if budget else None, in_use
@@ -169,13 +178,13 @@ def usage_of(
     return usage
 
 
-def _live_bytes(plan: Plan, examples: Examples, device: Device) -> list[int]:
+def _live_bytes(plan: Plan, examples: Examples, words: array[int], device: Device) -> list[int]:
     """How much of a device's scratch memory holds a value that is still needed, at each kernel and copy."""
     arenas = {each.slot for each in plan.bindings if isinstance(each, Arena) and each.device == device}
     views = {each.slot for each in plan.bindings if isinstance(each, View) and each.arena in arenas}
     first: dict[Slot, int] = {}
     last: dict[Slot, int] = {}
-    work = _work_of(plan)
+    work = _work_of(plan, words)
     for time, step in enumerate(work):
         for slot in views.intersection(step.writes + step.reads):
             first.setdefault(slot, time)

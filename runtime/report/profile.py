@@ -18,6 +18,7 @@ from devir.runtime.execute.context import Runner
 from devir.runtime.execute.executor import Executor
 from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Allocate, Arena, Copy, Launch, LibraryCall, Plan, Step
+from devir.runtime.report.activity import is_skipped
 from devir.runtime.report.trace import trace_of
 
 _Timing = tuple[Step, float, dict[str, int]]
@@ -150,7 +151,7 @@ def _summed_up(
             if step.source_device != step.target_device:
                 ends = str(step.source_device), str(step.target_device)
                 transfers.append(CopyTime(*ends, words[step.nbytes], step.location, seconds, start))
-        elif isinstance(step, Launch | LibraryCall):
+        elif isinstance(step, Launch | LibraryCall) and not is_skipped(step, words):
             device = step.device
             kernels.append(KernelTime(step.kernel, step.location, seconds, str(device), start, **counts))
         else:

@@ -20,16 +20,15 @@ from devir.runtime.cuda.driver.cupy_driver import CupyDriver
 from devir.runtime.cuda.driver.interface import Direction, Geometry
 from devir.runtime.cuda.emulator.driver import EmulatedDriver
 from devir.runtime.cuda.emulator.streams import Task
-from devir.runtime.cuda.libraries import cublas
-from devir.runtime.cuda.libraries.gemm import Gemm
+from devir.runtime.cuda.libraries import cublas, cublaslt
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.memory.allocator import CpuAllocator
 from devir.runtime.memory.layout import View
 from devir.runtime.memory.storage import Storage
-from devir.runtime.plan.routine import Span
 from devir.runtime.tensor import Tensor
 
+from support.fake_cublas import fake_cublas, fake_cublaslt
 from support.fake_libcuda import Captures, CUDARuntimeError, fake_libcuda
 
 CONTEXTS = 1000  # A device's context is this plus its ordinal.
@@ -318,58 +317,6 @@ def interpret(text, parameters, blocks, threads):
                 values[target] = operations[name.partition(".")[0]](*sources)
 
 
-def fake_cublas(gpus):
-    """Its functions go through ctypes, with the types that devir declares."""
-    dtypes, failures = {0: "float32", 1: "float64", 2: "float16", 14: "bfloat16"}, []
-
-    def create(out):
-        ctypes.c_int64.from_address(out).value = gpus.add("blas", {"ordinal": gpus.ordinal(), "stream": 0})
-
-    def span(address):
-        block = gpus.emulator.memory.find(address).storage
-        return Span(address, block.address + block.nbytes - address)
-
-    def gemm(handle, transa, transb, m, n, k, alpha, *rest):
-        a, b, beta, c, (batch, compute, algorithm) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
-        state, scalar = gpus.get("blas", handle), {68: ctypes.c_float, 70: ctypes.c_double}[compute]
-        assert state["workspace"] and algorithm == -1 and scalar.from_address(alpha).value == 1
-        assert (compute == 70) == (a[1] == 1)
-        assert a[1] == b[1] and scalar.from_address(beta).value == 0
-        spans, layouts = (span(each[0]) for each in (c, a, b)), (0, *a[2:], 0, *b[2:], 0, *c[2:])
-        types = DType[dtypes[a[1]]], DType[dtypes[c[1]]]
-        routine = Gemm(*spans, m, n, k, batch, *layouts, *types, transa == 1, transb == 1)
-        gpus.emulator.call(routine, state["ordinal"], state["stream"])
-
-    functions = {
-        "cublasCreate_v2": create,
-        "cublasDestroy_v2": lambda handle: (gpus.finish_device(), gpus.remove("blas", handle)),
-        "cublasSetMathMode": lambda handle, mode: gpus.get("blas", handle).update(mode=mode),
-        "cublasSetStream_v2": lambda handle, to: gpus.get("blas", handle).update(
-            stream=to or 0, workspace=None
-        ),
-        "cublasSetWorkspace_v2": lambda handle, at, size: gpus.get("blas", handle).update(workspace=at),
-        "cublasGemmStridedBatchedEx": gemm,
-    }
-
-    def status(function, *args):
-        try:
-            function(*args)
-        except Exception as error:
-            failures.append(error)
-            return 7
-        return 0
-
-    return types.SimpleNamespace(
-        cublasGetStatusString=lambda status: repr(failures[-1]).encode(),
-        **{
-            name: ctypes.CFUNCTYPE(ctypes.c_int, *cublas.SIGNATURES[name])(
-                functools.partial(status, function)
-            )
-            for name, function in functions.items()
-        },
-    )
-
-
 def fake_cupy(gpus):
     """Its arrays' work is queued in the current stream, and is as late as the emulator's."""
     runtime, emulator, current_streams = Runtime(gpus), gpus.emulator, {}
@@ -505,6 +452,7 @@ def install(monkeypatch, modules, count=2, memory=1 << 30):
         libcuda, "library", functools.partial(fake_libcuda, gpus, modules["cupy"].cuda.driver)
     )
     monkeypatch.setattr(cublas, "library", functools.cache(lambda: fake_cublas(gpus)))
+    monkeypatch.setattr(cublaslt, "library", functools.cache(lambda: fake_cublaslt(gpus)))
     for method, name, position in (("load", "code", 0), ("launch", "extents", 3)):
 
         def telling(self, *args, real=getattr(CupyDriver, method), name=name, position=position):  # noqa: B008

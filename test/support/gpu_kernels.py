@@ -88,9 +88,13 @@ def bank_conflicts(program, *arguments):
     return found
 
 
+def nvidia_file(pattern):
+    found = [path for folder in nvidia.__path__ for path in Path(folder).glob(pattern)]
+    return found[0] if found else pytest.skip(f"{pattern} is not installed")
+
+
 def nvidia_tool(name):
-    found = [path for folder in nvidia.__path__ for path in Path(folder).glob(f"*/bin/{name}")]
-    return found[0] if found else pytest.skip(f"{name} is not installed; install devir[dev]")
+    return nvidia_file(f"*/bin/{name}")
 
 
 @dataclass(frozen=True)

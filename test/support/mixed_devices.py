@@ -9,6 +9,8 @@ import devir
 from devir.runtime.program import Program
 from devir.runtime.saved.format import Contents
 
+from support.products import compile_with
+
 WIDTH = 8
 WEIGHTS = np.random.default_rng(0).normal(size=(8, WIDTH, WIDTH)).astype(np.float32) / 2
 
@@ -24,11 +26,11 @@ def _layers(source, places, target):
     for weight, place in zip(WEIGHTS, places, strict=False):
         with b.on(place):
             x = (x @ b.constant(weight)).tanh()
-    return devir.compile(b.finish(x.to(target)))
+    return compile_with(b.finish(x.to(target)), "cublas")
 
 
 def layers(source, places, target):
-    """A product and a tanh at each place. Each program is new, though it is compiled once."""
+    """A library's product and a tanh at each place. Each program is new, though it is compiled once."""
     return rebuilt(_layers(source, tuple(places), target))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from devir.dialect.module import Module
-from devir.lowering.backends.cuda.kernels.gemm import CublasKernel
+from devir.lowering.backends.cuda.gemm.kernel import GemmKernel
 from devir.lowering.backends.cuda.kernels.pointwise import PointwiseKernel
 from devir.lowering.backends.cuda.kernels.reduction import ReductionKernel
 from devir.lowering.backends.cuda.kernels.scan_sort_scatter import (
@@ -17,7 +17,7 @@ from devir.lowering.host.builder import find_kernels
 from devir.runtime.plan import CudaCode
 
 KERNELS = (
-    CublasKernel,
+    GemmKernel,
     ScanKernel,
     ScatterKernel,
     BitonicSortKernel,

@@ -45,6 +45,7 @@ class GpuFunctionBuilder(FunctionBuilder):
     threads = THREADS
     shared_bytes = 0
     _calls_subroutines = False
+    _pretended: tuple[Value, Value] | None = None
 
     def function(self, name: str, *operands: Value) -> Value:
         dtype = operands[0].dtype
@@ -133,10 +134,17 @@ class GpuFunctionBuilder(FunctionBuilder):
         return self._register(gpu.thread_id)
 
     def block_number(self) -> Value:
-        return self._register(gpu.block_id)
+        return self._pretended[0] if self._pretended else self._register(gpu.block_id)
 
     def block_count(self) -> Value:
-        return self._register(gpu.grid_dim)
+        return self._pretended[1] if self._pretended else self._register(gpu.grid_dim)
+
+    @contextlib.contextmanager
+    def as_block(self, number: Value, count: Value) -> Iterator[None]:
+        """Runs another kernel's code, as if this were that block of its grid."""
+        before, self._pretended = self._pretended, (number, count)
+        yield
+        self._pretended = before
 
     def grid_loop(self, count: Value) -> contextlib.AbstractContextManager[Value]:
         """Shares the numbers below `count` among all threads, however many there are."""

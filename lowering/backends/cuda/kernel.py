@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from devir.dialect.mlir import ir
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cuda.emitter import GpuEmitter
 from devir.lowering.backends.cuda.function import THREADS, kernel_function
-from devir.lowering.backends.kernel import Kernel
+from devir.lowering.backends.kernel import Kernel, Schedule
 from devir.lowering.codegen.emitter import parameters_of
 from devir.lowering.codegen.function import Buffer
 from devir.lowering.codegen.pointers import Pointer
@@ -53,6 +54,10 @@ class GpuKernel(Kernel):
     def stages(self) -> list[Stage]:
         raise NotImplementedError
 
+    @staticmethod
+    def sharing_launch(union: Fusion, kernels: Sequence[Kernel]) -> Kernel:
+        return SideBySide(union, kernels)
+
     def define(self, host: HostBuilder) -> None:
         module = host.kernels("cuda", "gpu.module")
         with self.fusion.root.location:
@@ -76,16 +81,39 @@ class GpuKernel(Kernel):
             stage.emit(emitter, code.arguments[start:end])
         return name, emitter.faults, code.shared_bytes
 
-    def launch(self, host: HostBuilder, fusion: Fusion, outputs: Sequence[SizedBuffer]) -> ir.Operation:
+    def launch(
+        self, host: HostBuilder, fusion: Fusion, outputs: Sequence[SizedBuffer], when: Size = 1
+    ) -> ir.Operation:
+        """It does nothing at the sizes for which `when` is 0."""
         device, scratch = fusion.root.type.device, dict[Scratch, SizedBuffer]()
         assert device is not None
         for stage, name, faults, shared_bytes in self.defined:
             if stage.writes and stage.writes not in scratch:
-                nbytes = stage.writes.count * stage.writes.dtype.itemsize
+                nbytes = stage.writes.count * stage.writes.dtype.itemsize * when
                 scratch[stage.writes] = host.allocate(nbytes, device), nbytes
-            geometry = sizes.minimum(stage.blocks, MAX_BLOCKS), stage.threads, shared_bytes
+            geometry = sizes.minimum(stage.blocks, MAX_BLOCKS) * when, stage.threads, shared_bytes
             writes = [scratch[stage.writes]] if stage.writes else outputs
             launch = host.launch(
                 name, geometry, fusion, writes, faults, [scratch[each] for each in stage.reads]
             )
         return launch
+
+
+class SideBySide(GpuKernel):
+    """Kernels of one stage each, which take their own blocks of one grid."""
+
+    def __init__(self, union: Fusion, kernels: Sequence[Any]) -> None:
+        super().__init__(union, Schedule({}))
+        self.parts = [(kernel.fusion, stage) for kernel in kernels for stage in kernel.stages()]
+        self.blocks = [sizes.minimum(stage.blocks, MAX_BLOCKS // len(kernels)) for _, stage in self.parts]
+
+    def stages(self) -> list[Stage]:
+        return [Stage(sizes.total(self.blocks), self._emit)]
+
+    def _emit(self, emitter: GpuEmitter, _: list[Pointer]) -> None:
+        code = emitter.code
+        number = code.block_number()
+        for (fusion, stage), count in zip(self.parts, map(emitter.integer, self.blocks), strict=True):
+            with code.when((number >= 0) & (number < count)), code.as_block(number, count):
+                stage.emit(emitter.of_part(fusion), [])
+            number -= count

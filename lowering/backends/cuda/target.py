@@ -7,6 +7,8 @@ from devir.runtime.errors import ArgumentError
 
 # The function attribute that names a target other than the default.
 ATTRIBUTE = "devir.gpu"
+# The unit attribute of a function whose float32 products may round their inputs to TF32.
+ALLOWS_TF32 = "devir.allow_tf32"
 # From the oldest that CUDA 13 supports.
 TARGETS = {f"sm_{number}": number for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)}
 # Tensor-core kernels are made for sm_80, and have a slower form for sm_75.
@@ -26,3 +28,7 @@ def architectures_of(function: func.FuncOp) -> tuple[int, ...]:
 
 def set_architecture(function: func.FuncOp, architecture: int) -> None:
     function.attributes[ATTRIBUTE] = ir.StringAttr.get(f"sm_{architecture}")
+
+
+def allows_tf32(function: func.FuncOp) -> bool:
+    return ALLOWS_TF32 in function.attributes

@@ -11,19 +11,16 @@ from devir.dialect.host import ops
 from devir.dialect.mlir import func, ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Constant, Copy, Weight
-from devir.dialect.ops.indexing import Scatter
-from devir.dialect.ops.views import Reshape
 from devir.dialect.reference import scalar_operation
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Symbol
 from devir.dialect.types import is_tensor
-from devir.lowering.backends.interface import build_kernel
-from devir.lowering.backends.kernel import Kernel, Schedule
+from devir.lowering.backends.kernel import Kernel
+from devir.lowering.backends.launches import Launches
 from devir.lowering.framework.passes import Pass
 from devir.lowering.fusion.fusion import Fusion, by_value
 from devir.lowering.host.builder import LOWERED, HostBuilder, is_lowered
 from devir.lowering.host.in_place import arrange_in_place
-from devir.lowering.host.provenance import describe_launch
 from devir.lowering.passes.normalize.resolve_sizes import add_checks, detach_sizes
 from devir.runtime.device import Device
 
@@ -34,6 +31,7 @@ class LowerToHost(Pass, name="lower-to-host"):
     A kernel follows its fusion's `devir.schedule`, and chooses for itself what that leaves out.
     The host function checks the arguments' sizes, and then allocates, copies and launches. A result with
     `devir.writes` is copied to its argument at the end, unless scatters can update that in place.
+    On a GPU, neighbouring small kernels that read the same result share one launch.
     """
 
     def run(self, module: Module) -> None:
@@ -54,13 +52,16 @@ class LowerToHost(Pass, name="lower-to-host"):
         _check_arguments(host)
         for argument in filter(is_tensor, function.arguments):
             host.buffers[argument] = host.buffer(ops.ToBuffer(argument), _device(host, argument))
+        launches = Launches(host, kernels)
         for operation in operations:
             host.position, host.location = operation, operation.location
             if operation.name == "devir.fused":
-                _lower_kernel(
-                    host, Fusion(host.graph, operation), kernels, in_place.get(operation.results[0])
-                )
-            elif operation.name in OPS:
+                _device(host, operation.results[0])
+                launches.add(Fusion(host.graph, operation), in_place.get(operation.results[0]))
+                continue
+            if any(map(is_tensor, operation.operands)):
+                launches.flush()
+            if operation.name in OPS:
                 _lower_standalone(host, operation)
             elif operation.name == "func.return":
                 _return_results(host, operation)
@@ -125,39 +126,6 @@ def _check_writes(host: HostBuilder) -> None:
             raise host.error(str(error)) from None
         for requirement in need.pending:
             host.require(requirement)
-
-
-def _lower_kernel(
-    host: HostBuilder, fusion: Fusion, kernels: dict[Hashable, Kernel], replaced: ir.Value | None
-) -> None:
-    """`replaced` is the input whose buffer the result is to have, if any."""
-    result, device = fusion.fused.results[0], _device(host, fusion.fused.results[0])
-    if replaced is not None and isinstance(fusion.root.op, Scatter):
-        host.buffers[result] = host.buffers[replaced]
-        fusion.overwrite(replaced)
-    elif replaced is not None or _only_renames(fusion):
-        host.buffers[result] = host.buffers[fusion.buffers[0]]
-        return
-    else:
-        for value in fusion.fused.results:
-            host.buffers[value] = host.allocate(host.graph.type_of(value).nbytes, device)
-    if fusion.root.type.numel == 0:
-        return
-    if (key := fusion.key()) not in kernels:
-        kernels[key] = build_kernel(fusion, Schedule(fusion.schedule))
-        kernels[key].define(host)
-    describe_launch(kernels[key].launch(host, fusion, list(map(host.sized, fusion.fused.results))), fusion)
-
-
-def _only_renames(fusion: Fusion) -> bool:
-    """Whether it reshapes a kernel's result that nothing else reads."""
-    if len(fusion.results) > 1 or len(fusion.buffers) != 1:
-        return False
-    if not all(isinstance(node.op, Reshape) for node in fusion.nodes):
-        return False
-    (source,) = fusion.buffers
-    is_computed = isinstance(source, ir.OpResult) and source.owner.name == "devir.fused"
-    return is_computed and len(list(source.uses)) == 1
 
 
 def _lower_standalone(host: HostBuilder, operation: ir.Operation) -> None:

@@ -66,6 +66,7 @@ class StreamWeights(Pass, name="stream-weights"):
                 for buffer in demand.keys:
                     if next(iter(buffer.uses), None) is None:
                         buffer.owner.erase()
+            spare //= max(demand.libraries, 1)
             kept[device] = Budget(budget, LEAST_WORKSPACE + spare // ALIGNMENT * ALIGNMENT)
         for host in hosts:
             write_budgets(host.graph.function, kept)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from ctypes import c_int, c_longlong, c_size_t, c_void_p
 from typing import Any
 
@@ -38,20 +38,34 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 
 @functools.cache
 def library() -> Any:
+    return load("cublas", SIGNATURES)
+
+
+def load(name: str, signatures: Mapping[str, tuple[Any, ...]]) -> Any:
     """The copy that CuPy or PyTorch has loaded, or else would load."""
     try:
         from cuda.pathfinder import load_nvidia_dynamic_lib  # It comes with CuPy.
 
-        loaded = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
+        loaded = ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
     except (ImportError, OSError, RuntimeError) as error:
         reason = str(error).partition("\n")[0][:200]
         raise DeviceError(
             f"matrix products need cuBLAS, which was not found ({reason}); {install_hint('cuda')}"
         ) from None
-    for name, parameters in SIGNATURES.items():
-        getattr(loaded, name).argtypes = parameters
-    loaded.cublasGetStatusString.restype = ctypes.c_char_p
+    for function, parameters in signatures.items():
+        getattr(loaded, function).argtypes = parameters
+    getattr(loaded, f"{name}GetStatusString").restype = ctypes.c_char_p
     return loaded
+
+
+def check(name: str, status: int, describe: Callable[[int], bytes]) -> None:
+    if status:
+        remedy = (
+            "free some of the GPU's memory"
+            if status == _ALLOC_FAILED
+            else "run the program under devir.emulate_cuda() to look for a cause"
+        )
+        raise DeviceError(f"{name} failed: {describe(status).decode()}; {remedy}")
 
 
 class Cublas:
@@ -83,11 +97,4 @@ class Cublas:
         self._check(getattr(self._library, function)(handle, *arguments))
 
     def _check(self, status: int) -> None:
-        if status:
-            reason = self._library.cublasGetStatusString(status).decode()
-            remedy = (
-                "free some of the GPU's memory"
-                if status == _ALLOC_FAILED
-                else "run the program under devir.emulate_cuda() to look for a cause"
-            )
-            raise DeviceError(f"cuBLAS failed: {reason}; {remedy}")
+        check("cuBLAS", status, self._library.cublasGetStatusString)

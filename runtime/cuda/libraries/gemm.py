@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from devir.runtime.plan.routine import Input, Integer, Output, Span
 _DEFAULT_ALGORITHM = -1
 
 
-class _Matrices(NamedTuple):
+class Matrices(NamedTuple):
     buffer: Span
     dtype: DType
     offset: int
@@ -30,6 +30,10 @@ class _Matrices(NamedTuple):
     @property
     def address(self) -> int:
         return self.buffer.address + self.offset * self.dtype.itemsize
+
+    def elements(self) -> Any:
+        """Of an emulated GPU, in place."""
+        return host_words(self.address, self.view).view(self.dtype.numpy)
 
     def described(self) -> tuple[int, int, int, int]:
         stride, _, leading = self.view.strides
@@ -72,11 +76,11 @@ class Gemm(CudaRoutine):
                 f"cannot multiply {self.dtype} into {self.result_dtype}; it needs a floating-point dtype"
             )
 
-    def _matrices(self) -> tuple[_Matrices, _Matrices, _Matrices]:
+    def matrices(self) -> tuple[Matrices, Matrices, Matrices]:
         def of(
             buffer: Span, dtype: DType, shape: tuple[int, int], offset: int, leading: int, stride: int
-        ) -> _Matrices:
-            return _Matrices(
+        ) -> Matrices:
+            return Matrices(
                 buffer, dtype, offset, View((self.batch, *shape), (stride, 1, leading), dtype.itemsize)
             )
 
@@ -101,15 +105,19 @@ class Gemm(CudaRoutine):
             of(self.c, self.result_dtype, (m, n), self.offset_c, self.ldc, self.stride_c),
         )
 
-    def enqueue(self, driver: Driver, opened: Cublas, stream: int) -> None:
-        if 0 in (self.m, self.n, self.batch):
+    @property
+    def is_empty(self) -> bool:
+        return 0 in (self.m, self.n, self.batch)
+
+    def enqueue(self, driver: Driver, opened: Any, stream: int) -> None:
+        if self.is_empty:
             return
         if (largest := max(self.m, self.n, self.k, self.batch, self.lda, self.ldb, self.ldc)) >= 2**31:
             raise DeviceError(
                 f"cuBLAS cannot take the size {largest:,}, which is 2^31 or more; split the product"
             )
         if self.k == 0:
-            self._clear_result(driver, stream)
+            self.clear_result(driver, stream)
         elif 0 in (self.lda, self.ldb, self.ldc):
             driver.call(
                 replace(self, lda=self.lda or 1, ldb=self.ldb or 1, ldc=self.ldc or 1), opened, stream
@@ -117,7 +125,7 @@ class Gemm(CudaRoutine):
         else:
             driver.call(self, opened, stream)
 
-    def _clear_result(self, driver: Driver, stream: int) -> None:
+    def clear_result(self, driver: Driver, stream: int) -> None:
         """cuBLAS may return at once from an empty sum, and leave `c` as it was."""
         m, n, batch, itemsize = self.m, self.n, self.batch, self.result_dtype.itemsize
         if self.ldc == m or n == 1:
@@ -129,7 +137,7 @@ class Gemm(CudaRoutine):
             driver.clear(self.c.address + first * itemsize, m * itemsize, stream)
 
     def call(self, opened: Cublas, stream: int) -> None:
-        a, b, c = self._matrices()
+        a, b, c = self.matrices()
         compute, zero, one = COMPUTE_TYPES[self.dtype.compute]
         opened.call(
             "cublasGemmStridedBatchedEx",
@@ -144,20 +152,22 @@ class Gemm(CudaRoutine):
             raise ValueError(
                 f"has m, n, k and batch {self.m, self.n, self.k, self.batch}, which must be positive"
             )
-        a, b, c = self._matrices()
-        *inputs, (start, nbytes) = map(_checked_span, "abc", (a, b, c))
+        a, b, c = self.matrices()
+        *inputs, (start, nbytes) = map(checked_span, "abc", (a, b, c))
         if _overlaps_itself(c.view) or any(at < start + nbytes and start < at + size for at, size in inputs):
             raise ValueError("writes matrices that overlap each other or its inputs")
         return [*((at, size, False) for at, size in inputs), (start, nbytes, True)]
 
     def emulate(self) -> None:
-        a, b, c = (host_words(each.address, each.view).view(each.dtype.numpy) for each in self._matrices())
         with np.errstate(all="ignore"):
-            a, b = a.astype(self.dtype.compute.numpy), b.astype(self.dtype.compute.numpy)
-            c[...] = (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
+            self.matrices()[2].elements()[...] = self.sums()
+
+    def sums(self) -> Any:
+        a, b = (each.elements().astype(self.dtype.compute.numpy) for each in self.matrices()[:2])
+        return (a.mT if self.transpose_a else a) @ (b.mT if self.transpose_b else b)
 
 
-def _checked_span(name: str, matrices: _Matrices) -> tuple[int, int]:
+def checked_span(name: str, matrices: Matrices) -> tuple[int, int]:
     view, buffer = matrices.view, matrices.buffer
     (_, rows, _), (_, _, leading), (start, nbytes) = view.shape, view.strides, view.span()
     if leading < rows:

@@ -31,12 +31,26 @@ func.func @main(%x: !rows) -> !sums {
 
 // -----
 
-// cuBLAS reads a transposed operand where it lies. The operands change places, since it is column-major.
+// A small product goes to tensor cores, with the op after it.
+// CHECK:      "devir_host.launch"
+// CHECK-NOT:  devir_host.launch
+// CHECK:      gpu.func @k{{.*}}_matmul
+// CHECK:      llvm.call @devir_subroutine_mma_float16
+!t = tensor<8x8xf16, #devir.device<"cuda:1">>
+func.func @main(%a: !t, %b: !t) -> !t {
+  %0 = "devir.matmul"(%a, %b) : (!t, !t) -> !t
+  %1 = "devir.neg"(%0) : (!t) -> !t
+  return %1 : !t
+}
+
+// -----
+
+// cuBLASLt reads a transposed operand where it lies. The operands change places, since it is column-major.
 // CHECK:      func.func @main
 // CHECK-NOT:  devir_host.launch
 // CHECK:      "devir_host.library_call"
-// CHECK-SAME: options = {dtype = "float16", result_dtype = "float16", transpose_a = true, transpose_b = false}, routine = "cublas_gemm"
-!t = tensor<8x8xf16, #devir.device<"cuda:1">>
+// CHECK-SAME: options = {dtype = "float16", result_dtype = "float16", tf32 = false, transpose_a = true, transpose_b = false}, routine = "cublaslt_matmul"
+!t = tensor<2048x2048xf16, #devir.device<"cuda:1">>
 func.func @main(%a: !t, %b: !t) -> !t {
   %0 = "devir.permute"(%b) {dims = [1, 0]} : (!t) -> !t
   %1 = "devir.matmul"(%a, %0) : (!t, !t) -> !t

@@ -164,7 +164,7 @@ def test_auto_spreads_layers_by_the_room_on_each_gpu(budgets, layers):
     program = devir.compile(mlp(), device="auto", memory_budget=dict(enumerate(budgets)))
     with devir.emulate_cuda(3, max(budgets)):
         profile = check_mlp(program, 8)
-    products = [each.device for each in profile.kernels if each.kernel == "cublas_gemm"]
+    products = [each.device for each in profile.kernels if "matmul" in each.kernel]
     assert products == [f"cuda:{gpu}" for gpu, count in enumerate(layers) for _ in range(count)]
     assert profile.copies == 3
     assert all(profile.peak_bytes.get(f"cuda:{gpu}", 0) <= budget for gpu, budget in enumerate(budgets))

@@ -1,13 +1,11 @@
 """The CuPy layer against a strict fake, and the fake against the real packages where they are installed."""
 
 import ctypes
-import importlib.util
 import inspect
 import re
 import subprocess
 import sys
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +17,7 @@ from devir.runtime.cuda.libraries import cublas
 from devir.runtime.errors import DeviceError, ExecutionError
 
 from support import fake_cupy, fake_libcuda
+from support.gpu_kernels import nvidia_file
 from support.mixed_devices import assert_close, data, layers, layers_reference, lookup, rebuilt
 
 
@@ -30,16 +29,6 @@ def gpus(monkeypatch):
 @pytest.fixture
 def cupy(gpus):
     return sys.modules["cupy"]
-
-
-def nvidia_file(pattern):
-    package = importlib.util.find_spec("nvidia")
-    found = (
-        [path for folder in package.submodule_search_locations for path in Path(folder).glob(pattern)]
-        if package
-        else []
-    )
-    return found[0] if found else pytest.skip(f"{pattern} is not installed")
 
 
 def test_a_program_runs_profiles_and_leaves_only_what_the_next_one_uses(gpus):

@@ -20,6 +20,8 @@ TILE = 8
 
 
 class PointwiseKernel(GpuKernel, name="pointwise"):
+    can_share_launch = True
+
     @staticmethod
     def suits(fusion: Fusion) -> bool:
         return len(fusion.nest.inner_nests) == 1

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from devir.dialect.definition.access import Access, broadcast_index, counting, loops_of, unflatten
-from devir.dialect.definition.op import replaced
+from devir.dialect.definition.op import Role, replaced
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.indexing import OUT_OF_RANGE, Scatter
 from devir.dialect.ops.ordering import Argsort, Scan
@@ -15,6 +15,7 @@ from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.backends.cuda.emitter import GpuEmitter
 from devir.lowering.backends.cuda.kernel import GpuKernel, Scratch, Stage, blocks_for
+from devir.lowering.backends.cuda.kernels.few_updates import FewUpdates
 from devir.lowering.backends.cuda.kernels.spans import Span
 from devir.lowering.backends.cuda.kernels.team import Team, schedule_team, team_size
 from devir.lowering.backends.kernel import Schedule
@@ -122,7 +123,21 @@ class ScatterKernel(_FibersKernel, name="scatter"):
 
     computes = (Scatter,)
 
+    @staticmethod
+    def takes_prologue(graph: Graph, anchor: Node, position: int, nodes: Sequence[Node]) -> bool:
+        """The updates, if each is computed once."""
+        assert isinstance(anchor.op, Scatter)
+        shape = replaced(anchor.type.shape, anchor.op.dim, *graph.type_of(anchor.inputs[1]).shape)
+        is_pointwise = all(node.op.role is not Role.REDUCTION for node in nodes)
+        return position == 2 and is_pointwise and nodes[-1].type.numel == sizes.product(shape)
+
+    def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
+        super().__init__(fusion, schedule)
+        self.can_share_launch = fusion.overwrites and FewUpdates.suits(fusion)
+
     def stages(self) -> list[Stage]:
+        if self.can_share_launch:
+            return [FewUpdates(self.fusion).stage()]
         fusion, anchor = self.fusion, self.fusion.root
         op, graph, dtype = anchor.op, fusion.graph, anchor.type.dtype
         assert isinstance(op, Scatter)
@@ -148,7 +163,8 @@ class ScatterKernel(_FibersKernel, name="scatter"):
                 number = count - 1 - item
                 position = emitter.inner({update: number}).element(Access(index, within)).cast(DType.int64)
                 is_valid = (position >= 0) & (position < end)
-                emitter.fail(anchor, ~is_valid, OUT_OF_RANGE)
+                if not fusion.has_checked_indices:
+                    emitter.fail(anchor, ~is_valid, OUT_OF_RANGE)
                 with code.when(is_valid):
                     emitter.output[end + number] = code.swap(emitter.output + position, number)
 

@@ -1,4 +1,4 @@
-"""Generated kernels and cuBLAS calls give the reference's answers on emulated GPUs."""
+"""Generated kernels give the reference's answers on emulated GPUs."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ from devir.runtime.dtypes import DType
 
 from support.awkward import assert_same_bits, awkward_values
 from support.cuda_cases import CASES, GPU, build
-from support.programs import TOLERANCES, assert_same, random_array, random_program, run
+from support.programs import TOLERANCES, assert_same, random_program, run
 
 SEEDS = range(int(os.environ.get("DEVIR_TEST_PROGRAMS", "20")))
 
@@ -106,56 +106,6 @@ def test_bad_data_is_an_error_and_the_program_stays_usable(function, bad, messag
     check(program, module, x, y)
 
 
-def transposed(x):
-    return x.transpose(-1, -2)
-
-
-# Each with the kernels that it needs beside its one cuBLAS call.
-PRODUCTS = {
-    "plain": (lambda a, b: a @ b, (5, 7), (7, 3), 0),
-    "both transposed": (lambda a, b: a.T @ b.T, (7, 5), (3, 7), 0),
-    "vectors": (lambda a, b: a[:, :1].T @ b[:, 2:3], (7, 5), (7, 3), 0),
-    "sliced": (lambda a, b: a[1:, 2:9] @ b[::2], (5, 10), (14, 3), 0),
-    "batched": (lambda a, b: a @ transposed(b), (2, 3, 5, 7), (2, 3, 4, 7), 0),
-    "one right matrix": (lambda a, b: a @ b, (2, 3, 5, 7), (7, 4), 0),
-    "one right matrix, left transposed": (lambda a, b: transposed(a) @ b, (3, 7, 5), (7, 4), 0),
-    "one left matrix": (lambda a, b: a @ b, (5, 7), (3, 7, 4), 0),
-    "grouped heads": (lambda a, b: a @ b, (2, 3, 5, 7), (2, 1, 7, 4), 0),
-    "heads of one sequence": (lambda a, b: a.permute(1, 0, 2) @ b.permute(1, 2, 0), (5, 3, 8), (6, 3, 8), 0),
-    "two batch strides": (lambda a, b: a.permute(0, 2, 1, 3) @ b, (2, 5, 3, 8), (2, 3, 8, 4), 1),
-    "partly broadcast": (lambda a, b: a @ b, (2, 3, 5, 7), (3, 7, 4), 1),
-    "strided both ways": (lambda a, b: a[::2, ::2] @ b, (6, 14), (7, 3), 1),
-    "flipped": (lambda a, b: a.flip(0) @ b, (5, 7), (7, 3), 1),
-    "repeated rows": (lambda a, b: a.broadcast(5, 7) @ b, (7,), (7, 3), 1),
-}
-
-
-@pytest.mark.parametrize("name", PRODUCTS)
-def test_cublas_reads_its_operands_in_place_where_it_can(name):
-    function, *shapes, kernels = PRODUCTS[name]
-    module, rng = build(function, *shapes), np.random.default_rng(0)
-    program = devir.compile(module)
-    check(program, module, *(random_array(rng, shape, DType.float32) for shape in shapes))
-    assert (len(steps(program, plan.LibraryCall)), len(steps(program, plan.Launch))) == (1, kernels)
-
-
-@pytest.mark.parametrize("dtype", [DType.float32, DType.float64, DType.float16, DType.bfloat16])
-def test_products_of_any_size(dtype):
-    module = build(lambda a, b: a @ transposed(b), ("b", "m", "k"), ("b", "n", "k"), dtype=dtype)
-    program, rng = devir.compile(module), np.random.default_rng(0)
-    assert not steps(program, plan.Launch)
-    for b, m, n, k in [(2, 3, 4, 5), (1, 1, 1, 1), (2, 3, 4, 0), (0, 3, 4, 5), (2, 0, 4, 5), (2, 3, 0, 5)]:
-        check(program, module, random_array(rng, (b, m, k), dtype), random_array(rng, (b, n, k), dtype))
-
-
-def test_sizes_beyond_cublas_get_a_kernel_or_an_error():
-    static = devir.compile(build(lambda a, b: a @ b, (1, 2**31), (2**31, 1), dtype="float16"))
-    assert steps(static, plan.Launch) and not steps(static, plan.LibraryCall)
-    dynamic = devir.compile(build(lambda a, b: a @ b, ("m", "k"), ("k", "n")))
-    with pytest.raises(devir.Error, match="2147483648, but cuBLAS takes at most 2147483647"):
-        run(dynamic, np.zeros((0, 2**31), np.float32), np.zeros((2**31, 0), np.float32))
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float64", "int8", "uint8", "int64", "bool"])
 def test_a_rank_0_cpu_tensor_goes_by_value(dtype):
     builder = devir.Builder()
@@ -170,7 +120,7 @@ def test_a_rank_0_cpu_tensor_goes_by_value(dtype):
         assert_same_bits(run(program, *arguments)[0].numpy(), reference.evaluate(module, *arguments)[0])
 
 
-def test_a_rank_0_cpu_tensor_reaches_cublas_and_the_results():
+def test_a_rank_0_cpu_tensor_reaches_a_product_and_the_results():
     builder = devir.Builder()
     x, scale = builder.input("x", (1, 3), device=GPU), builder.input("scale", (), device="cpu")
     moved = scale.to(GPU)

@@ -1,0 +1,77 @@
+"""The sums that a warp keeps in registers, and how tensor cores add to them in each dtype."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from devir.lowering.backends.cuda.warp import instructions
+from devir.lowering.codegen.function import FunctionBuilder
+from devir.lowering.codegen.value import Value
+from devir.runtime.dtypes import DType
+
+# TF32 lacks the low 13 bits of a float32.
+_HALF_STEP, _KEPT_BITS = 1 << 12, -(1 << 13)
+_LARGEST_TF32 = (2 - 2**-10) * 2.0**127
+
+
+class Sums:
+    """`shape` counts the fragments down and across."""
+
+    def __init__(self, code: FunctionBuilder, dtype: DType, shape: tuple[int, int]) -> None:
+        self.dtype, self.zero = dtype, code.constant(0, DType.float32).spread(4)
+        self.sums = {
+            place: code.variable(self.zero) for place in itertools.product(range(shape[0]), range(shape[1]))
+        }
+
+    def add(self, rows: Sequence[Value], columns: Sequence[Value]) -> None:
+        """The product of each fragment of the left input with each of the right one."""
+        if self.dtype is DType.float32:
+            rows, columns = list(map(_rounded, rows)), list(map(_rounded, columns))
+        for (down, across), total in self.sums.items():
+            total.set(instructions.mma(rows[down], columns[across], total.get(), self.dtype))
+
+    def totals(self) -> dict[tuple[int, int], Value]:
+        return {place: total.get() for place, total in self.sums.items()}
+
+
+class SplitSums(Sums):
+    """Float32 as three TF32 products: that of the rounded inputs, and two that correct it."""
+
+    def __init__(self, code: FunctionBuilder, dtype: DType, shape: tuple[int, int]) -> None:
+        super().__init__(code, dtype, shape)
+        self.corrections = {place: code.variable(self.zero) for place in self.sums}
+
+    def add(self, rows: Sequence[Value], columns: Sequence[Value]) -> None:
+        lefts, rights = list(map(_split, rows)), list(map(_split, columns))
+        for (down, across), total in self.sums.items():
+            (left, left_rest), (right, right_rest) = lefts[down], rights[across]
+            correction = self.corrections[down, across]
+            correction.set(instructions.mma(left_rest, right, correction.get(), self.dtype))
+            correction.set(instructions.mma(left, right_rest, correction.get(), self.dtype))
+            # A tensor core truncates its sums, an error that would grow with k.
+            total.set(total.get() + instructions.mma(left, right, self.zero, self.dtype))
+
+    def totals(self) -> dict[tuple[int, int], Value]:
+        """An infinite input makes the correction NaN, where the plain sum is right already."""
+        totals = {}
+        for place, total in super().totals().items():
+            correction = self.corrections[place].get()
+            totals[place] = (total.call("absf") < math.inf).where(total + correction, total)
+        return totals
+
+
+def sums_for(code: FunctionBuilder, dtype: DType, shape: tuple[int, int], allows_tf32: bool) -> Sums:
+    return (SplitSums if dtype is DType.float32 and not allows_tf32 else Sums)(code, dtype, shape)
+
+
+def _rounded(words: Value) -> Value:
+    """To TF32. The largest numbers and NaNs are truncated, since they would carry into another kind."""
+    can_round = words.bitcast(DType.float32).call("absf") < _LARGEST_TF32
+    return can_round.where(words + _HALF_STEP, words) & _KEPT_BITS
+
+
+def _split(words: Value) -> tuple[Value, Value]:
+    rounded = _rounded(words)
+    return rounded, (words.bitcast(DType.float32) - rounded.bitcast(DType.float32)).bitcast(DType.int32)
