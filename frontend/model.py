@@ -65,7 +65,7 @@ def _import(model: Any, entries: Mapping[str, Entry], open_devices: bool) -> Imp
         exported, separations = _export(original, entries, tracer)
         held: dict[Any, ModelTensor] = {}
         traces = {name: Trace(*each, held) for name, each in exported.items()}
-        state = find_state(traces.values(), separations, tracer.read_in_python)
+        state = find_state(traces.values(), separations, tracer.values.read)
         imported = _build(traces, state, open_devices)
         changes = [trace.changes for trace in traces.values()]
         check_repetition(original, entries.values(), changes, state, tracer)

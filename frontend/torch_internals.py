@@ -98,6 +98,11 @@ def name_of(op: Any) -> str:
     return op._opname if isinstance(op, OpOverload) else ""
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write to the tensor or to a view of it."""
+    return tensor._version
+
+
 def is_mutable(op: Any) -> bool:
     return isinstance(op, OpOverload) and op._schema.is_mutable
 

@@ -75,7 +75,7 @@ def _get_item(x: Any, key: Any) -> Any:
     """PyTorch 2.11 can select at a number that is read from a tensor, but not at the tensor."""
     if not _selects_by_tensor(key):
         return NotImplemented
-    return x[tuple(each.item() if torch.is_tensor(each) else each for each in _entries(key))]
+    return x[tuple(torch.ops.aten.item(each) if torch.is_tensor(each) else each for each in _entries(key))]
 
 
 def _selects_by_tensor(key: Any) -> bool:
@@ -96,7 +96,20 @@ def _entries(key: Any) -> tuple[Any, ...]:
     return key if isinstance(key, tuple) else (key,)
 
 
-def has_fixed_bounds(key: Any) -> bool:
-    """Whether `x[key]` has slices, and only such as `:8`, which suit a dimension of any size."""
-    bounds = [end for each in _entries(key) if isinstance(each, slice) for end in (each.start, each.stop)]
-    return any(bounds) if all(isinstance(end, int | None) for end in bounds) else False
+def clamps_dynamic_size(x: torch.Tensor, key: Any) -> bool:
+    """Whether `x[key]` has no symbolic number, and cuts a dynamic dimension as `:8` does."""
+    entries = [each for each in _entries(key) if each is not None]
+    numbers = [end for each in entries for end in (_bounds(each) if isinstance(each, slice) else [each])]
+    if not all(isinstance(number, int | None | EllipsisType) for number in numbers):
+        return False
+    at = entries.index(...) if ... in entries else len(entries)
+    entries[at : at + 1] = [slice(None)] * (x.dim() - len(entries) + (at < len(entries)))
+    pairs = zip(entries, x.shape, strict=False)
+    return any(
+        isinstance(size, torch.SymInt) and isinstance(each, slice) and any(_bounds(each))
+        for each, size in pairs
+    )
+
+
+def _bounds(cut: slice) -> tuple[Any, Any]:
+    return cut.start, cut.stop

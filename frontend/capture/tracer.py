@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from devir.dialect.diagnostics import Position
 from devir.frontend.capture.autocast import cast_to, cuda_autocast_dtype
-from devir.frontend.capture.rewrites import REWRITES, has_fixed_bounds
+from devir.frontend.capture.rewrites import REWRITES, clamps_dynamic_size
 from devir.frontend.device_rules import (
     FOLLOWS_SELF,
     FROM_DATA,
@@ -32,6 +32,7 @@ from devir.frontend.device_rules import (
     tensors_in,
 )
 from devir.frontend.origins import Origin, caller, refusal
+from devir.frontend.state.values import READS, Values
 from devir.frontend.torch_internals import (
     FakeTensor,
     allowing_cuda_autocast,
@@ -50,7 +51,6 @@ from devir.runtime.errors import ArgumentError
 Tensor: Any = torch.Tensor
 
 _ON_HOST = Origin(None, CPU)
-_READS_MEMORY = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 
 
 class Tracer(TorchFunctionMode):
@@ -61,7 +61,7 @@ class Tracer(TorchFunctionMode):
         self._answers: dict[int, tuple[torch.device, Device]] = {}
         self._host_copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._substitutes, self._unmoved = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self.read_in_python: list[tuple[torch.Tensor, Position]] = []  # real tensors, whose values are fixed
+        self.values = Values(self.current)
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -109,6 +109,7 @@ class Tracer(TorchFunctionMode):
         """Have `fake` stand for one of the model's own tensors, which no call may then change."""
         self.substitute(tensor, fake)
         self.place(fake, self.device_of(tensor))
+        self.values.hold(tensor, fake)
 
     def current(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = self.host_copy(tensor)
@@ -128,15 +129,17 @@ class Tracer(TorchFunctionMode):
             with self:
                 if (result := rewrite(*args, **kwargs)) is not NotImplemented:
                     return result
-        if func in _READS_MEMORY and not isinstance(args[0], FakeTensor):
-            self.read_in_python.append((self.host_copy(args[0]), caller()))
-            return func(self.host_copy(args[0]), *args[1:], **kwargs)
+        if func in READS and (answer := self.values.answer(func, args, kwargs)) is not NotImplemented:
+            return answer
         given = tensors_in((args, kwargs))
         tensors = list(map(self.current, given))
+        operands = args, dict(kwargs)
         if any(map(operator.is_not, given, tensors)):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.current, (args, kwargs))
         result = self._dispatch(func, args, kwargs, tensors)
-        return next((old for old, new in zip(given, tensors, strict=True) if new is result), result)
+        result = next((old for old, new in zip(given, tensors, strict=True) if new is result), result)
+        self.values.follow(func, operands, given, result)
+        return result
 
     def _dispatch(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[torch.Tensor]
@@ -157,7 +160,7 @@ class Tracer(TorchFunctionMode):
                 alias = self._call(torch.ops.aten.alias.default, args[:1], {}, tensors)
                 self._call(torch.ops.aten.contiguous.default, (alias,), kwargs, [alias])
             return result
-        if func in (Tensor.__getitem__, Tensor.__setitem__) and has_fixed_bounds(args[1]):
+        if func in (Tensor.__getitem__, Tensor.__setitem__) and clamps_dynamic_size(args[0], args[1]):
             with clamping_symbolically():
                 return self._call(func, args, kwargs, tensors)
         if func in MOVES and (move := read_move(func, self.device_of(args[0]), args[1:], kwargs)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import dis
@@ -35,7 +36,16 @@ _INSTALLED = (
     "<frozen",
 )
 # Of the standard library's classes, only these hold the user's values rather than a resource.
-_HOLDERS = ("SimpleNamespace", "Namespace", "UserDict", "UserList", "ChainMap", "_local")
+_HOLDERS = (
+    "SimpleNamespace",
+    "Namespace",
+    "UserDict",
+    "UserList",
+    "ChainMap",
+    "_local",
+    "Queue",
+    "LifoQueue",
+)
 
 
 class Store(NamedTuple):
@@ -98,6 +108,8 @@ def contents_of(value: Any) -> Contents | None:
         return Contents(
             value.tobytes, lambda data: np.copyto(value, np.ndarray(value.shape, value.dtype, data))
         )
+    if isinstance(value, bytearray | array.array):
+        return Contents(lambda: value[:], lambda items: value.__setitem__(slice(None), items))
     if value is random or type(value) is random.Random:
         return Contents(value.getstate, value.setstate)
     if value is np or value is np.random:

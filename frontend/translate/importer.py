@@ -21,30 +21,21 @@ from devir.dialect.types import ScalarType
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.writes import eager_target
 from devir.frontend.capture.graphs import fake_mode_of
-from devir.frontend.device_rules import leading_device
-from devir.frontend.origins import caller, module_path_of, origin_of, position_of, refusal
+from devir.frontend.origins import caller, module_path_of, position_of, refusal
 from devir.frontend.rules import registry
 from devir.frontend.rules.registry import Unsupported
 from devir.frontend.torch_internals import (
     OpOverload,
     pytree,
-    schema_of,
 )
 from devir.frontend.translate import decompositions
+from devir.frontend.translate.devices import copies_operands, placement_of
 from devir.frontend.translate.symbols import SYMBOLIC, Symbols, settled
 from devir.frontend.translate.translator import Lacking, Translator
 from devir.runtime.call.pytree import LEAF, Tree
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.interop.libraries import host_array
-
-aten = torch.ops.aten
-
-# Their result is where their first operand is.
-_LED_BY_FIRST = (aten.copy, aten.expand_as, aten.view_as, aten.reshape_as)
-# Eager itself brings their other operands to that device.
-_COPYING = (aten.copy, aten.index, aten.index_put)
-_CONVERSIONS = (aten.to, aten._to_copy)
 
 
 class ModelTensor(NamedTuple):
@@ -199,22 +190,22 @@ class _Importer:
             if computes and not (registry.find(op) or decompositions.definitions(op)):
                 self._report(node, Lacking(op))
             return
-        packet = getattr(op, "overloadpacket", None)
         operands = [each for each in node.all_input_nodes if each in self.devices]
-        device, is_named, is_move = self._placement(node, operands)
+        devices = [self.devices[each] for each in operands]
+        device, is_named, is_move = placement_of(node, devices, self.given.has_origins)
         if not isinstance(node.meta.get("val"), (*SYMBOLIC, int, float)):
             self.devices[node] = device
         guards = len(self.shape_env.guards)
         with self._reporting(node):
             values = {each: self._value(each, node) for each in node.all_input_nodes}
             self._go_to(position_of(node), self.given.path(module_path_of(node)), device, is_named)
-            if self.builder.device and packet in _COPYING:
+            if self.builder.device and copies_operands(node):
                 values.update(
                     {each: values[each].to(device) for each in operands[1:] if self.devices[each] != device}
                 )
             if is_move:
                 # The conversion runs first, and where the operand is.
-                with self.builder.on(None if self.open_devices else self.devices[operands[0]]):
+                with self.builder.on(None if self.open_devices else devices[0]):
                     value = self.translator.translate(node, values.__getitem__)
                 self.values[node] = value if self.builder.device in (None, value.device) else value.to(device)
             else:
@@ -222,27 +213,6 @@ class _Importer:
             if not self.problems:
                 self.aliases.record(node, self.values[node], values.__getitem__)
         self._check_guards(guards, node)
-
-    def _placement(self, node: fx.Node, operands: list[fx.Node]) -> tuple[Device, bool, bool]:
-        """The node's device in eager, whether the user named it, and whether the node moves its operand."""
-        op, origin = node.target, origin_of(node)
-        packet = getattr(op, "overloadpacket", None)
-        source = leading_device(
-            [self.devices[each] for each in (operands[:1] if packet in _LED_BY_FIRST else operands)]
-        )
-        takes_device = isinstance(op, OpOverload) and any(
-            each.name == "device" for each in schema_of(op).arguments
-        )
-        if origin is not None:
-            if origin.is_move and packet in (aten.alias, aten._to_copy):
-                return origin.device, origin.is_named, True
-            if takes_device and packet not in _CONVERSIONS:
-                return origin.device, origin.is_named, False
-        elif not self.given.has_origins and torch.is_tensor(example := node.meta.get("val")):
-            device = Device.of(example.device)
-            is_move = packet in (*_CONVERSIONS, aten.type_as) and device != self.devices[operands[0]]
-            return device, is_move, is_move
-        return source, False, False
 
     def _value(self, node: fx.Node, user: fx.Node | None) -> Any:
         """A weight is written before its first use, and has that use's line."""

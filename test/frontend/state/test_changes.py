@@ -76,6 +76,8 @@ RIGHT = {
     "lazy table": ("s.t = None", "if s.t is None: s.t = torch.tensor([3.0, 4.0]).cos()\nreturn x * s.t"),
     "lazy buffer": ("s.register_buffer('t', None)", "if s.t is None: s.t = torch.arange(2)\nreturn x * s.t"),
     "unused iterator": ("s.c = count()", "s.n = next(s.c); return x + 1"),
+    "constant number": ("s.k = torch.tensor(1)", "return x[: int(s.k)] * float(s.k * 2) if s.k > 0 else x"),
+    "position": ("s.k = torch.tensor(0); s.c = torch.zeros(4, 2)", "s.c[s.k] = x; s.k += 1; return s.c * 1"),
     "weight norm": ("s.l = nn.utils.weight_norm(nn.Linear(2, 2))", "return s.l(x)"),
     "lstm": ("s.l = nn.LSTM(2, 2); s.t = (z()[None],) * 2", "y, s.t = s.l(x[None], s.t); return y"),
 }
@@ -99,6 +101,8 @@ REFUSED = {
     "left shared": ("s.a, s.b = z(), z()", "s.a += x; y = s.b * 1; s.b = s.a; return y", "'b' sharing"),
     "starts shared": ("s.a = s.b = z()", "s.a += x; s.a = s.a * 2; return s.b", "'a' shares memory"),
     "set_": ("s.h = z()", "s.h.set_(s.h + x); return s.h * 1", "changes the shape or strides"),
+    "number of state": ("s.k = torch.tensor(0)", "n = int(s.k + 1); s.k += 1; return x * n", "'k' change"),
+    "loop on state": ("s.k = torch.tensor(0)", "while s.k < 3: s.k += 1", "depends on a tensor's values"),
     "read by Python": ("s.h = z()", "n = s.h.tolist()[0]; s.h = s.h + x; return x * n", "'h' change"),
 }
 
