@@ -123,25 +123,21 @@ def is_assignment(write: fx.Node) -> bool:
 def find_state(
     traces: Collection[Trace],
     separations: Iterable[Separation] = (),
-    read_in_python: Iterable[tuple[torch.Tensor, Position]] = (),
+    read_in_python: Collection[tuple[torch.Tensor, Position]] = (),
 ) -> set[Any]:
     """The identities of the model's tensors that a program has to keep. It refuses those that it cannot."""
     read = {identity(held.tensor): held for trace in traces for held in trace.read()}
-    fixed = list(read_in_python)
     for trace in traces:
-        trace.drop_assignments(kept=read.keys() | {identity(tensor) for tensor, _ in fixed})
+        trace.drop_assignments(kept=read.keys() | {identity(tensor) for tensor, _ in read_in_python})
     writes = [pair for trace in traces for pair in trace.writes()]
-    for held, write in {id(held): (held, write) for held, write in writes}.values():
-        check_written(
-            held.name,
-            held.tensor,
-            {each.name: each.tensor for each in read.values() if each is not held},
-            position_of(write),
-        )
-        for position in (position for tensor, position in fixed if overlap(tensor, held.tensor)):
-            raise refusal(
-                f"the values of '{held.name}' change, so Python cannot read them; use tensor ops", position
-            )
+    state = {identity(held.tensor): (held, write) for held, write in writes}
+    for held, write in state.values():
+        others = {other.name: other.tensor for other in read.values() if other is not held}
+        check_written(held.name, held.tensor, others, position_of(write))
+        for tensor, position in read_in_python:
+            if overlap(tensor, held.tensor):
+                message = f"the values of '{held.name}' change, so Python cannot read them; use tensor ops"
+                raise refusal(message, position)
     in_place = [held.tensor for held, write in writes if not is_assignment(write)]
     check_separations(separations, in_place)
     deciding = {
@@ -152,4 +148,4 @@ def find_state(
     }
     for each in (each for trace in traces for each in trace.changes.assignments):
         check_assignment(each, in_place, strides_decide=identity(each.old) in deciding)
-    return {identity(held.tensor) for held, _ in writes}
+    return set(state)

@@ -38,14 +38,15 @@ def is_write(node: fx.Node) -> bool:
     return _WRITE in node.meta
 
 
-def mark_write(node: fx.Node, twin: OpOverload) -> None:
-    node.meta[_WRITE], node.target = node.target, twin
-    make_view(node)
+def mark_write(copy: fx.Node) -> None:
+    """Make a `copy_` a pure `copy` that is known to write."""
+    copy.meta[_WRITE], copy.target = True, aten.copy.default
+    make_view(copy)
 
 
 def eager_target(node: fx.Node) -> Any:
     """The node's op, but in place again if it is a write."""
-    return node.meta.get(_WRITE, node.target)
+    return aten.copy_.default if is_write(node) else node.target
 
 
 def mark_writes(graph: fx.Graph) -> bool:
@@ -67,7 +68,7 @@ def _rewrite(node: Any) -> bool:
     """Whether it has made other nodes of this one."""
     op = node.target
     if op is aten.copy_.default:
-        mark_write(node, aten.copy.default)
+        mark_write(node)
         return False
     if op in _ALIASING:
         make_alias(node)

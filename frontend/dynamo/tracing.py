@@ -179,7 +179,7 @@ def _compile_functional(
     def compile() -> Function:
         graph = flattened(module)
         for node in graph.find_nodes(op="call_function", target=aten.copy_.default):
-            mark_write(node, aten.copy.default)
+            mark_write(node)
         restore_attention(graph)
         with internals.unset_fake_temporarily():
             return Partition(module, graph, weights or {}, compiler).compiled().forward

@@ -18,6 +18,7 @@ from devir.frontend.state.unknown import Unknown
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
 _LEAVES = (*PLAIN, torch.Tensor, Unknown, *weakref.ProxyTypes)
+_CONTAINERS = {dict, collections.OrderedDict, list, set}
 # A container of more plain values than this, such as a vocabulary, is compared as a whole.
 _MOST_PLAIN_SLOTS = 256
 
@@ -41,13 +42,19 @@ class Snapshot:
         self.roots = list(roots)
         self.slots: dict[str, Slot] = {}
         self._items: list[tuple[Store, dict[Any, Any]]] = []
+        self._empty: list[Any] = []
         self._contents: list[tuple[Any, Any]] = []
         self._outlines: dict[int, tuple[Any, object]] = {}  # each with the object that keeps the id taken
         # The parts of code come last, so that what the model itself holds has its own path.
         pending, code = collections.deque(self.roots), collections.deque[tuple[str, Any]]()
         while pending or code:
             path, value = (pending or code).popleft()
-            if not issubclass(type(value), _LEAVES) and id(value) not in self._outlines:
+            if issubclass(type(value), _LEAVES) or id(value) in self._outlines:
+                continue
+            if type(value) in _CONTAINERS and not value:  # Each module has a dozen, for its hooks.
+                self._empty.append(value)
+                self._outlines[id(value)] = value, type(value)
+            else:
                 pending += self._visit(path, value)
                 code += ((path, companion) for companion in companions_of(value))
 
@@ -131,6 +138,8 @@ class Snapshot:
             is_same = now.keys() == items.keys() and all(map(operator.is_, now.values(), items.values()))
             if store.write and not is_same:
                 store.write(items)
+        for container in self._empty:
+            container.clear()
         for contents, saved in self._contents:
             if contents.read() != saved:
                 contents.write(saved)

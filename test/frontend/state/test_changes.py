@@ -109,10 +109,11 @@ REFUSED = {
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("case", RIGHT)
-def test_eagers_answers(case):
+@pytest.mark.parametrize("is_in_closure", [False, True])
+def test_eagers_answers(case, is_in_closure):
     model = module(*RIGHT[case])
     before = Snapshot([("", model)])
-    run = imported(model if len(case) % 2 else lambda x: model(x), INPUTS[0])
+    run = imported((lambda x: model(x)) if is_in_closure else model, INPUTS[0])
     assert_untouched(before)
     with torch.no_grad():
         for x in INPUTS:
