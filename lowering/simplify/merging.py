@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,17 @@ from devir.runtime.dtypes import DType
 # With these, an op leaves the columns of the products that lack it as they are.
 _NEUTRAL = {Add: -0.0, Mul: 1.0, Div: 1.0}
 
+# The merged result so far, and the op that each of its slices stands for.
+Step = tuple[Array, list[Node]]
+
+
+class _Row(NamedTuple):
+    """The constant input of `user`, before any widening."""
+
+    user: Node
+    data: Data
+    source: ir.Value
+
 
 def merge(
     builder: OpBuilder, products: Sequence[Node], dominators: PostDominators
@@ -37,7 +49,7 @@ def merge(
     columns = np.concatenate([_data(builder, matrix).T for matrix in matrices])
     widest = max((node.type.dtype for node in products), key=lambda dtype: dtype.itemsize)
     merged = builder.emit(Matmul(), left, _constant(builder, columns.T, matrices), dtype=widest)
-    while step := _shared_step(builder, merged, heads):
+    while step := _shared_arithmetic(merged, heads) or _shared_cast(merged, heads):
         merged, heads = step
     ends = [_end_of_epilogue(dominators, head) for head in heads]
     is_gate = len(heads) == 2 and ends[0] is ends[1] and heads[0].type.shape == heads[1].type.shape
@@ -63,65 +75,67 @@ def _constant(builder: OpBuilder, data: Data, sources: Sequence[ir.Value]) -> Ar
     return builder.constant(data, key and key.partition("#")[0] + "#merged")
 
 
-def _sole_user(graph: Graph, node: Node) -> Node | None:
-    uses = list(node.result.uses)
-    results = uses[0].owner.results if len(uses) == 1 else ()
-    return next(map(graph.node, results), None)
+def _next_op(graph: Graph, head: Node, merged: Array) -> Node | None:
+    """Its one use, if `merged` can take its place there. A narrower head still has to be rounded."""
+    uses = list(head.result.uses)
+    user = next(map(graph.node, uses[0].owner.results), None) if len(uses) == 1 else None
+    if user is None or head.type.dtype is not merged.dtype:
+        return None
+    return user if (user.type.shape, user.type.device) == (head.type.shape, merged.device) else None
 
 
-def _shared_step(builder: OpBuilder, merged: Array, heads: list[Node]) -> tuple[Array, list[Node]] | None:
-    """The next op for all the columns. A head that is narrower than `merged` stands for its rounding."""
-    users = [_sole_user(builder.graph, head) for head in heads]
-    users = [
-        user if user and user.type.shape == head.type.shape and user.type.device == merged.device else None
-        for user, head in zip(users, heads, strict=True)
-    ]
-    for kind, neutral in _NEUTRAL.items():
-        operands = [
-            _row_operand(builder, user, head)
-            if user and type(user.op) is kind and user.type.dtype is head.type.dtype is merged.dtype
-            else None
-            for user, head in zip(users, heads, strict=True)
-        ]
-        if given := [operand for operand in operands if operand]:
-            dtypes = {DType.of(data.dtype) for data, _ in given}
-            dtype = dtypes.pop() if len(dtypes) == 1 else merged.dtype
-            parts = [
-                np.broadcast_to(
-                    convert(operand[0] if operand else np.array(neutral), dtype),
-                    sizes.example(head.type.shape[-1]),
-                )
-                for operand, head in zip(operands, heads, strict=True)
-            ]
-            row = _constant(builder, np.concatenate(parts), [source for _, source in given])
-            later = [
-                user if user and operand else head
-                for user, operand, head in zip(users, operands, heads, strict=True)
-            ]
-            return builder.emit(kind(), merged, row.cast(merged.dtype)), later
+def _shared_cast(merged: Array, heads: list[Node]) -> Step | None:
+    users = [_next_op(merged.builder.graph, head, merged) for head in heads]
     ends = [
-        user if user and isinstance(user.op, Cast) and head.type.dtype is merged.dtype else head
-        for user, head in zip(users, heads, strict=True)
+        user if user and isinstance(user.op, Cast) else head for user, head in zip(users, heads, strict=True)
     ]
     dtypes = {end.type.dtype for end in ends}
     return (merged.cast(dtypes.pop()), ends) if len(dtypes) == 1 and merged.dtype not in dtypes else None
 
 
-def _row_operand(builder: OpBuilder, user: Node, head: Node) -> tuple[Data, ir.Value] | None:
-    """The other input, if that is a constant number or row, before any widening, and where it comes from."""
+def _shared_arithmetic(merged: Array, heads: list[Node]) -> Step | None:
+    builder, wide = merged.builder, merged.dtype.compute
+    users = [_next_op(builder.graph, head, merged) for head in heads]
+    for kind, neutral in _NEUTRAL.items():
+        rows = {
+            head: row
+            for head, user in zip(heads, users, strict=True)
+            if user and type(user.op) is kind and (row := _row_operand(builder, user, head))
+        }
+        if not rows:
+            continue
+        dtypes = {DType.of(row.data.dtype) for row in rows.values()}
+        dtype = dtypes.pop() if len(dtypes) == 1 else wide
+        parts = [
+            np.resize(
+                convert(rows[head].data if head in rows else np.array(neutral), dtype),
+                sizes.example(head.type.shape[-1]),
+            )
+            for head in heads
+        ]
+        joined = _constant(builder, np.concatenate(parts), [row.source for row in rows.values()])
+        result = builder.emit(kind(), merged.cast(wide), joined.cast(wide)).cast(merged.dtype)
+        return result, [rows[head].user if head in rows else head for head in heads]
+    return None
+
+
+def _row_operand(builder: OpBuilder, user: Node, head: Node) -> _Row | None:
+    """The other input, if that is a constant number or row."""
     graph, (first, second) = builder.graph, user.inputs
-    if first != head.result and isinstance(user.op, Div):
-        return None
     value = second if first == head.result else first
-    tensor = graph.type_of(value)
-    if tensor.dtype is not head.type.dtype or sizes.product(tensor.shape[:-1]) != 1:
+    tensor, dtype = graph.type_of(value), head.type.dtype
+    if user.type.dtype is not dtype or (first != head.result and isinstance(user.op, Div)):
+        return None
+    if tensor.dtype not in (dtype, dtype.compute) or sizes.product(tensor.shape[:-1]) != 1:
         return None
     if (number := fill_value(builder, value)) is not None:
-        return convert(np.array([number]), tensor.dtype), value
+        return _Row(user, convert(np.array(number), tensor.dtype), value)
     while (node := graph.node(value)) and (isinstance(node.op, Reshape) or _widens(graph, node)):
         value = node.inputs[0]
     data = builder.data_of(value)
-    return None if data is None or graph.type_of(value).device != user.type.device else (data.ravel(), value)
+    return (
+        None if data is None or graph.type_of(value).device != user.type.device else _Row(user, data, value)
+    )
 
 
 def _widens(graph: Graph, node: Node) -> bool:

@@ -1,13 +1,15 @@
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable
 
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.definition.op import Role
 from devir.dialect.graph import Graph, Node
+from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
-from devir.dialect.ops.indexing import Gather
 from devir.dialect.ops.linear import Matmul
 from devir.lowering.framework.passes import Pass
 from devir.lowering.framework.rewrite import drop_unused_weights
@@ -24,22 +26,31 @@ class MergeProducts(Pass, name="merge-products"):
 
     def run(self, module: Module) -> None:
         builders = [OpBuilder(Graph(function), module.weights) for function in module.functions()]
-        found = [(builder, run) for builder in builders for run in _runs(builder) if len(run) > 1]
-        shared = _used_otherwise(
-            [builder.graph for builder in builders], [(b.graph, run) for b, run in found]
-        )
         dominators = {builder: PostDominators(builder.graph) for builder in builders}
-        replacements = [
-            replacement
-            for builder, run in found
-            if shared.isdisjoint(_keys(builder.graph, run))
-            for replacement in merge(builder, run, dominators[builder])
-        ]
-        for node, part in replacements:
+        # Runs with the same weights are merged all together, or not at all.
+        alike: dict[tuple[Hashable, ...], list[tuple[OpBuilder, list[Node]]]] = defaultdict(list)
+        uses: Counter[Hashable] = Counter()
+        for builder in builders:
+            graph = builder.graph
+            uses.update(_origin(graph, value) for node in graph.nodes() for value in node.inputs)
+            for run in _runs(builder):
+                alike[tuple(_origin(graph, node.inputs[1]) for node in run)].append((builder, run))
+        replacements = []
+        for origins, runs in alike.items():
+            if len(origins) > 1 and all(uses[each] == len(runs) * origins.count(each) for each in origins):
+                merged = [merge(builder, run, dominators[builder]) for builder, run in runs]
+                replacements += merged if all(merged) else []
+        for node, part in itertools.chain(*replacements):
             part.builder.replace(node, part)
         for builder in builders:
             builder.finish()
         drop_unused_weights(module)
+
+
+def _origin(graph: Graph, value: ir.Value) -> Hashable:
+    """For a weight, the name of the one that it was folded from, as a tied table's transpose is."""
+    node = graph.node(value)
+    return node.op.key.partition("#")[0] if node and isinstance(node.op, Weight) else value
 
 
 def _runs(builder: OpBuilder) -> list[list[Node]]:
@@ -60,27 +71,3 @@ def _runs(builder: OpBuilder) -> list[list[Node]]:
         elif node.op.role is Role.ANCHOR:
             previous = None
     return runs
-
-
-def _keys(graph: Graph, run: list[Node]) -> tuple[str, ...]:
-    sources = (graph.node(node.inputs[1]) for node in run)
-    return tuple(source.op.key for source in sources if source and isinstance(source.op, Weight))
-
-
-def _used_otherwise(graphs: list[Graph], runs: list[tuple[Graph, list[Node]]]) -> set[str]:
-    """The weights that are not just read by one kind of run. A table counts as reading its transpose."""
-    kinds = {node.operation: keys for graph, run in runs for keys in [_keys(graph, run)] for node in run}
-    uses: dict[str, set[tuple[str, ...] | None]] = defaultdict(set)
-    tables = set()
-    for graph in graphs:
-        for node in graph.nodes():
-            for position, source in enumerate(map(graph.node, node.inputs)):
-                if source and isinstance(source.op, Weight):
-                    uses[source.op.key].add(kinds.get(node.operation) if position else None)
-                    if isinstance(node.op, Gather):
-                        tables.add(source.op.key.partition("#")[0])
-    return {
-        key
-        for key, found in uses.items()
-        if None in found or len(found) > 1 or key.partition("#")[0] in tables
-    } | {key for keys in kinds.values() for key in keys if keys.count(key) > 1}

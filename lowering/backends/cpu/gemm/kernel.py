@@ -60,12 +60,20 @@ class GemmKernel(CpuKernel, name="gemm"):
         # A panel with a long stride falls into few cache sets, so it pays to pack one that is read often.
         return stride == at.lane.extent or sizes.example(at.row.extent) <= 2 * tiles.MAX_ROWS
 
+    @staticmethod
+    def takes_gate(graph: Graph, anchor: Node) -> bool:
+        """It multiplies a panel of each half in turn, so each half must be whole panels."""
+        panels, _, width = graph.type_of(anchor.inputs[1]).shape[-3:]
+        return panels % 2 == 0 and panels * width == anchor.type.shape[-1]
+
     def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
         super().__init__(fusion, schedule)
         anchor = self.anchor
         self.at = at = GemmIndices(fusion.graph, anchor)
-        self.rows, self.columns = at.row.extent, at.column.extent
-        self.panels, self.depth = at.panel.extent, at.depth.extent
+        # With a gate, the columns and the panels are those of one half.
+        self.halves = 2 if fusion.has_gate else 1
+        self.rows, self.columns = at.row.extent, at.column.extent // self.halves
+        self.panels, self.depth = at.panel.extent // self.halves, at.depth.extent
         self.width, self.dtype = sizes.example(at.lane.extent), fusion.graph.type_of(anchor.inputs[0]).dtype
         self.left, self.right = fusion.stored(at.left), fusion.stored(at.right)
         self.root = fusion.root_access(at.result)
@@ -84,11 +92,11 @@ class GemmKernel(CpuKernel, name="gemm"):
         budget = self.target.private_cache_bytes // self.dtype.itemsize // 4
         if rows * (depth + self.width) <= budget:
             return 1
-        return -(-panels // -(-panels // max(budget // (depth * self.width), 1)))
+        return -(-panels // -(-panels // max(budget // (depth * self.width * self.halves), 1)))
 
     def _chunks_per_panel(self) -> int:
         """A deep panel is taken in chunks, so that one chunk and the next fit the cache together."""
-        panel_bytes = sizes.example(self.depth) * self.width * self.dtype.itemsize
+        panel_bytes = sizes.example(self.depth) * self.width * self.dtype.itemsize * self.halves
         if self.group > 1 or self.tiles == 1 or panel_bytes <= self.target.private_cache_bytes * 2 // 5:
             return 1
         return -(-panel_bytes * 4 // self.target.private_cache_bytes)
@@ -97,7 +105,7 @@ class GemmKernel(CpuKernel, name="gemm"):
     def work(self) -> WorkItems:
         vectors = -(-self.width // self.target.lanes(self.dtype))
         cost = (self.depth + 16) * (
-            self.group * vectors * min(self.tile_rows, max(sizes.example(self.rows), 4))
+            self.halves * self.group * vectors * min(self.tile_rows, max(sizes.example(self.rows), 4))
         )
         return WorkItems(sizes.product(self.extents), cost)
 
@@ -115,7 +123,7 @@ class GemmKernel(CpuKernel, name="gemm"):
     def emit(self, emitter: Emitter, begin: Value, end: Value) -> None:
         code, at = emitter.code, self.at
         # Between chunks the sums of a band of tiles wait on the stack.
-        band, tile_size = BAND if self.chunks > 1 else 1, self.tile_rows * self.width
+        band, tile_size = BAND if self.chunks > 1 else 1, self.halves * self.tile_rows * self.width
         sums = code.stack(self.dtype.compute, band * tile_size)
         zeros = (
             tiles.zeros(code, self.dtype, int(sizes.interval(at.k.extent)[1])) if self.left.guards else None
@@ -166,23 +174,27 @@ class GemmKernel(CpuKernel, name="gemm"):
         )
         last_panel = (group * self.group + self.group).least(emitter.integer(self.panels))
         with code.loop(group * self.group, last_panel) as panel:
-            upcoming = self._panel(
-                emitter, is_last.where(panel + self.group, panel), is_last.where(0, offset + length)
-            )
-            operands = tiles.Operands(
-                left=table,
-                left_step=1 if left_step == 1 else emitter.integer(left_step),
-                right=self._panel(emitter, panel, offset),
-                right_stride=right_stride,
-                segments=last_segment - first_segment,
-                depth=last_k - first_k,
-                result=sums,
-                result_stride=self.width,
-                accumulates=chunk,
-                upcoming=upcoming.to(DType.uint8) + number * share * length,
-                upcoming_step=share,
-            )
-            tiles.multiply_rows(self.module, count, self._possible_rows(), self.width, self.dtype, operands)
+            for half in range(self.halves):
+                own = panel + emitter.integer(half * self.panels)
+                upcoming = self._panel(
+                    emitter, is_last.where(own + self.group, own), is_last.where(0, offset + length)
+                )
+                operands = tiles.Operands(
+                    left=table,
+                    left_step=1 if left_step == 1 else emitter.integer(left_step),
+                    right=self._panel(emitter, own, offset),
+                    right_stride=right_stride,
+                    segments=last_segment - first_segment,
+                    depth=last_k - first_k,
+                    result=sums + half * self.tile_rows * self.width,
+                    result_stride=self.width,
+                    accumulates=chunk,
+                    upcoming=upcoming.to(DType.uint8) + number * share * length,
+                    upcoming_step=share,
+                )
+                tiles.multiply_rows(
+                    self.module, count, self._possible_rows(), self.width, self.dtype, operands
+                )
             with code.when(is_last), code.loop(0, count) as row:
                 self._epilogue(
                     emitter.inner({at.row: first + row}), sums + row * self.width, panel * self.width
@@ -196,7 +208,8 @@ class GemmKernel(CpuKernel, name="gemm"):
         column = self.at.column
 
         def finish(at: Emitter) -> None:
-            at.store_epilogue(self.root, (sums + (at.bound[column] - first)).load(at.width))
+            own, size = sums + (at.bound[column] - first), self.tile_rows * self.width
+            at.store_epilogue(self.root, *((own + half * size).load(at.width) for half in range(self.halves)))
 
         stop = (first + self.width).least(emitter.integer(self.columns))
         vector_loop(emitter, column, first, stop, self.target.lanes(self.dtype), self.columns, finish)
