@@ -20,6 +20,16 @@ def linear(x, weight, bias, residual):
     return (x.matmul(weight.T, rounded=False) + bias).cast(x.dtype) + residual
 
 
+def gated(x, weight):
+    both = x @ weight.T
+    half = both.shape[-1] // 2
+    return both[..., :half].tanh() * both[..., half:]
+
+
+def normed(x, gain, weight):
+    return gated(x.layer_norm() * gain, weight)
+
+
 def compile_with(module, method, **options):
     """With `method` written in the schedule of each product on a GPU."""
     lowered = module.clone()
@@ -46,3 +56,8 @@ def check(program, module, shapes, dtype):
 def launches(program):
     """How many kernels run at the example sizes."""
     return program.explain().devices["cuda:0"].kernels
+
+
+def channels_last_convolution(x, weight, **options):
+    first, last = (0, -1, *range(1, x.rank - 1)), (0, *range(2, x.rank), 1)
+    return x.permute(first).convolution(weight.permute(first), **options).relu().permute(last)

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cuda.gemm import gemv, library, mma
-from devir.lowering.backends.cuda.gemm.operands import Operand
+from devir.lowering.backends.cuda.gemm.operands import operands_of
 from devir.lowering.backends.cuda.gemm.product import Product
 from devir.lowering.fusion.fusion import Fusion
-from devir.runtime.dtypes import DType
 
 GEMV, CUBLASLT, CUBLAS = "gemv", "cublaslt", "cublas"
 TILES = {tile.name: tile for tile in (mma.SMALL, mma.MEDIUM, mma.TALL, mma.LARGE)}
@@ -34,8 +33,7 @@ class Methods:
         self.product = product = Product(body.graph, body.anchor)
         self.has_library = library.can_compute(body, product)
         self.gemv_rows = gemv.most_rows(product, has_prologue)
-        # Float32 takes twice the registers for its sums.
-        self.tiles = [mma.SMALL, mma.MEDIUM] if product.dtype is DType.float32 else list(TILES.values())
+        self.tiles = mma.tiles_for(body, product)
 
     def possible(self) -> list[str]:
         """Those that are right at all sizes."""
@@ -80,7 +78,7 @@ class Methods:
         rows, columns = (sizes.interval(each.extent)[1] for each in (self.product.row, self.product.column))
         if max(rows, columns) <= mma.SMALL.rows:
             return [mma.SMALL]
-        largest = mma.LARGE if columns > mma.TALL.columns else mma.TALL
+        largest = mma.LARGE if mma.LARGE in self.tiles and columns > mma.TALL.columns else mma.TALL
         return [mma.SMALL, mma.MEDIUM] + [largest] * (largest in self.tiles and rows > mma.MEDIUM.rows)
 
     def _large(self) -> Size | None:
@@ -91,8 +89,7 @@ class Methods:
         needs_kernel = body.results != [library.addends_of(body, product).last]
         if needs_kernel and sizes.example(product.k.extent) <= SHALLOW:
             return None
-        sides = (product.left, product.row), (product.right, product.column)
-        is_copied = all(Operand(body, access, row, product.k).copy_bytes for access, row in sides)
+        is_copied = all(operand.copy_bytes for operand in operands_of(body, product))
         work = LARGE_WORK if is_copied else LARGE_GATHERED_WORK
         depth = product.k.extent
         # The library adds nothing to an empty sum.

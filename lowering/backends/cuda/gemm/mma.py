@@ -15,7 +15,7 @@ from devir.dialect.symbolic import sizes
 from devir.lowering.backends.cuda.alignment import choose_vectors
 from devir.lowering.backends.cuda.emitter import GpuEmitter
 from devir.lowering.backends.cuda.function import VECTOR_BYTES, WARP, alignment_of, joined, lane_of
-from devir.lowering.backends.cuda.gemm.operands import Fetch, Operand, SharedTile
+from devir.lowering.backends.cuda.gemm.operands import CopyingLoader, Loader, SharedTile, operands_of
 from devir.lowering.backends.cuda.gemm.product import Epilogue, Product
 from devir.lowering.backends.cuda.gemm.sums import sums_for
 from devir.lowering.backends.cuda.kernel import GpuKernel, Stage
@@ -32,6 +32,8 @@ from devir.runtime.dtypes import DType
 # One `mma` takes so many rows, columns, and bytes along k.
 MMA_ROWS, MMA_COLUMNS, MMA_DEPTH = 16, 8, 32
 _THREADS = 4 * WARP
+# For the addresses of each input. The sums of the largest tile leave fewer, as do float32's split inputs.
+_ADDRESS_REGISTERS, _SCARCE_REGISTERS = 48, 24
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,26 @@ TALL = Tile(128, 64, 64, (2, 2, 1), 4)
 LARGE = Tile(128, 128, 64, (2, 2, 1), 4)
 
 
+def tiles_for(fusion: Fusion, product: Product) -> list[Tile]:
+    """Those for which there are enough registers."""
+    if product.dtype is DType.float32:
+        return [SMALL, MEDIUM]
+    shared = SharedTile(LARGE.rows, LARGE.depth)
+    is_plain = all(
+        operand.copy_bytes == VECTOR_BYTES
+        and CopyingLoader.fits(operand, shared, _THREADS, _SCARCE_REGISTERS)
+        for operand in operands_of(fusion, product)
+    )
+    return [SMALL, MEDIUM, TALL] + [LARGE] * is_plain
+
+
 class MmaKernel(GpuKernel):
     def __init__(self, fusion: Fusion, tile: Tile) -> None:
         super().__init__(fusion, Schedule({}))
         self.tile, self.product = tile, (product := Product(fusion.graph, self.anchor))
-        self.left = Operand(fusion, product.left, product.row, product.k)
-        self.right = Operand(fusion, product.right, product.column, product.k)
+        self.left, self.right = operands_of(fusion, product)
         self.epilogue = epilogue = Epilogue(fusion, product)
+        self.address_registers = _SCARCE_REGISTERS if product.dtype is DType.float32 else _ADDRESS_REGISTERS
         self.outputs = tile.columns // epilogue.halves
         self.grid = [
             product.batch.extent,
@@ -119,7 +134,7 @@ class _Block:
         code, tile = self.code, self.tile
         depth, ahead = tile.depth // self.product.dtype.itemsize, tile.stages - 1
         steps = self.emitter.integer(sizes.ceildiv(self.product.k.extent, depth))
-        shared, fetchers = code.shared(DType.uint8, tile.stages * self.stage_bytes), list(self._fetchers())
+        shared, loaders = code.shared(DType.uint8, tile.stages * self.stage_bytes), list(self._loaders())
 
         def stage(number: Value) -> tuple[Pointer, Pointer]:
             start = shared + number * self.stage_bytes
@@ -127,8 +142,8 @@ class _Block:
 
         def fetch(step: Value, number: Value) -> None:
             with code.when(step < steps):
-                for fetcher, target in zip(fetchers, stage(number), strict=True):
-                    fetcher(target, step * depth)
+                for loader, target in zip(loaders, stage(number), strict=True):
+                    loader.fetch(target, step * depth)
             instructions.commit_copies(code)
 
         with code.loop(0, ahead) as step:
@@ -144,7 +159,7 @@ class _Block:
             current.set(number.eq(ahead).where(0, number + 1))
         instructions.wait_copies(code, 0)
 
-    def _fetchers(self) -> Iterator[Fetch]:
+    def _loaders(self) -> Iterator[Loader]:
         """A row or a column past the end repeats the last, and its sums are dropped."""
         kernel, emitter = self.kernel, self.emitter
         rows, outputs = emitter.integer(self.product.row.extent), emitter.integer(self.epilogue.outputs)
@@ -156,8 +171,9 @@ class _Block:
             half, output = (x.cast(DType.int64) for x in (within // kernel.outputs, within % kernel.outputs))
             return half * outputs + (self.first_output + output).least(outputs - 1)
 
-        yield kernel.left.fetcher(emitter, self.left, self.thread, _THREADS, row)
-        yield kernel.right.fetcher(emitter, self.right, self.thread, _THREADS, column)
+        for operand, tile, source in ((kernel.left, self.left, row), (kernel.right, self.right, column)):
+            can_copy = CopyingLoader.fits(operand, tile, _THREADS, kernel.address_registers)
+            yield (CopyingLoader if can_copy else Loader)(operand, emitter, tile, source)
 
     def _multiply_stage(self, left: Pointer, right: Pointer) -> None:
         tile, lane = self.tile, self.lane
@@ -177,7 +193,7 @@ class _Block:
 
     def _sum_at(self, shared: Pointer, layer: Value | int, row: Value, column: Value) -> Pointer:
         """Groups of four are shuffled, so that neither fragments nor vectors meet in a bank."""
-        shuffle = (row & 3) * 8 + (((column >> 5) ^ row) & 1) * 4
+        shuffle = (row & 1) * 16 + (row & 2) * 4 + (((column >> 5) ^ row ^ (row >> 1)) & 1) * 4
         return shared + ((row + layer * self.tile.rows) * self.tile.columns + (column ^ shuffle))
 
     def _store_sums(self, shared: Pointer) -> None:

@@ -1,30 +1,34 @@
 """Each method for a product on a GPU gives the reference's answer, and the sizes choose among them."""
 
+import functools
+import math
+
 import numpy as np
 import pytest
+import torch
 
 import devir
+from devir.dialect import reference
+from devir.runtime.dtypes import DType
 from devir.runtime.plan import LibraryCall
 
 from support.cuda_cases import build
-from support.products import TILES, check, compile_with, launches, linear
-from support.programs import run
+from support.products import (
+    TILES,
+    channels_last_convolution,
+    check,
+    compile_with,
+    launches,
+    linear,
+    normed,
+)
+from support.programs import TOLERANCES, assert_same, random_array, run
 
 
 @pytest.fixture(autouse=True, scope="module")
 def emulated():
     with devir.emulate_cuda():
         yield
-
-
-def gated(x, weight):
-    both = x @ weight.T
-    half = both.shape[-1] // 2
-    return both[..., :half].tanh() * both[..., half:]
-
-
-def normed(x, gain, weight):
-    return gated(x.layer_norm() * gain, weight)
 
 
 @pytest.mark.parametrize(
@@ -127,3 +131,101 @@ def test_sizes_beyond_cublas_get_a_kernel_or_an_error():
     dynamic = devir.compile(build(lambda a, b: a @ b, ("m", "k"), ("k", "n"), dtype="float64"))
     with pytest.raises(devir.Error, match="2147483648, but cuBLAS takes at most 2147483647"):
         run(dynamic, np.zeros((0, 2**31)), np.zeros((2**31, 0)))
+
+
+@pytest.mark.parametrize(
+    ("image", "weight", "options", "count"),
+    [
+        ((2, 9, 11, 16), (40, 3, 3, 16), {"padding": 1}, 1),
+        ((1, 13, 12, 12), (9, 3, 2, 12), {"stride": (2, 3), "padding": (2, 0), "dilation": (2, 1)}, 1),
+        ((2, 8, 7, 9), (5, 2, 2, 9), {"padding": 1}, 1),
+        ((2, 15, 14, 3), (8, 7, 7, 3), {"stride": 2, "padding": 3}, 2),  # Its channels are padded first.
+        ((2, 6, 7, 24), (30, 3, 3, 8), {"padding": 1, "groups": 3}, 1),
+        ((2, 6, 7, 16), (16, 3, 3, 4), {"padding": 1, "groups": 4}, 1),
+        ((2, 9, 7, 24), (24, 5, 5, 1), {"padding": 2, "stride": 2, "groups": 24}, 1),
+        ((3, 50, 8), (10, 5, 8), {"padding": 4, "dilation": 2}, 1),
+        ((1, 4, 5, 6, 8), (12, 3, 3, 3, 8), {"padding": 1}, 1),
+        ((1, 2, 2, 8), (12, 3, 3, 8), {"padding": 1}, 1),
+    ],
+)
+def test_a_convolution_stores_no_windows(image, weight, options, count):
+    module = build(functools.partial(channels_last_convolution, **options), image, weight, dtype="float16")
+    program = devir.compile(module)
+    check(program, module, (image, weight), "float16")
+    scratch = program.explain().devices["cuda:0"].scratch
+    assert scratch <= (count - 1) * 4 * math.prod(image) * 2
+
+
+def test_a_convolution_of_any_size():
+    convolution = functools.partial(channels_last_convolution, padding=1)
+    module = build(convolution, ("b", "h", "w", 8), (16, 3, 3, 8), dtype="bfloat16")
+    program = devir.compile(module)
+    for image in [(1, 1, 1, 8), (2, 7, 5, 8), (0, 3, 3, 8)]:
+        check(program, module, (image, (16, 3, 3, 8)), "bfloat16")
+
+
+def product_of(a, b, method, **options):
+    program = compile_with(build(lambda a, b: a @ b.T, a.shape, b.shape), method, **options)
+    return run(program, a, b)[0].numpy()
+
+
+@pytest.mark.parametrize("method", TILES[:2])
+def test_float32_is_as_accurate_as_eager(method):
+    rng = np.random.default_rng(0)
+    # With one sign, errors that lean one way add up.
+    a, b = rng.random((2, 32, 4096), np.float32)
+    exact = a.astype(np.float64) @ b.T.astype(np.float64)
+    eager = (torch.from_numpy(a) @ torch.from_numpy(b).T).numpy()
+    in_order = np.cumsum(a[:, None] * b, axis=-1, dtype=np.float32)[..., -1]  # as a GPU's thread sums
+    bound = max(np.abs(each - exact).max() for each in (eager, in_order))
+    assert np.abs(product_of(a, b, method) - exact).max() <= bound
+
+
+def test_float32_has_the_infinities_and_nans_of_eager():
+    largest, quiet = np.finfo(np.float32).max, np.array(0x7FFFFFFF, np.int32).view(np.float32)
+    values = np.array([np.inf, -np.inf, np.nan, quiet, largest, -largest, 0, 1, -0.3, 1e-30], np.float32)
+    a, b = np.stack([values, np.ones_like(values)], 1), np.stack([values, np.full_like(values, 2)], 1)
+    eager = (torch.from_numpy(a) @ torch.from_numpy(b).T).numpy()
+    np.testing.assert_allclose(product_of(a, b, TILES[0]), eager, rtol=1e-6)
+
+
+def test_tf32_is_used_only_where_pytorch_allows_it(request):
+    flags = torch.backends.cuda.matmul
+    request.addfinalizer(functools.partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+    a = np.full((8, 8), 1 + 2**-12, np.float32)
+    assert product_of(a, np.eye(8, dtype=np.float32), TILES[0])[0, 0] == a[0, 0]
+    large = build(lambda a, b: a @ b, (2048, 2048), (2048, 2048))
+    for precision in ("ieee", "tf32"):
+        flags.fp32_precision = precision
+        (call,) = (step for step in devir.compile(large).plan.flat_steps() if isinstance(step, LibraryCall))
+        assert call.routine.tf32 == (precision == "tf32")
+    small = devir.compile(build(lambda a, b: a @ b, (8, 8), (8, 8)))
+    assert run(small, a, np.eye(8, dtype=np.float32))[0].numpy()[0, 0] == 1
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_product_runs_on_sm_75(dtype):
+    shapes = (33, 40), (35, 40), (35,), (33, 35)
+    module = build(linear, *shapes, dtype=dtype)
+    check(devir.compile(module, gpu_target="sm_75"), module, shapes, dtype)
+
+
+@pytest.mark.parametrize("rows", [2, 40])
+def test_narrow_weights_widen_as_they_are_loaded(rows):
+    def quantized(x, weight, scales):
+        return x @ (weight.cast(x.dtype).reshape(24, 2, 32) * scales).reshape(24, 64).T
+
+    typed = ((rows, 64), "float16"), ((24, 64), "int8"), ((24, 2, 1), "float16")
+    module = build(quantized, *typed)
+    program, rng = devir.compile(module), np.random.default_rng(0)
+    arguments = [random_array(rng, shape, DType[dtype]) for shape, dtype in typed]
+    assert_same(
+        run(program, *arguments)[0], reference.evaluate(module, *arguments)[0], TOLERANCES[DType.float16]
+    )
+    assert launches(program) == 1
+
+
+def test_cublaslt_adds_the_bias_of_a_16_bit_model():
+    layer = torch.nn.Linear(2048, 1024, dtype=torch.bfloat16)
+    x = torch.empty(1024, 2048, dtype=torch.bfloat16)
+    assert launches(devir.compile(layer, (x,), device="cuda:0")) == 1
