@@ -15,7 +15,7 @@ from devir.frontend.state.repetition import check_repetition
 from devir.frontend.state.sharing import Separation, separate
 from devir.frontend.state.snapshot import Snapshot
 from devir.frontend.state.unknown import Unknown
-from devir.frontend.traces import Trace, find_state
+from devir.frontend.traces import Trace, check_arrays, find_state
 from devir.frontend.translate.importer import ModelTensor, import_graph
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.errors import ArgumentError
@@ -66,6 +66,7 @@ def _import(model: Any, entries: Mapping[str, Entry], open_devices: bool) -> Imp
         held: dict[Any, ModelTensor] = {}
         traces = {name: Trace(*each, held) for name, each in exported.items()}
         state = find_state(traces.values(), separations, tracer.values.read)
+        check_arrays(original, traces.values())
         imported = _build(traces, state, open_devices)
         changes = [trace.changes for trace in traces.values()]
         check_repetition(original, entries.values(), changes, state, tracer)

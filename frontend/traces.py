@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 from torch.export import ExportedProgram
@@ -26,7 +27,9 @@ from devir.frontend.state.sharing import (
     check_written,
     identity,
     overlap,
+    overlaps_array,
 )
+from devir.frontend.state.snapshot import Snapshot
 from devir.frontend.translate.importer import AtenGraph, ModelTensor, leaf_of
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.device import Device
@@ -75,6 +78,15 @@ class Trace:
             for write, base in Aliases(self.graph).writes.items()
             if base in self.weights
         ]
+
+    def written_literals(self) -> list[torch.Tensor]:
+        """The tensors that it makes of Python data or NumPy arrays, and then writes to."""
+        made = (
+            base
+            for base in Aliases(self.graph).written
+            if base.target is torch.ops.aten.lift_fresh_copy.default
+        )
+        return [self.weights[node.all_input_nodes[0]].tensor for node in made]
 
     def read(self) -> list[ModelTensor]:
         """The model's tensors that it does more with than assign to."""
@@ -149,3 +161,18 @@ def find_state(
     for each in (each for trace in traces for each in trace.changes.assignments):
         check_assignment(each, in_place, strides_decide=identity(each.old) in deciding)
     return set(state)
+
+
+def check_arrays(model: Snapshot, traces: Collection[Trace]) -> None:
+    """A tensor may share the memory of one of the model's NumPy arrays, as long as neither changes."""
+    written = [tensor for trace in traces for tensor in trace.written_literals()]
+    written += [held.tensor for trace in traces for held, write in trace.writes() if not is_assignment(write)]
+    read = [held.tensor for trace in traces for held in trace.read()]
+    for path, slot in model.slots.items():
+        if type(slot.value) is np.ndarray:
+            has_changed = any(path in trace.changes.others for trace in traces)
+            if any(overlaps_array(tensor, slot.value) for tensor in (read if has_changed else written)):
+                raise refusal(
+                    f"the model changes the NumPy array '{path}', whose memory it also uses as a tensor; "
+                    "keep the values in a tensor alone"
+                )

@@ -30,6 +30,8 @@ _UNDECLARED = (
 def parent_of(node: fx.Node) -> fx.Node | None:
     """The operand whose memory the node's value shares, if any."""
     inputs = node.all_input_nodes
+    if node.target is aten.lift_fresh_copy.default:  # Its example shares the memory of the literal.
+        return None
     if node.target is operator.getitem:
         return inputs[0] if parent_of(inputs[0]) else None
     return inputs[0] if node.meta.get(_PARENT) else _sharing(node, node.meta.get("val"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from devir.dialect.diagnostics import Position
@@ -30,7 +31,15 @@ def identity(tensor: torch.Tensor) -> Any:
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
     if a is b or not (is_dense_data(a) and is_dense_data(b) and a.numel() and b.numel()):
         return a is b
-    first, second = _place(a), _place(b)
+    return _meet(_place(a), _place(b))
+
+
+def overlaps_array(tensor: torch.Tensor, array: np.ndarray) -> bool:
+    place = Place(array.ctypes.data, array.shape, array.strides, array.itemsize)
+    return is_dense_data(tensor) and bool(tensor.numel() and array.size) and _meet(_place(tensor), place)
+
+
+def _meet(first: Place, second: Place) -> bool:
     (start, end), (other_start, other_end) = first.bounds(), second.bounds()
     return start < other_end and other_start < end and first.meets(second)
 

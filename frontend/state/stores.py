@@ -246,7 +246,7 @@ def _is_users_class(cls: type) -> bool:
 
 def _is_holder(cls: type) -> bool:
     """Whether its instances may keep a model's values. A logger, a thread or an FX graph is left alone."""
-    if issubclass(cls, torch.nn.Module) or cls.__name__ in _HOLDERS or _is_users_class(cls):
+    if issubclass(cls, torch.nn.Module | torch.Tensor) or cls.__name__ in _HOLDERS or _is_users_class(cls):
         return True
     package = cls.__module__.partition(".")[0]
     return package not in sys.stdlib_module_names and package not in ("torch", "devir", "numpy", "sympy")

@@ -78,6 +78,9 @@ RIGHT = {
     "unused iterator": ("s.c = count()", "s.n = next(s.c); return x + 1"),
     "constant number": ("s.k = torch.tensor(1)", "return x[: int(s.k)] * float(s.k * 2) if s.k > 0 else x"),
     "position": ("s.k = torch.tensor(0); s.c = torch.zeros(4, 2)", "s.c[s.k] = x; s.k += 1; return s.c * 1"),
+    "literal": ("", "t = torch.tensor([1.0, 2.0]); t += x; return t"),
+    "new array": ("", "t = torch.from_numpy(np.ones(2, 'f4')); t += x; return t"),
+    "tensor's attribute": ("s.h = z(); s.h.m = z()", "s.h.m = s.h.m + x; return s.h.m"),
     "weight norm": ("s.l = nn.utils.weight_norm(nn.Linear(2, 2))", "return s.l(x)"),
     "lstm": ("s.l = nn.LSTM(2, 2); s.t = (z()[None],) * 2", "y, s.t = s.l(x[None], s.t); return y"),
 }
@@ -103,6 +106,8 @@ REFUSED = {
     "set_": ("s.h = z()", "s.h.set_(s.h + x); return s.h * 1", "changes the shape or strides"),
     "number of state": ("s.k = torch.tensor(0)", "n = int(s.k + 1); s.k += 1; return x * n", "'k' change"),
     "loop on state": ("s.k = torch.tensor(0)", "while s.k < 3: s.k += 1", "depends on a tensor's values"),
+    "array as a tensor": ("s.a = np.zeros(2, 'f4')", "return torch.from_numpy(s.a).add_(x)", "array 'a'"),
+    "array of a tensor": ("s.h = z(); s.a = s.h.numpy()", "s.a += 1; return s.h + x", "array 'a'"),
     "read by Python": ("s.h = z()", "n = s.h.tolist()[0]; s.h = s.h + x; return x * n", "'h' change"),
 }
 
