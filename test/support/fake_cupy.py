@@ -147,6 +147,7 @@ class Runtime:
 
     def streamCreateWithFlags(self, flags):
         assert flags == self.streamNonBlocking
+        self._gpus.ordinal()
         handle = self._emulator.new_stream()
         return self._gpus.add("stream", handle, handle.value)
 

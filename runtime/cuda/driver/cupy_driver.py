@@ -9,9 +9,9 @@ from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple
 
-from devir.runtime.cuda.driver import gather, libcuda
+from devir.runtime.cuda.driver import gather, libcuda, statuses
 from devir.runtime.cuda.driver.interface import (
     CaptureInvalidated,
     Direction,
@@ -23,59 +23,13 @@ from devir.runtime.cuda.driver.interface import (
 )
 from devir.runtime.cuda.driver.lifetimes import Lifetimes
 from devir.runtime.cuda.driver.modules import choose_modules
+from devir.runtime.cuda.driver.statuses import relaxed, reporting
 from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.errors import DeviceError, install_hint
 from devir.runtime.memory.layout import View
 from devir.runtime.plan import CudaCode
 
-# CUDA's error numbers, which are the same in its runtime and its driver.
-_OUT_OF_MEMORY, _NO_DEVICE, _PEER_ALREADY_ENABLED, _TOO_MANY_PEERS = 2, 100, 704, 711
-_CAPTURE_INVALIDATED = 901
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
-_REMEDIES = {
-    _OUT_OF_MEMORY: "the GPU is out of memory; free some, or use smaller sizes",
-    209: "this GPU is too old for the program's code",
-    218: "this GPU or its driver is too old for the program's code",
-    222: "the NVIDIA driver is too old for the program's code; update it",
-    906: "a stream that waits for the default one is being captured; capture a non-blocking stream",
-}
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
-
-
-def _reporting(method: Callable[_P, _T]) -> Callable[_P, _T]:
-    """CuPy's errors are RuntimeErrors with a `status`."""
-
-    @functools.wraps(method)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        try:
-            return method(*args, **kwargs)
-        except RuntimeError as error:
-            if not hasattr(error, "status"):
-                raise
-            remedy = _REMEDIES.get(
-                error.status, "run the program under devir.emulate_cuda() to look for a cause"
-            )
-            raise DeviceError(f"CUDA failed in {method.__name__}: {error}; {remedy}") from None
-
-    return call
-
-
-def _relaxed(method: Callable[_P, _T]) -> Callable[_P, _T]:
-    """For what would invalidate a capture by PyTorch, in any thread, though it has no part in that graph."""
-
-    @_reporting
-    @functools.wraps(method)
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        driver: Any = args[0]
-        mode = driver._libcuda.exchange_capture_mode(libcuda.RELAXED_CAPTURE)
-        try:
-            return method(*args, **kwargs)
-        finally:
-            driver._libcuda.exchange_capture_mode(mode)
-
-    return call
 
 
 class _Graph(NamedTuple):
@@ -108,7 +62,7 @@ class CupyDriver(Driver):
         try:
             self.count = self._runtime.getDeviceCount()
         except self._runtime.CUDARuntimeError as error:
-            if error.status != _NO_DEVICE:
+            if error.status != statuses.NO_DEVICE:
                 raise DeviceError(
                     f"there is no usable NVIDIA driver ({error}); install or update it"
                 ) from None
@@ -118,11 +72,11 @@ class CupyDriver(Driver):
         self._contexts: dict[int, int] = {}
         self._peers: set[tuple[int, int]] = set()
         self._gathers: dict[tuple[int, int, int], _Kernel] = {}
-        self._libcuda = libcuda.Libcuda()
-        self._lifetimes = Lifetimes(self._runtime, self._driver, self._libcuda)
+        self.libcuda = libcuda.Libcuda()
+        self._lifetimes = Lifetimes(self._runtime, self._driver, self.libcuda)
         self._owned = self._lifetimes.owned
 
-    @_reporting
+    @reporting
     def properties(self, ordinal: int) -> Properties:
         found = self._runtime.getDeviceProperties(ordinal)
         return Properties(found["name"].decode(), found["totalGlobalMem"], (found["major"], found["minor"]))
@@ -130,7 +84,7 @@ class CupyDriver(Driver):
     # Devices are switched by context. `setDevice` starts the device that it is given, so going back with it
     # would take memory on cuda:0 in a process that never used that GPU.
 
-    @_reporting
+    @reporting
     def select(self, ordinal: int) -> None:
         self._driver.ctxSetCurrent(self._contexts.get(ordinal) or self._start(ordinal))
 
@@ -149,15 +103,15 @@ class CupyDriver(Driver):
         threading.Thread(target=find).start()
         return self._contexts.setdefault(ordinal, context.result())
 
-    @_reporting
+    @reporting
     def selection(self) -> int:
         return self._driver.ctxGetCurrent()
 
-    @_reporting
+    @reporting
     def restore(self, selection: int) -> None:
         self._driver.ctxSetCurrent(selection)
 
-    @_relaxed
+    @relaxed
     def allocate(self, nbytes: int, pinned: bool) -> Handle:
         try:
             return self._allocate(nbytes, pinned)
@@ -175,49 +129,49 @@ class CupyDriver(Driver):
                 )
             return self._owned(runtime.malloc(nbytes), runtime.free, True)
         except runtime.CUDARuntimeError as error:
-            if error.status == _OUT_OF_MEMORY:
+            if error.status == statuses.OUT_OF_MEMORY:
                 raise MemoryError from None
             raise
 
-    @_reporting
+    @reporting
     def new_stream(self) -> Handle:
         runtime = self._runtime
         return self._owned(runtime.streamCreateWithFlags(runtime.streamNonBlocking), runtime.streamDestroy)
 
-    @_reporting
+    @reporting
     def new_event(self, timed: bool = False) -> Handle:
         flags = self._runtime.eventDefault if timed else self._runtime.eventDisableTiming
         return self._owned(self._runtime.eventCreateWithFlags(flags), self._runtime.eventDestroy)
 
-    @_reporting
+    @reporting
     def new_fence(self) -> Handle:
         return self._lifetimes.fence()
 
-    @_reporting
+    @reporting
     def record(self, event: Handle, stream: int, external: bool = False) -> None:
-        (self._libcuda.record_external if external else self._runtime.eventRecord)(event.value, stream)
+        (self.libcuda.record_external if external else self._runtime.eventRecord)(event.value, stream)
 
-    @_reporting
+    @reporting
     def wait(self, event: Handle, stream: int, external: bool = False) -> None:
         self._runtime.streamWaitEvent(stream, event.value, libcuda.EVENT_EXTERNAL if external else 0)
 
-    @_relaxed
+    @relaxed
     def finish_event(self, event: Handle) -> None:
         self._runtime.eventSynchronize(event.value)
 
-    @_relaxed
+    @relaxed
     def finish_stream(self, stream: int) -> None:
         self._runtime.streamSynchronize(stream)
 
-    @_reporting
+    @reporting
     def seconds_between(self, start: Handle, end: Handle) -> float:
         return self._runtime.eventElapsedTime(start.value, end.value) / 1000
 
-    @_reporting
+    @reporting
     def copy(self, target: int, source: int, nbytes: int, direction: Direction, stream: int) -> None:
         self._runtime.memcpyAsync(target, source, nbytes, int(direction), stream)
 
-    @_reporting
+    @reporting
     def copy_from_peer(self, target: int, source: int, peer: int, nbytes: int, stream: int) -> None:
         runtime = self._runtime
         ordinal = runtime.getDevice()
@@ -226,12 +180,12 @@ class CupyDriver(Driver):
             try:
                 runtime.deviceEnablePeerAccess(peer)
             except runtime.CUDARuntimeError as error:
-                if error.status not in (_PEER_ALREADY_ENABLED, _TOO_MANY_PEERS):
+                if error.status not in (statuses.PEER_ALREADY_ENABLED, statuses.TOO_MANY_PEERS):
                     raise
         self._peers.add((ordinal, peer))
         runtime.memcpyPeerAsync(target, ordinal, source, peer, nbytes, stream)
 
-    @_reporting
+    @reporting
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         self._runtime.memsetAsync(address, 0, nbytes, stream)
 
@@ -246,7 +200,7 @@ class CupyDriver(Driver):
         pointers = array("q", range(first, first + 8 * len(parameters), 8))
         self.launch(self._gathers[key], geometry, pointers, Extents(), stream)
 
-    @_relaxed
+    @relaxed
     def load(self, code: CudaCode, names: Sequence[str]) -> dict[str, Any]:
         if not code.ptx:
             raise DeviceError(f"this program has no code for real GPUs: {code.no_ptx}")
@@ -257,7 +211,7 @@ class CupyDriver(Driver):
                 kernels[name] = _Kernel(driver.moduleGetFunction(module.value, name), module)
         return kernels
 
-    @_reporting
+    @reporting
     def launch(
         self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents, stream: int
     ) -> None:
@@ -272,7 +226,7 @@ class CupyDriver(Driver):
         self._driver.funcSetAttribute(kernel.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, nbytes)
         kernel.allowed_shared_bytes = nbytes
 
-    @_relaxed
+    @relaxed
     def open_library(self, library: Any, most: int | None = None) -> Handle:
         runtime = self._runtime
         nbytes = library.workspace_bytes(runtime.getDeviceProperties(runtime.getDevice())["major"])
@@ -282,7 +236,9 @@ class CupyDriver(Driver):
             try:
                 workspace = self.allocate(nbytes, False)
             except MemoryError:
-                raise DeviceError(f"cannot start {library.__name__}: {_REMEDIES[_OUT_OF_MEMORY]}") from None
+                raise DeviceError(
+                    f"cannot start {library.__name__}: {statuses.REMEDIES[statuses.OUT_OF_MEMORY]}"
+                ) from None
             return library(functools.partial(self._owned, when_idle=True), workspace, nbytes)
 
         return self._lifetimes.library((library, nbytes), make)
@@ -290,11 +246,11 @@ class CupyDriver(Driver):
     def call(self, routine: CudaRoutine, opened: Handle, stream: int) -> None:
         routine.call(opened.value, stream)
 
-    @_reporting
+    @reporting
     def capture_of(self, stream: int) -> int | None:
-        return self._libcuda.capture_number(stream)
+        return self.libcuda.capture_number(stream)
 
-    @_reporting
+    @reporting
     def kernel_node(
         self, kernel: _Kernel, geometry: Geometry, pointers: array[int], extents: Extents
     ) -> libcuda.Node:
@@ -304,9 +260,9 @@ class CupyDriver(Driver):
         parameters = libcuda.KernelNodeParams(
             kernel.function, blocks, 1, 1, threads, 1, 1, shared, pointers.buffer_info()[0]
         )
-        return self._libcuda.kernel_node(parameters, pointers)
+        return self.libcuda.kernel_node(parameters, pointers)
 
-    @_reporting
+    @reporting
     def capture(self, enqueue: Callable[[int], object], stream: int) -> libcuda.Node | None:
         runtime = self._runtime
         # The relaxed mode lets other code, in any thread, allocate meanwhile.
@@ -317,15 +273,17 @@ class CupyDriver(Driver):
             try:
                 graph = self._owned(runtime.streamEndCapture(stream), runtime.graphDestroy)
             except runtime.CUDARuntimeError as error:
-                if error.status == _CAPTURE_INVALIDATED:  # It is also why `enqueue` failed, if that did.
+                if (
+                    error.status == statuses.CAPTURE_INVALIDATED
+                ):  # It is also why `enqueue` failed, if that did.
                     raise CaptureInvalidated(str(error)) from None
                 raise
-        return self._libcuda.child_node(graph.value, graph) if self._libcuda.node_count(graph.value) else None
+        return self.libcuda.child_node(graph.value, graph) if self.libcuda.node_count(graph.value) else None
 
-    @_relaxed
+    @relaxed
     def instantiate(self, nodes: Sequence[libcuda.Node]) -> _Graph:
         runtime = self._runtime
-        source = self._owned(self._libcuda.new_graph(), runtime.graphDestroy)
+        source = self._owned(self.libcuda.new_graph(), runtime.graphDestroy)
         added: list[int] = []
         for node in nodes:
             added.append(node.add_to(source.value, after=added[-1:]))
@@ -336,7 +294,7 @@ class CupyDriver(Driver):
     def update(self, graph: _Graph, position: int, node: libcuda.Node) -> bool:
         return node.replace(graph.executable.value, graph.nodes[position])
 
-    @_reporting
+    @reporting
     def replay(self, graph: _Graph, stream: int) -> None:
         self._runtime.graphLaunch(graph.executable.value, stream)
 

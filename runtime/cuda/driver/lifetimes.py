@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import os
 import sys
 import warnings
 from collections.abc import Callable, Hashable
@@ -20,6 +21,7 @@ from devir.runtime.cuda.driver.libcuda import RELAXED_CAPTURE, Libcuda
 class Lifetimes:
     def __init__(self, runtime: Any, driver: Any, libcuda: Libcuda) -> None:
         self._runtime, self._driver, self._libcuda = runtime, driver, libcuda
+        self._process = os.getpid()
         self._fences: list[int] = []  # They are never destroyed, so any thread may wait for them all.
         self._spare: dict[tuple[int, Hashable], list[Any]] = collections.defaultdict(list)
 
@@ -29,7 +31,8 @@ class Lifetimes:
         return Handle(value, functools.partial(self._destroy, context, when_idle, destroy))
 
     def _destroy(self, context: int, when_idle: bool, destroy: Callable[[int], object], value: int) -> None:
-        if sys is None or sys.is_finalizing():
+        # What a forked child drops is its parent's, and CUDA does not work there.
+        if sys is None or sys.is_finalizing() or os.getpid() != self._process:
             return
         try:
             with contextlib.ExitStack() as stack:

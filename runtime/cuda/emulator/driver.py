@@ -23,6 +23,7 @@ from devir.runtime.cuda.driver.interface import (
     Properties,
 )
 from devir.runtime.cuda.emulator.memory import PINNED, Memory, violation
+from devir.runtime.cuda.emulator.state import MAX_THREADS
 from devir.runtime.cuda.emulator.streams import Capture, Captured, Entry, Mark, Stream, Task, Timeline
 from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.memory.allocator import CpuAllocator
@@ -32,7 +33,7 @@ from devir.runtime.plan import GPU_ALIGNMENT, CudaCode
 if TYPE_CHECKING:
     from devir.runtime.cuda.emulator.kernels import Kernels
 
-MAX_BLOCKS, MAX_THREADS = 2**31 - 1, 1024
+MAX_BLOCKS = 2**31 - 1
 MAX_PARAMETER_BYTES = 4096
 
 

@@ -205,6 +205,14 @@ def test_the_fake_has_the_signatures_and_constants_of_cupy(fake):
             assert names == list(inspect.signature(member).parameters)[1:], name
 
 
+def test_the_fake_has_the_graphs_and_the_pool_of_cupy():
+    cupy = pytest.importorskip("cupy")
+    assert "begin_capture(self, mode=None)" in cupy.cuda.Stream.begin_capture.__doc__
+    assert "end_capture(self)" in cupy.cuda.Stream.end_capture.__doc__
+    assert "launch(self, stream=None)" in cupy.cuda.Graph.launch.__doc__
+    assert callable(cupy.get_default_memory_pool().free_all_blocks)
+
+
 def test_the_cublas_binding_agrees_with_its_header():
     header = nvidia_file("*/include/cublas_api.h").read_text()
     kinds = {"long long": ctypes.c_longlong, "size_t": ctypes.c_size_t}

@@ -289,6 +289,21 @@ def test_calls_in_two_branches_of_a_capture_take_turns(cupy):
     assert_close(cupy.asnumpy(result), 2 * STEPS)
 
 
+def test_a_call_that_streams_its_weights_can_be_captured(cupy):
+    b, weights = devir.Builder(), np.random.default_rng(0).normal(size=(6, 64, 64)).astype(np.float32) / 8
+    y = b.input("x", (3, 64), device=GPU)
+    for weight in weights:
+        y = (y @ b.constant(weight)).tanh()
+    program = devir.compile(b.finish(y.to(GPU)), device=GPU, memory_budget={GPU: 60_000})
+    x = cupy.asarray(expected := np.tile(data(), 8))
+    result, graph = captured(cupy, lambda: program(x))
+    for _ in range(2):
+        graph.launch()
+        program(x)
+    assert program.explain().copies
+    assert_close(cupy.asnumpy(result), functools.reduce(lambda x, w: np.tanh(x @ w), weights, expected))
+
+
 def test_a_call_that_cannot_be_captured_says_why_and_leaves_the_capture_valid(cupy):
     x, at, program = cupy.asarray(data()), cupy.asarray(np.array([0, 1])), layers(GPU, [GPU], GPU)
     b = devir.tensor(np.eye(8), GPU)
