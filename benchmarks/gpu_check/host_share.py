@@ -20,7 +20,7 @@ import torch
 
 import devir
 from devir.runtime.cuda.driver import libcuda
-from devir.runtime.cuda.libraries import cublas
+from devir.runtime.cuda.libraries import cublas, cublaslt
 
 ROUNDS, CALLS, LENGTHS = 15, 300, range(16, 128)
 DEVICE = types.SimpleNamespace(id=0)
@@ -53,6 +53,11 @@ class Array:
         self.shape, self.dtype, self.data = shape, dtype, next(self._pointers)
 
 
+def find_one_algorithm(*arguments: Any) -> int:
+    arguments[-1]._obj.value = 1
+    return 0
+
+
 def install_idle_cuda() -> None:
     addresses, pinned = itertools.count(1 << 50, 1 << 36), []
 
@@ -72,6 +77,9 @@ def install_idle_cuda() -> None:
     libcuda.library = lambda: idle_library(libcuda.SIGNATURES)
     libcuda.Libcuda.node_count = lambda self, graph: 1
     cublas.library = lambda: idle_library(cublas.SIGNATURES)
+    lt = idle_library(cublaslt.SIGNATURES)
+    lt.cublasLtMatmulAlgoGetHeuristic = find_one_algorithm
+    cublaslt.library = lambda: lt
 
 
 def compiled(case: cases.Case, dynamic: dict[int, Any] | None = None) -> tuple[Any, tuple[torch.Tensor, ...]]:

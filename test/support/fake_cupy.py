@@ -5,6 +5,7 @@ Its functions have CuPy's parameters; test_cupy.py compares them with the real p
 
 import ctypes
 import functools
+import gc
 import itertools
 import re
 import threading
@@ -34,11 +35,30 @@ from support.fake_libcuda import Captures, CUDARuntimeError, fake_libcuda
 CONTEXTS = 1000  # A device's context is this plus its ordinal.
 
 
+class Uninterrupted:
+    """The emulator's lock. No destructor can run inside a real driver's call, and call the driver again."""
+
+    def __init__(self):
+        self._lock, self._was_collecting = threading.RLock(), []
+
+    def __enter__(self):
+        self._lock.acquire()
+        self._was_collecting.append(gc.isenabled())
+        gc.disable()
+
+    def __exit__(self, *error):
+        was_collecting = self._was_collecting.pop()
+        self._lock.release()
+        if was_collecting:
+            gc.enable()
+
+
 class Gpus:
     """The state behind the fakes. Every object has a number, and must be destroyed on its own device."""
 
     def __init__(self, count, memory):
         self.emulator = EmulatedDriver(count, memory)
+        self.emulator._lock = Uninterrupted()
         self.objects, self.numbers, self.peers = {}, itertools.count(1 << 20), set()
         # What the emulator needs beyond CuPy's arguments.
         self.told, self.extents = threading.local(), {}
