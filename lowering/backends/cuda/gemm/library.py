@@ -55,7 +55,8 @@ def _layout(graph: Graph, stored: Access, batch: Counter, rows: Counter, columns
             return None
         steps[counter] = step
         offset -= step * counter.expr
-    if by_value(graph, stored.value) or any(sizes.at_most(LIMIT + 1, each.extent) for each in steps):
+    is_too_large = any(sizes.at_most(LIMIT + 1, each.extent) for each in steps)
+    if is_too_large or stored.guards or by_value(graph, stored.value):
         return None
     for transposed, across, along in ((False, rows, columns), (True, columns, rows)):
         leading = along.extent if across.extent == 1 else steps[across]
@@ -76,7 +77,7 @@ def can_read(x: Array) -> bool:
 
 def layout_of(graph: Graph, product: Product, position: int) -> Layout | None:
     """That of an input, behind its views."""
-    *_, stored = graph.view_chain((product.left, product.right)[position])
+    *_, stored = graph.view_chain((product.left, product.right)[position], padded=True)
     sides = (product.k, product.column) if position else (product.row, product.k)
     return _layout(graph, stored, product.batch, *sides)
 

@@ -84,6 +84,7 @@ PRODUCTS = {
     "two batch strides": (lambda a, b: a.permute(0, 2, 1, 3) @ b, (2, 5, 3, 8), (2, 3, 8, 4), 1),
     "partly broadcast": (lambda a, b: a @ b, (2, 3, 5, 7), (3, 7, 4), 1),
     "strided both ways": (lambda a, b: a[::2, ::2] @ b, (6, 14), (7, 3), 1),
+    "padded": (lambda a, b: a.pad(1, 2, 1) @ b, (5, 7), (10, 3), 1),
     "flipped": (lambda a, b: a.flip(0) @ b, (5, 7), (7, 3), 1),
     "repeated rows": (lambda a, b: a.broadcast(5, 7) @ b, (7,), (7, 3), 1),
 }
