@@ -111,14 +111,14 @@ def main() -> None:
         print(f"{what:<48} {spent:7.1f} us (the target is under {target})", flush=True)
 
     mlp, inputs = compiled(cases.PARTS["graph_replay"])
-    report("an MLP, at new addresses", known_sizes(mlp, lambda: on_gpu(inputs)), 30)
+    report("an MLP, at changing addresses", known_sizes(mlp, lambda: on_gpu(inputs)), 30)
     tensors = [devir.tensor(each, "cuda:0") for each in inputs]
     report("an MLP, with devir's tensors", known_sizes(mlp, lambda: tensors), 30)
     mlp, inputs = compiled(cases.PARTS["from_the_cpu"])
     report("an MLP, from the CPU and back", known_sizes(mlp, lambda: [each.numpy() for each in inputs]), 30)
 
     minilm, inputs = compiled(cases.MODELS["minilm"], {1: torch.export.Dim("length", min=1, max=512)})
-    report("MiniLM, at new addresses", known_sizes(minilm, lambda: on_gpu(inputs)), 30)
+    report("MiniLM, at changing addresses", known_sizes(minilm, lambda: on_gpu(inputs)), 30)
     each_length = [microseconds(minilm, [on_gpu(inputs, length)]) for length in LENGTHS]
     report("MiniLM, at a new length", statistics.median(each_length), 1000)
     each_length = [microseconds(minilm, [on_gpu(inputs, length)]) for length in LENGTHS]

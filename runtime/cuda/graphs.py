@@ -62,8 +62,7 @@ class Replay:
         self._varying: list[tuple[int, _Part]] = []  # with the positions of their nodes
 
     def __call__(self) -> None:
-        self._driver.select(self._stream.ordinal)
-        stream = self._stream.handle
+        stream = self._streams.select(self._stream)
         # The caller's own capture takes the steps, since it could not follow later changes to a graph.
         if self._has_run and self._streams.capture is None:
             graph, self._graph = self._graph, None  # An error may leave it half changed.

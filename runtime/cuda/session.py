@@ -115,12 +115,11 @@ class CudaSession(Session):
     def timed(self, action: Action, step: Step) -> tuple[int | None, float]:
         if isinstance(step, Record | Wait):
             return super().timed(action, step)
-        driver, stream = self._driver, self._streams[stream_of(step)]
-        driver.select(stream.ordinal)
+        driver, stream = self._driver, self._streams.select(self._streams[stream_of(step)])
         start, end = driver.new_event(timed=True), driver.new_event(timed=True)
-        driver.record(start, stream.handle)
+        driver.record(start, stream)
         action()
-        driver.record(end, stream.handle)
+        driver.record(end, stream)
         driver.finish_event(end)
         return None, driver.seconds_between(start, end)
 

@@ -54,7 +54,7 @@ class StepBinder:
         stream = self._streams[stream_of(step)]
         if isinstance(step, Record | Wait):
             enqueue = driver.record if isinstance(step, Record) else driver.wait
-            action = functools.partial(_run, driver, stream, enqueue, self._events[step.event])
+            action = functools.partial(_run, self._streams, stream, enqueue, self._events[step.event])
             return lambda words: action
         if isinstance(step, Graph):
             works = [self._work(each, varying) for each in step.steps]
@@ -63,7 +63,7 @@ class StepBinder:
             return functools.partial(Replay, driver, self._streams, stream, side, works)
         assert isinstance(step, Copy | Launch | LibraryCall)
         work = self._work(step, varying)
-        return lambda words: functools.partial(_run, driver, stream, work.enqueue, words)
+        return lambda words: functools.partial(_run, self._streams, stream, work.enqueue, words)
 
     def _work(self, step: Copy | Launch | LibraryCall, varying: set[Slot]) -> Work:
         if isinstance(step, Launch):
@@ -83,6 +83,5 @@ class StepBinder:
         return self._libraries[routine.library, step.device]
 
 
-def _run(driver: Driver, stream: OpenStream, enqueue: Callable[[Any, int], object], operand: Any) -> None:
-    driver.select(stream.ordinal)
-    enqueue(operand, stream.handle)
+def _run(streams: Streams, stream: OpenStream, enqueue: Callable[[Any, int], object], operand: Any) -> None:
+    enqueue(operand, streams.select(stream))

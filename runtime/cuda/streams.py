@@ -48,6 +48,7 @@ class Streams(dict[Stream, OpenStream]):
         for gpu in gpus:
             with driver.on(gpu.index or 0):
                 self._events[gpu] = driver.new_fence(), driver.new_event()
+        self._selected: int | None = None
         self.is_open = False  # whether a call has begun, and not ended
         self.capture: int | None = None  # the number of the caller's capture that this call is part of
         self.captured_calls = 0
@@ -63,11 +64,18 @@ class Streams(dict[Stream, OpenStream]):
     def caller(self, gpu: Device, finders: Sequence[Callable[[], int]]) -> Caller:
         return Caller(self[Stream(gpu)], *self._events[gpu], finders[0], finders[1:])
 
+    def select(self, stream: OpenStream) -> int:
+        """Make its GPU the current one during a call, and give its handle."""
+        if stream.ordinal != self._selected:
+            self._driver.select(stream.ordinal)
+            self._selected = stream.ordinal
+        return stream.handle
+
     def begin(self, callers: Sequence[Caller], not_capturable: str | None) -> None:
         """`not_capturable` is why the call cannot be part of a capture, with the remedy."""
-        driver, self.capture = self._driver, None
+        driver, self.capture, self._selected = self._driver, None, None
         for compute, ended, joined, first, others in callers:
-            driver.select(compute.ordinal)
+            self.select(compute)
             compute.handle = stream = first()
             for each in (stream, *[other() for other in others]) if others else (stream,):
                 if each != DEFAULT_STREAM and (capture := driver.capture_of(each)) is not None:
@@ -93,8 +101,7 @@ class Streams(dict[Stream, OpenStream]):
     def end(self, callers: Sequence[Caller]) -> None:
         driver = self._driver
         for compute, ended, _, _, others in callers:
-            driver.select(compute.ordinal)
-            driver.record(ended, compute.handle, self.capture is not None)
+            driver.record(ended, self.select(compute), self.capture is not None)
             for other in others:
                 driver.wait(ended, other())
             if self.capture is not None:
@@ -114,8 +121,7 @@ class Streams(dict[Stream, OpenStream]):
         for stream, opened in self.items():
             if self.is_open:  # Otherwise nothing is under way, and waiting might invalidate a capture.
                 with contextlib.suppress(Error):  # What went wrong first is already being reported.
-                    self._driver.select(opened.ordinal)
-                    self._driver.finish_stream(opened.handle)
+                    self._driver.finish_stream(self.select(opened))
             if stream.role == "compute":
                 opened.handle = DEFAULT_STREAM
         self.is_open = False
