@@ -7,6 +7,11 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import re
+from pathlib import Path
+from devir.c_export import tables
+from devir.dialect.parse import reader
+from support.several_entries import TALLY
 import numpy as np
 import pytest
 
@@ -204,3 +209,65 @@ def test_scalar_arithmetic_is_the_same_as_pythons(program, tmp_path):
                 given[name] = operands([1, 1, 1])[name]
             expected.append(operation(*given[name]))
         np.testing.assert_equal(compute(*itertools.chain(*given.values())), expected)
+
+
+def built_and_run(program, folder, body):
+    """What a C program prints that has `model` open, and `x` as a tensor of the floats 1 and 2."""
+    write_bundle(program._contents(), folder, "m")
+    source = """#include "m.h"
+    static void show(DevirTensor *t) {
+      printf("%g %g\\n", ((float *)t->storage)[0], ((float *)t->storage)[1]);
+    }
+    int main(void) {
+      float data[4] = {1, 2, 3, 4};
+      int64_t size = 2, stride = 1;
+      DevirTensor x = {data, sizeof data, 0, 1, &size, &stride, 6, 0, 0}, y = x;
+      DevirError error;
+      m_model *model;
+      if (m_open("m.weights", 1, &model, &error)) return 1;
+      BODY
+      m_close(model);
+    }""".replace("BODY", body)
+    command = ["cc", "-Wall", "-Werror", "-fsanitize=address", "-I.", "m.o", "-xc", "-", *ONLY_LIBC[-2:]]
+    subprocess.run(command, input=source, text=True, check=True, cwd=folder)
+    return subprocess.check_output("./a.out", cwd=folder, text=True).splitlines()
+
+
+def test_entries_share_state_that_starts_as_it_was_saved_and_can_be_reset(tmp_path):
+    module = reader.parse(TALLY.replace("devir.state", 'devir.state = "start"'))
+    module.weights.add("start", np.array([10, 20], np.float32))
+    program = devir.compile(module)
+    program["add"](np.array([100, 100], np.float32))
+    read = "m_run_read(model, &y, NULL); show(&y); devir_release(&y);"
+    body = f"{read} m_run_add(model, &x, NULL); {read} m_reset(model); {read}"
+    assert built_and_run(program, tmp_path, body) == ["110 120", "111 122", "10 20"]
+
+
+def test_a_written_argument_must_be_dense_and_apart(tmp_path):
+    program = devir.compile("""
+    !t = tensor<2xf32>
+    func.func @main(%x: !t, %y: !t) -> (!t {devir.writes = 0}) {
+      %0 = "devir.add"(%x, %y) : (!t, !t) -> !t
+      return %0 : !t
+    }""")
+    call = "if (m_run(model, &x, &y, &error)) puts(error.message); else show(&x);"
+    body = f"y.storage_offset = 2; {call} y.storage_offset = 1; {call} stride = 3; y = x; y.storage_offset = 0;"
+    body += f"float other[4] = {{0}}; y.storage = other; {call}"
+    assert built_and_run(program, tmp_path, body) == [
+        "4 6",
+        "the program writes to 'arg0', which overlaps another argument; pass a copy",
+        "the program writes to 'arg0', which is not dense and aligned; pass a copy",
+    ]
+
+
+def test_entries_whose_names_are_one_in_c_are_refused(tmp_path):
+    program = devir.compile(TALLY.replace("@add", '@"a.b"').replace("@read", "@a_b"))
+    with pytest.raises(devir.Error, match="would both be m_run_a_b"):
+        write_bundle(program._contents(), tmp_path, "m")
+    assert not list(tmp_path.glob("m.*"))
+
+
+def test_the_opcodes_are_the_headers():
+    header = Path(devir.get_include(), "devir", "runner.h").read_text()
+    assert tuple(re.findall(r"DEVIR_OP_(\w+)", header.partition("enum {")[2].partition("};")[0])) == tables.OPCODES
+    assert f"#define DEVIR_RUNNER_VERSION {tables.RUNNER_VERSION}\n" in header

@@ -10,6 +10,8 @@ import random
 import sys
 import types
 
+import runpy
+from pathlib import Path
 import numpy as np
 import pytest
 import torch
@@ -202,3 +204,35 @@ def test_equal_weights_are_resident_once_and_outlive_their_first_program():
     del first
     gc.collect()
     check_lookup(second, table=TABLE + 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_file_names_no_folder_of_the_machine_that_built_it(device, tmp_path):
+    source = tmp_path / "my models: v2" / "model.py"
+    source.parent.mkdir()
+    source.write_text("""
+import torch
+def model(x, ids, tag):
+    x.reshape(-1).add_(1)
+    return torch.nn.functional.embedding(ids, x).sum(0) + torch.nn.LayerNorm(3)(x)[0], tag
+""")
+    tag, x, sized = "/data/file.txt:1:2", torch.ones(2, 3), (None, {0: torch.export.Dim("n", max=9)}, None)
+    model = runpy.run_path(str(source))["model"]
+    program = devir.compile(model, (x, torch.tensor([0, 1]), tag), dynamic_shapes=sized, device=device)
+    program.save(tmp_path / "saved.devir")
+    for folder in (tmp_path, ROOT, sys.prefix, "my models"):
+        assert str(folder).encode() not in (tmp_path / "saved.devir").read_bytes()
+    with devir.emulate_cuda():
+        loaded = devir.load(tmp_path / "saved.devir")
+        assert loaded(x, torch.tensor([1]), tag)[1] == tag
+        for each, file in ((program, source), (loaded, "model.py")):
+            with pytest.raises(devir.ExecutionError, match=f"^{file}:5:"):
+                each(x, torch.tensor([2]), tag)
+
+
+def test_a_loaded_program_holds_no_file_descriptor_and_its_mapping_goes_with_it(saved):
+    before = len(os.listdir("/proc/self/fd"))
+    programs = [devir.load(saved) for _ in range(3)]
+    assert len(os.listdir("/proc/self/fd")) == before
+    del programs
+    assert str(saved) not in Path("/proc/self/maps").read_text()
