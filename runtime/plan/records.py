@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, dataclass_transform
 
 RECORDS: dict[str, Any] = {}
 
-# Text that may hold source positions, as `file:line:column`. A file is saved without their folders.
+# Text that may hold source positions, as `file:line`. A file is saved without their folders.
 Located = Annotated[str, "located"]
 
 _Class = TypeVar("_Class", bound=type)
@@ -35,4 +35,4 @@ def without_folders(text: str) -> str:
     def shortened(path: re.Match[str]) -> str:
         return path[0].rpartition("-packages/" if "-packages/" in path[0] else "/")[2]
 
-    return re.sub(r"(?<![\w./~-])/.*?(?=:\d+:\d+)", shortened, text)
+    return re.sub(r"(?<![\w./~-])/.*?(?=:\d+\b(?!/))", shortened, text)

@@ -2,22 +2,21 @@
 
 import ctypes
 import itertools
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-
-import re
 from pathlib import Path
-from devir.c_export import tables
-from devir.dialect.parse import reader
-from support.several_entries import TALLY
+
 import numpy as np
 import pytest
 
 import devir
+from devir.c_export import tables
 from devir.c_export.bundle import write_bundle
 from devir.cli import main
+from devir.dialect.parse import reader
 from devir.runtime import plan
 from devir.runtime.dtypes import DType
 from devir.runtime.interop.shim import TensorStruct
@@ -25,6 +24,7 @@ from devir.runtime.plan.scalars import OPERATIONS
 from devir.runtime.saved.format import Contents
 
 from support.saved_programs import IDS, ROOT, SCORER, SCORES, TABLE, check_lookup
+from support.several_entries import TALLY
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -251,7 +251,9 @@ def test_a_written_argument_must_be_dense_and_apart(tmp_path):
       return %0 : !t
     }""")
     call = "if (m_run(model, &x, &y, &error)) puts(error.message); else show(&x);"
-    body = f"y.storage_offset = 2; {call} y.storage_offset = 1; {call} stride = 3; y = x; y.storage_offset = 0;"
+    body = (
+        f"y.storage_offset = 2; {call} y.storage_offset = 1; {call} stride = 3; y = x; y.storage_offset = 0;"
+    )
     body += f"float other[4] = {{0}}; y.storage = other; {call}"
     assert built_and_run(program, tmp_path, body) == [
         "4 6",
@@ -269,5 +271,8 @@ def test_entries_whose_names_are_one_in_c_are_refused(tmp_path):
 
 def test_the_opcodes_are_the_headers():
     header = Path(devir.get_include(), "devir", "runner.h").read_text()
-    assert tuple(re.findall(r"DEVIR_OP_(\w+)", header.partition("enum {")[2].partition("};")[0])) == tables.OPCODES
+    assert (
+        tuple(re.findall(r"DEVIR_OP_(\w+)", header.partition("enum {")[2].partition("};")[0]))
+        == tables.OPCODES
+    )
     assert f"#define DEVIR_RUNNER_VERSION {tables.RUNNER_VERSION}\n" in header

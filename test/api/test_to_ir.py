@@ -5,7 +5,7 @@ import torch
 
 import devir
 
-from support.several_entries import ENTRIES, X, Memory, assert_like_eager
+from support.several_entries import ENTRIES, Memory, X, assert_like_eager
 
 
 def scaled(x, *, factor=2.0):
@@ -38,7 +38,9 @@ def test_a_device_shows_in_the_types_and_the_rest_goes_with_the_module():
 
 def test_passes_run_first():
     assert "devir.mul_tensor" in str(devir.to_ir(scaled, (X,)))
-    assert "devir.mul_tensor" not in str(devir.to_ir(scaled, (X,), passes="replace-mul-tensor-with-mul-and-full"))
+    assert "devir.mul_tensor" not in str(
+        devir.to_ir(scaled, (X,), passes="replace-mul-tensor-with-mul-and-full")
+    )
     with pytest.raises(devir.ArgumentError, match="there is no pass 'fuze'"):
         devir.compile(scaled, (X,), passes="fuze")
 

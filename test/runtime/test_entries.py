@@ -10,7 +10,7 @@ import torch
 import devir
 from devir.cli import main
 
-from support.several_entries import ENTRIES, TALLY, X, Memory, assert_like_eager
+from support.several_entries import ENTRIES, TALLY, Memory, X, assert_like_eager
 
 ONE = np.ones(2, np.float32)
 PLACEMENTS = [
@@ -49,7 +49,8 @@ def test_entries_share_state_on_any_devices_and_through_a_file(options, tmp_path
 
 def test_weights_are_stored_and_held_once(program, tmp_path):
     alone = devir.compile(Memory(), entries={"forward": ENTRIES["forward"]})
-    assert program.explain().devices["cpu"].weights == alone.explain().devices["cpu"].weights
+    state = Memory().total.nbytes
+    assert program.explain().devices["cpu"].weights == alone.explain().devices["cpu"].weights + state
     program.save(tmp_path / "saved.devir")
     assert (tmp_path / "saved.devir").stat().st_size < 1.5 * program.explain().devices["cpu"].weights
 
@@ -102,8 +103,14 @@ def test_in_ir_the_public_functions_share_the_state_of_one_name():
 @pytest.mark.parametrize(
     ("stated", "message"),
     [
-        ("tensor<3xf32> {devir.state}", r"type of the state 'total' is float32\[3\] here, but float32\[2\] in @add"),
-        ('tensor<2xf32> {devir.state = "w"}', "first value of the state 'total' is the weight 'w' here, but zeros"),
+        (
+            "tensor<3xf32> {devir.state}",
+            r"type of the state 'total' is float32\[3\] here, but float32\[2\] in @add",
+        ),
+        (
+            'tensor<2xf32> {devir.state = "w"}',
+            "first value of the state 'total' is the weight 'w' here, but zeros",
+        ),
     ],
 )
 def test_functions_must_agree_on_their_state(stated, message):

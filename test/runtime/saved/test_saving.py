@@ -7,11 +7,11 @@ import json
 import os
 import pickle
 import random
+import runpy
 import sys
 import types
-
-import runpy
 from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
