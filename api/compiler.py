@@ -89,7 +89,9 @@ def compile(
                 pipeline(module, request.placement(devices=_candidates() if request.is_auto else None)),
             )
         announce("generating machine code")
-        return Program(Contents(serialize(module), module.conventions, options["threads"]))
+        executable = serialize(module)
+        module.weights.keep_only(set())  # The program frees each as it takes it over.
+        return Program(Contents(executable, module.conventions, options["threads"]))
 
 
 def to_ir(

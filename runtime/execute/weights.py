@@ -38,17 +38,17 @@ class Resident:
 class Weights:
     """Arrays are copied to host memory at once, and move to their devices in `upload`.
 
-    A `Resident` in place of an array, such as a part of a mapped file, is used where it lies.
+    A `Resident` in place of an array, such as a part of a mapped file, is used where it lies. The
+    dict that they come in is emptied, so that each array can be freed as soon as it has been copied.
     """
 
-    def __init__(self, plans: Iterable[Plan], arrays: Mapping[str, NDArray[Any] | Resident]) -> None:
+    def __init__(self, plans: Iterable[Plan], arrays: dict[str, Any]) -> None:
         bindings = [each for plan in plans for each in plan.bindings if isinstance(each, Weight)]
-        self._placed: dict[Device, dict[str, Resident]] = {}
-        for device in dict.fromkeys(weight.device for weight in bindings):
-            named = {weight.name: arrays[weight.name] for weight in bindings if weight.device == device}
-            residents = {name: each for name, each in named.items() if isinstance(each, Resident)}
-            rest = {name: each for name, each in named.items() if not isinstance(each, Resident)}
-            self._placed[device] = residents | _from_arrays(rest)
+        named: dict[Device, dict[str, Any]] = {}
+        for weight in bindings:
+            named.setdefault(weight.device, {})[weight.name] = arrays[weight.name]
+        arrays.clear()
+        self._placed = {device: _resident(each) for device, each in named.items()}
 
     def upload(self) -> None:
         """Put each weight on its device, as that is now."""
@@ -85,16 +85,21 @@ def _dense(array: NDArray[Any]) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
 
 
-def _from_arrays(arrays: Mapping[str, NDArray[Any]]) -> dict[str, Resident]:
-    digests = {name: hashlib.sha256(_dense(array).data).hexdigest() for name, array in arrays.items()}
-    sources = {digests[name]: array for name, array in arrays.items()}
+def _resident(weights: dict[str, Any]) -> dict[str, Resident]:
+    """It takes the arrays out of `weights`."""
+    digests = {
+        name: hashlib.sha256(_dense(each).data).hexdigest()
+        for name, each in weights.items()
+        if not isinstance(each, Resident)
+    }
+    sources = {digest: weights.pop(name) for name, digest in digests.items()}
     sizes = {digest: array.nbytes for digest, array in sources.items()}
 
     def fill(digest: str, target: Storage) -> None:
-        np.copyto(target.bytes(), _dense(sources[digest]))
+        np.copyto(target.bytes(), _dense(sources.pop(digest)))
 
     found = _gather(CPU, allocator_for(CPU), sizes, fill)
-    return {name: found[digest] for name, digest in digests.items()}
+    return weights | {name: found[digest] for name, digest in digests.items()}
 
 
 def _moved(named: Mapping[str, Resident], device: Device, allocator: Allocator) -> dict[str, Resident]:
