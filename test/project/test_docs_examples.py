@@ -18,7 +18,7 @@ def blocks(page, language):
 
 
 def is_excerpt(block):
-    return block.startswith(("class ", "@"))
+    return block.startswith(("class ", "@")) and "devir.compile" not in block
 
 
 class Model(torch.nn.Module):
