@@ -147,7 +147,9 @@ class Emitter:
         assert self.lane is not None
         if stride_of(offset, self.lane) == 1:
             return base + self.integer(offset), self.width
-        return base + self.integer(offset, each_lane=True), self.width
+        # All lanes may still have one address, where only the guards of a looked-up index vary.
+        scattered = base + self.integer(offset, each_lane=True)
+        return scattered, scattered.width
 
     def load(self, base: Pointer, access: Access) -> Value:
         pointer, width = self.locate(base, access)

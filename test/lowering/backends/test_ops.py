@@ -204,3 +204,14 @@ def test_lanes_past_the_end_raise_no_error(device):
 
     for actual, expected in evaluate(build, [np.arange(1, 20)], device, symbolic=True):
         assert_same(actual, expected)
+
+
+@pytest.mark.parametrize("size", [2, 8, 21])
+@pytest.mark.parametrize("pads", [False, True])
+def test_one_looked_up_element_among_others(size, pads, device):
+    def build(b, x, i):
+        one = x.gather(i).slice(0, 1, 2) + 3
+        return [one.pad(0, size, 1) if pads else b.concat([x.slice(0, 0, size), one])]
+
+    for actual, expected in evaluate(build, [np.arange(50, dtype=np.float32), np.array([9, 4, 7])], device):
+        assert_same(actual, expected)
