@@ -38,7 +38,7 @@ def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:
 
 
 def has_host_functions(module: Module) -> bool:
-    return all(map(is_lowered, module.entries()))
+    return bool(module.functions()) and all(map(is_lowered, module.entries()))
 
 
 def before_placement() -> list[Pass]:

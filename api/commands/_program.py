@@ -102,8 +102,10 @@ def _whole_program(options: argparse.Namespace) -> Program:
 def _read_module(options: argparse.Namespace) -> Module:
     from devir.dialect.parse.names import name_arguments
     from devir.dialect.parse.reader import read_file
+    from devir.ext.plugins import load_entry_points
     from devir.files.weights import read_weights
 
+    load_entry_points()
     module = read_file(options.file)
     if options.weights:
         module.weights = read_weights(options.weights)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 
+from devir.runtime.cpu.features import ARCHITECTURE
 from devir.runtime.cpu.threads import thread_count
 from devir.runtime.cuda import machines
 from devir.runtime.errors import DeviceError
@@ -31,9 +32,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _list() -> None:
-    import llvmlite.binding as llvm
-
-    print(f"cpu     {llvm.get_host_cpu_name()}, threads: {thread_count(None)}")
+    print(f"cpu     {ARCHITECTURE}, threads: {thread_count(None)}")
     try:
         driver = machines.machine().driver
     except DeviceError as error:
