@@ -6,6 +6,7 @@ from conformance.cases import DTYPES, ENTRIES, supports
 from conformance.outcomes import FAILURES
 
 MARKER = "<!-- `make conformance ARGS=--write-docs` writes the rest of this page. -->"
+_TABLE = "conformance-table.md"
 _DEVICE_NAMES = {"cpu": "CPU", "cuda": "emulated CUDA"}
 
 
@@ -59,7 +60,12 @@ def _entries(found):
 def write(page, found):
     introduction = page.read_text().partition(MARKER)[0]
     page.write_text(
-        f"{introduction}{MARKER}\n\n## Results\n\n{summary(found)}\n\n## Entries\n\n"
+        f"{introduction}{MARKER}\n\n## Results\n\n{summary(found)}\n\n"
+        f"[The conformance table]({_TABLE}) has the result of each entry.\n"
+    )
+    page.with_name(_TABLE).write_text(
+        "# Conformance table\n\n<!-- `make conformance ARGS=--write-docs` writes this page. -->\n\n"
+        f"[Conformance]({page.name}) describes the method. "
         "`4/9` is a pass on 4 of the entry's 9 samples. An empty cell is a dtype that the entry lacks, or "
         f"that was not run.\n\n{_entries(found)}\n"
     )
