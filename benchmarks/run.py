@@ -1,4 +1,4 @@
-"""Times devir beside its peers. Keep the machine idle. docs/performance.md describes the method."""
+"""Times devir beside its peers. Keep the machine idle. docs/reference/performance.md describes the method."""
 
 from __future__ import annotations
 
@@ -33,7 +33,11 @@ def parse_options() -> argparse.Namespace:
         "--results", type=Path, default=BUILD / "results.json", help="the file that runs add their figures to"
     )
     add("--report", action="store_true", help="measure nothing, and report the figures kept")
-    add("--write-docs", action="store_true", help="put the tables and the plot in docs/performance.md")
+    add(
+        "--write-docs",
+        action="store_true",
+        help="put the tables and the plot in docs/reference/performance.md",
+    )
     options = parser.parse_args()
     if min(options.threads, options.rounds, options.seconds) <= 0:
         parser.error("--threads, --rounds and --seconds must be more than 0")
@@ -96,7 +100,7 @@ def main() -> None:
     if options.write_docs:
         from harness import plot
 
-        page = ROOT / "docs" / "performance.md"
+        page = ROOT / "docs/reference/performance.md"
         if "latency" in results.sections:
             plot.draw(results, page.with_suffix(".svg"))
             texts["latency"] += "\n\n![Speed of each engine against the fastest peer](performance.svg)"

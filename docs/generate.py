@@ -102,7 +102,8 @@ def host_page() -> str:
         "# The host dialect",
         NOTICE,
         "`--lower-to-host` turns each function into `devir_host` ops, which allocate buffers, copy them and "
-        "launch kernels. The [runtime](runtime.md) executes them as data. This page is for contributors: "
+        "launch kernels. The [runtime](../reference/runtime.md) executes them as data. "
+        "This page is for contributors: "
         "the ops are internal, and may change between releases. They are declared in `dialect/host/ops.py`.",
         'A buffer has the type `memref<?xi8, #devir.device<"cuda:0">>`, which stands for bytes on a device. '
         "The passes that plan memory and order streams go by the buffers that are marked here as "
@@ -131,7 +132,11 @@ def passes_page() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-PAGES = {"ops.md": ops_page, "passes.md": passes_page, "host-dialect.md": host_page}
+PAGES = {
+    "reference/ops.md": ops_page,
+    "reference/passes.md": passes_page,
+    "internals/host-dialect.md": host_page,
+}
 
 if __name__ == "__main__":
     for file, page in PAGES.items():

@@ -1,4 +1,4 @@
-"""The parts of `benchmarks/run.py`. docs/performance.md describes the method."""
+"""The parts of `benchmarks/run.py`. docs/reference/performance.md describes the method."""
 
 from pathlib import Path
 

@@ -20,7 +20,7 @@ from devir.lowering.passes.normalize.unfuse import Unfuse
 
 
 class ConvertDevirToLinalg(Pass, name="convert-devir-to-linalg"):
-    """Rewrites each function in upstream dialects alone, for [the rest of MLIR](upstream.md).
+    """Rewrites each function in upstream dialects alone, for [the rest of MLIR](../guide/upstream.md).
 
     A device moves from the tensor's type to the attribute `placement.device`, and a `devir.copy` becomes a
     `linalg.copy` that also has `placement.source`. Weights become constants, and whatever a call would check

@@ -1,4 +1,4 @@
-"""The `.devir` file. docs/saved-programs.md describes its format."""
+"""The `.devir` file. docs/reference/saved-programs.md describes its format."""
 
 from __future__ import annotations
 

@@ -96,7 +96,7 @@ def test_pytest_with_json_and_without_mlir(tmp_path):
 
 def test_the_docs_show_real_output(monkeypatch, capsys):
     monkeypatch.chdir(Path(__file__).parents[2])
-    pages = "".join(Path(page).read_text("utf-8") for page in ("README.md", "docs/check.md"))
+    pages = "".join(Path(page).read_text("utf-8") for page in ("README.md", "docs/guide/check.md"))
     shown = re.findall(r"^\$ devir (check .*)\n((?:.*\n)*?)```", pages, re.MULTILINE)
     assert shown
     for command, output in shown:

@@ -35,7 +35,7 @@ def options():
     add("--workers", type=int, default=1)
     add("--limit", type=int, default=120, help="processor seconds after which an entry counts as hung")
     add("--results", type=Path, default=ROOT / "build" / "conformance", help="the folder for results")
-    add("--write-docs", action="store_true", help="only write the results so far to docs/conformance.md")
+    add("--write-docs", action="store_true", help="only write the results so far to the docs")
     given = parser.parse_args()
     if min(given.samples, given.workers, given.limit) < 1:
         parser.error("--samples, --workers and --limit must be at least 1")
@@ -81,7 +81,7 @@ def main():
     given = options()
     if given.write_docs:
         found = {device: outcomes.read(given.results / f"{device}.jsonl") for device in DEVICES}
-        return report.write(ROOT / "docs" / "conformance.md", found)
+        return report.write(ROOT / "docs/reference/conformance.md", found)
     path = given.results / f"{given.device}{'-dynamic' if given.dynamic else ''}.jsonl"
     known = outcomes.read(path)
     names = [name for name in ENTRIES if any(fnmatch.fnmatch(name, each) for each in given.entries or "*")]

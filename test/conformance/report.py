@@ -1,4 +1,4 @@
-"""The tables of docs/conformance.md."""
+"""The tables of docs/reference/conformance.md."""
 
 from collections import Counter
 

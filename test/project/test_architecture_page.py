@@ -5,7 +5,7 @@ from pathlib import Path
 
 from devir.opt import main
 
-PAGE = next((Path(__file__).parents[2] / "docs").rglob("architecture.md"))
+PAGE = Path(__file__).parents[2] / "docs/internals/architecture.md"
 
 
 def test_each_excerpt_is_in_its_passs_output(tmp_path, capsys):

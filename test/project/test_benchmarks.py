@@ -63,7 +63,7 @@ def test_parts_of_a_run_are_merged_and_marked(tmp_path):
 
 
 def test_the_page_has_a_place_for_every_table():
-    page, texts = (ROOT / "docs/performance.md").read_text(), report.blocks(Results("a \\1 CPU"))
+    page, texts = (ROOT / "docs/reference/performance.md").read_text(), report.blocks(Results("a \\1 CPU"))
     filled = report.fill(page, texts)
     assert texts.keys() > SECTIONS.keys() and "a \\1 CPU" in filled and report.fill(filled, texts) == filled
     with pytest.raises(ValueError, match="no section 'machine'"):

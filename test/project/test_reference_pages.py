@@ -13,7 +13,9 @@ PAGES = runpy.run_path(str(DOCS / "generate.py"))["PAGES"]
 
 
 def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", (DOCS / "dialect.md").read_text("utf-8"), re.DOTALL)
+    return re.findall(
+        rf"```{language}\n(.*?)```", (DOCS / "reference/dialect.md").read_text("utf-8"), re.DOTALL
+    )
 
 
 @pytest.mark.parametrize("file", PAGES)

@@ -25,6 +25,8 @@ def test_the_demo_shows_both_forms_and_checks_its_answer(capsys):
     assert re.search(
         r'(?s)device<"cuda:0">.*"devir.mul_tensor".*"devir.full".*"devir.copy".*"devir.mul"', first_screen
     )
+    (in_readme,) = re.findall(r"```mlir\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    assert all(line in first_screen for line in in_readme.splitlines() if not line.startswith("//"))
     assert output.endswith("They agree.\n")
     assert ("emulated" in output) != ("compute capability" in output)
 

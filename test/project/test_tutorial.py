@@ -7,7 +7,7 @@ from pathlib import Path
 
 from devir import opt
 
-PAGE = next((Path(__file__).parents[2] / "docs").rglob("tutorial.md"))
+PAGE = Path(__file__).parents[2] / "docs/guide/tutorial.md"
 
 
 def test_the_tutorial(tmp_path, monkeypatch, capfd):

@@ -1,4 +1,4 @@
-"""How long kernels and copies take. docs/placement.md describes the model and its file."""
+"""How long kernels and copies take. docs/guide/placement.md describes the model and its file."""
 
 from __future__ import annotations
 

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.filterwarnings("error:devir runs")
 
 
 def test_the_documented_recipe_stops_compiling(programs):
-    page = (ROOT / "docs" / "torch-compile.md").read_text("utf-8")
+    page = (ROOT / "docs/guide/torch-compile.md").read_text("utf-8")
     exec(re.search(r"```python\n(def generator_for.*?)```", page, re.DOTALL)[1], recipe := {"torch": torch})
     sizes = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, eos_token_id=None, pad_token_id=0)

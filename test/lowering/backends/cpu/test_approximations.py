@@ -1,4 +1,4 @@
-"""The error of the vector functions, in units in the last place. docs/cpu.md lists these bounds."""
+"""The error of the vector functions, in units in the last place. docs/internals/cpu.md lists these bounds."""
 
 import itertools
 import math
