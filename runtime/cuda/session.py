@@ -47,9 +47,7 @@ class CudaSession(Session):
         try:
             results = run(values)
             # The emulator reports an error only once it runs the work.
-            if self.is_emulated or any(
-                map(_has_unknown_streams, [*map(values.__getitem__, on_gpus), *results])
-            ):
+            if self.is_emulated or any(map(_has_unknown_streams, map(values.__getitem__, on_gpus))):
                 self._streams.finish()
             return results
         except BaseException as error:
@@ -131,7 +129,7 @@ def _gpus(user: Executable | Plan) -> list[Device]:
 def _has_unknown_streams(value: Any) -> bool:
     """Whether a library whose stream devir cannot ask for may use the tensor after the call."""
     if isinstance(value, Tensor):
-        return not value.device.is_cpu
+        return value.storage.allocator is None or value.storage.is_shared
     return _adapter_of(type(value)) is DEVIR
 
 

@@ -18,7 +18,7 @@ from devir.runtime.memory.allocator import Allocator, allocator_for
 class Storage:
     """`nbytes` bytes at `address`. `release` runs when the last reference goes; `owner` lives until then."""
 
-    __slots__ = ("_owner", "_release", "address", "allocator", "device", "nbytes", "readonly")
+    __slots__ = ("_owner", "_release", "address", "allocator", "device", "is_shared", "nbytes", "readonly")
 
     def __init__(
         self,
@@ -38,6 +38,7 @@ class Storage:
         self.device = device
         self.readonly = readonly
         self.allocator = allocator  # None for another library's memory
+        self.is_shared = False
 
     def __del__(self) -> None:
         if self._release is not None:
@@ -67,6 +68,9 @@ class Storage:
 
     def share(self) -> None:
         """Note that another library uses this memory from now on, in streams that devir does not know."""
+        self.is_shared = True
+        if self.allocator is not None:
+            self.allocator.finish()
 
     @property
     def __array_interface__(self) -> dict[str, Any]:
@@ -103,6 +107,7 @@ class _Loan(Storage):
     __slots__ = ()
 
     def share(self) -> None:
+        super().share()
         # A GPU may still be reading it when it is dropped. Freeing waits for that, and lending would not.
         if not self.device.is_cpu:
             self._release = None

@@ -217,6 +217,7 @@ def test_state_is_saved_reset_and_profiled_after_calls_that_did_not_wait(cupy):
 def test_a_devir_result_may_be_read_dropped_and_passed_on_before_it_is_computed(cupy):
     program = layers(GPU, [GPU], GPU)
     x, once = devir.tensor(data(), GPU), layers_reference(data(), 1)
+    assert not has_run(program(x).address)
     assert_close(program(x), once)
     assert_close(program(program(devir.tensor(data(), GPU))), layers_reference(once, 1))
     assert_close(program(x).to("cuda:1"), once)
