@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from devir.dialect.module import Module
+from devir.lowering.backends.cuda.attention.kernel import AttentionKernel
 from devir.lowering.backends.cuda.gemm.kernel import GemmKernel
 from devir.lowering.backends.cuda.kernels.pointwise import PointwiseKernel
 from devir.lowering.backends.cuda.kernels.reduction import ReductionKernel
@@ -18,6 +19,7 @@ from devir.runtime.plan import CudaCode
 
 KERNELS = (
     GemmKernel,
+    AttentionKernel,
     ScanKernel,
     ScatterKernel,
     BitonicSortKernel,

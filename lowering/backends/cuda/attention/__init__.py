@@ -1,0 +1,1 @@
+"""Attention on tensor cores, with a running softmax."""
