@@ -11,10 +11,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.parse import reader
+from devir.dialect.registration import COMPILER_LOCK
 from devir.ext.plugins import load_entry_points
 from devir.files.kinds import kind_of
 from devir.lowering.backends.cpu.target import named_target, set_target
@@ -24,11 +24,11 @@ from devir.lowering.budget.search import Search
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.framework.options import user_passes
 from devir.lowering.framework.passes import Pass
-from devir.lowering.host.serialize import serialize
 from devir.lowering.pipeline import pipeline
 from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.request import AUTO
 from devir.lowering.placement.solver.cost_model import stored_calibration
+from devir.lowering.serialize import serialize
 from devir.progress import announce
 from devir.runtime import interrupts
 from devir.runtime.cpu.threads import thread_count

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from devir.dialect.constants import Weights
-from devir.dialect.definition.registration import new_context
 from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.function.signature import Signature
 from devir.dialect.function.state import check_shared
 from devir.dialect.mlir import func, ir
+from devir.dialect.registration import new_context
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.plan import default_entry
 

@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from devir.dialect.builders.array import Array, Operand
 from devir.dialect.definition import op as definition
-from devir.dialect.definition.registration import is_reserved
 from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.mlir import ir
 from devir.dialect.ops.pointwise import base
+from devir.dialect.registration import is_reserved
 from devir.ext.element import Element
 from devir.ext.replacement import with_shape_of
 from devir.lowering.codegen.value import Value

@@ -8,7 +8,6 @@ import sys
 from dataclasses import replace
 
 from devir.dialect.definition.op import OPS
-from devir.dialect.definition.registration import new_context
 from devir.dialect.diagnostics import CompileError, Diagnostic
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
@@ -16,6 +15,7 @@ from devir.dialect.parse.bytecode import disassemble
 from devir.dialect.parse.limits import check_limits
 from devir.dialect.parse.names import name_shared_state
 from devir.dialect.parse.text import blanked, clean, error_at, with_canonical_devices, without_properties
+from devir.dialect.registration import new_context
 from devir.dialect.traversal import blocks_of, nested_operations
 from devir.runtime.errors import ArgumentError
 

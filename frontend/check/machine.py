@@ -10,7 +10,7 @@ import torch
 from devir.frontend.check.findings import advice
 from devir.frontend.check.findings.costs import Costs
 from devir.frontend.check.findings.log import Log
-from devir.frontend.check.findings.report import ERROR
+from devir.frontend.check.report import ERROR
 from devir.frontend.check.stack import call_name
 from devir.frontend.check.tracker import Record, Tracker, gpu
 from devir.frontend.device_rules import Operand

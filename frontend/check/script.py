@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from unittest import mock
 
 from devir.frontend.check import stack
-from devir.frontend.check.findings.report import Report
+from devir.frontend.check.report import Report
 from devir.frontend.check.session import checking
 
 

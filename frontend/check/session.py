@@ -12,11 +12,11 @@ import torch
 from devir.frontend.check import stack
 from devir.frontend.check.findings.costs import Costs
 from devir.frontend.check.findings.log import Log
-from devir.frontend.check.findings.report import Report
 from devir.frontend.check.machine import Machine
 from devir.frontend.check.mode import DeviceMode
 from devir.frontend.check.pretend import autograd, cuda, execution, streams, tensors
 from devir.frontend.check.pretend.patches import Patches
+from devir.frontend.check.report import Report
 from devir.frontend.torch_internals import function_modes, preserved_default_device
 from devir.runtime.device import MAX_INDEX
 from devir.runtime.errors import ArgumentError, DeviceError

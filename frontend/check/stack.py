@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from devir.frontend.check.findings.report import short_path
+from devir.frontend.check.report import short_path
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from devir.dialect.definition.registration import COMPILER_LOCK
 from devir.dialect.module import Module
+from devir.dialect.registration import COMPILER_LOCK
 from devir.frontend.dynamo.calls import ProgramCall, strided
 from devir.frontend.dynamo.weights.watching import Watch, readable
 from devir.frontend.torch_internals import FakeTensorMode, pytree

@@ -11,7 +11,7 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from devir.dialect.definition.registration import new_context
+from devir.dialect.registration import new_context
 from devir.lowering.framework.manager import OUR_ANCHORS, Upstream, Verified
 from devir.lowering.framework.passes import Pass, all_passes
 from devir.runtime.errors import ArgumentError

@@ -6,9 +6,9 @@ import pytest
 
 from devir.dialect.definition.codec import CODECS
 from devir.dialect.definition.op import OPS, Composite, fields_of
-from devir.dialect.definition.registration import new_context
 from devir.dialect.definition.structural import STRUCTURAL_OPS
 from devir.dialect.ops.pointwise.base import Pointwise
+from devir.dialect.registration import new_context
 from devir.lowering.framework.passes import all_passes
 
 

@@ -10,7 +10,7 @@ import torch
 
 from devir.frontend.check import stack
 from devir.frontend.check.findings.log import Log
-from devir.frontend.check.findings.report import ROUND_TRIP, UPLOAD, WAIT, Finding
+from devir.frontend.check.report import ROUND_TRIP, UPLOAD, WAIT, Finding
 from devir.frontend.check.tracker import Record
 from devir.frontend.torch_internals import untraced
 from devir.runtime.device import CPU, Device

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import IO
 
 from devir.frontend.check import stack
-from devir.frontend.check.findings.report import ERROR, NOT_IMITATED, Finding, Report
+from devir.frontend.check.report import ERROR, NOT_IMITATED, Finding, Report
 from devir.frontend.check.stack import Line
 
 Explanation = tuple[str, Sequence[str]]  # a message and its notes

@@ -9,9 +9,9 @@ from typing import Any
 from torch import nn
 
 from devir.frontend.check import stack
-from devir.frontend.check.findings.report import Report
 from devir.frontend.check.model.placement import dispatch, moved_input, read_device, read_device_map
 from devir.frontend.check.model.snapshot import preserved
+from devir.frontend.check.report import Report
 from devir.frontend.check.session import running
 from devir.frontend.check.tracker import Record
 from devir.frontend.device_rules import leading_device

@@ -17,9 +17,9 @@ import torch.utils.checkpoint
 from torch.overrides import TorchFunctionMode
 
 from devir.frontend.check.findings import advice
-from devir.frontend.check.findings.report import ERROR
 from devir.frontend.check.machine import Machine
 from devir.frontend.check.pretend.patches import Patches
+from devir.frontend.check.report import ERROR
 from devir.frontend.check.tracker import Record, gpu
 from devir.frontend.torch_internals import DisableTorchFunction, function_modes
 from devir.runtime.device import CPU

@@ -9,7 +9,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devir.runtime.cuda.driver import gather, libcuda, statuses
 from devir.runtime.cuda.driver.interface import (
@@ -24,10 +24,12 @@ from devir.runtime.cuda.driver.interface import (
 from devir.runtime.cuda.driver.lifetimes import Lifetimes
 from devir.runtime.cuda.driver.modules import choose_modules
 from devir.runtime.cuda.driver.statuses import relaxed, reporting
-from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.errors import DeviceError, install_hint
 from devir.runtime.memory.layout import View
 from devir.runtime.plan import CudaCode
+
+if TYPE_CHECKING:
+    from devir.runtime.cuda.libraries.routine import CudaRoutine
 
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # a CUfunction_attribute
 
