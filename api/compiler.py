@@ -18,7 +18,7 @@ from devir.dialect.registration import COMPILER_LOCK
 from devir.ext.plugins import load_entry_points
 from devir.files.kinds import kind_of
 from devir.lowering.backends.cpu.target import named_target, set_target
-from devir.lowering.backends.cuda.target import ALLOWS_TF32, named_architecture, set_architecture
+from devir.lowering.backends.cuda.target import named_architecture, set_architecture
 from devir.lowering.budget.request import parse_budgets
 from devir.lowering.budget.search import Search
 from devir.lowering.framework.manager import run_passes
@@ -172,16 +172,7 @@ def _read(
                 set_target(function, cpu)
             if gpu is not None:
                 set_architecture(function, gpu)
-            if _pytorch_allows_tf32():
-                function.attributes[ALLOWS_TF32] = ir.UnitAttr.get()
     return module
-
-
-def _pytorch_allows_tf32() -> bool:
-    """By default it does for convolutions alone, which is not the user's choice."""
-    if (torch := sys.modules.get("torch")) is None:
-        return False
-    return torch.backends.cuda.matmul.fp32_precision == torch.backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def _candidates() -> list[Device] | None:

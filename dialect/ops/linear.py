@@ -24,6 +24,9 @@ from devir.runtime.dtypes import DType
 if TYPE_CHECKING:
     from devir.dialect.builders.array import Array
 
+# The unit attribute of a function whose float32 products on a GPU may round their inputs to TF32.
+ALLOWS_TF32 = "devir.allow_tf32"
+
 
 def require_rank(tensor: TensorType, least: int) -> None:
     if tensor.rank < least:

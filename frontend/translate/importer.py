@@ -17,6 +17,7 @@ from devir.dialect.diagnostics import CompileError, Diagnostic, Position, make_l
 from devir.dialect.function import state
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
+from devir.dialect.ops.linear import ALLOWS_TF32
 from devir.dialect.types import ScalarType
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.writes import eager_target
@@ -117,6 +118,8 @@ class _Importer:
             self._list_paths()
             module = self.builder.returning(results)
             state.declare(self.builder.graph.function, states, writes)
+            if _allows_tf32():
+                self.builder.graph.function.attributes[ALLOWS_TF32] = ir.UnitAttr.get()
             self.builder.finish()
         return module
 
@@ -295,6 +298,12 @@ class _Importer:
         for key, paths in listed.items():
             names = [ir.StringAttr.get(path) for path in dict.fromkeys(paths) if path]
             self.builder.graph.function.attributes[key] = ir.ArrayAttr.get(names)
+
+
+def _allows_tf32() -> bool:
+    """By default PyTorch does for convolutions alone, which is not the user's choice."""
+    backends: Any = torch.backends
+    return backends.cuda.matmul.fp32_precision == backends.cudnn.conv.fp32_precision == "tf32"
 
 
 def leaf_of(value: Any) -> Tree:

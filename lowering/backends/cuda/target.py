@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from devir.dialect.mlir import func, ir
+from devir.dialect.ops.linear import ALLOWS_TF32
 from devir.runtime.errors import ArgumentError
 
 # The function attribute that names a target other than the default.
 ATTRIBUTE = "devir.gpu"
-# The unit attribute of a function whose float32 products may round their inputs to TF32.
-ALLOWS_TF32 = "devir.allow_tf32"
 # From the oldest that CUDA 13 supports.
 TARGETS = {f"sm_{number}": number for number in (75, 80, 86, 87, 89, 90, 100, 103, 110, 120, 121)}
 # Tensor-core kernels are made for sm_80, and have a slower form for sm_75.
