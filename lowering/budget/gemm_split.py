@@ -12,6 +12,7 @@ from devir.dialect.symbolic.sizes import Size
 from devir.lowering.budget.staging import Piece
 from devir.lowering.host.builder import HostBuilder
 from devir.runtime.cuda.libraries.gemm import Gemm
+from devir.runtime.cuda.libraries.matmul import LtMatmul
 from devir.runtime.plan.routine import Span
 
 
@@ -33,9 +34,11 @@ class Channels:
 
 
 def channels_of(graph: Graph, op: HostOp, buffer: ir.Value, data: Data) -> Channels | None:
-    """None unless the op is a GEMM that reads exactly the whole of `data`, from `buffer`."""
+    """None unless the op is a GEMM that reads exactly the whole of `data`, from `buffer`, and no bias."""
     gemm = op.bound() if isinstance(op, LibraryCall) else None
     if not isinstance(gemm, Gemm) or op.operands().count(buffer) != 1:
+        return None
+    if isinstance(gemm, LtMatmul) and graph.size_of(gemm.bias.nbytes) != 0:
         return None
     if gemm.a.address == buffer:
         numbers, are_contiguous = (gemm.m, gemm.offset_a, gemm.lda, gemm.stride_a), gemm.transpose_a

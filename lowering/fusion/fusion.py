@@ -94,7 +94,7 @@ class Fusion:
     @property
     def has_gate(self) -> bool:
         """Whether each element of the root needs one from each half of the anchor's last dimension."""
-        return self.anchor is not None and self.anchor.type.numel != self.root.type.numel
+        return self.anchor is not None and self.anchor.type.numel == 2 * self.root.type.numel
 
     @property
     def has_checked_indices(self) -> bool:

@@ -14,8 +14,9 @@ from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cuda.alignment import Vectors, choose_vectors, consecutive_along
 from devir.lowering.backends.cuda.emitter import GpuEmitter
-from devir.lowering.backends.cuda.function import THREADS, WARP, lane_of
+from devir.lowering.backends.cuda.function import THREADS, WARP
 from devir.lowering.backends.cuda.gemm.product import Epilogue, Product, loads_of
+from devir.lowering.backends.cuda.gemm.sums import dot
 from devir.lowering.backends.cuda.kernel import GpuKernel, Stage, blocks_for
 from devir.lowering.backends.cuda.kernels.pointwise import PointwiseKernel
 from devir.lowering.backends.cuda.kernels.reduction import ENOUGH_BLOCKS, ReductionKernel
@@ -132,18 +133,11 @@ class GemvKernel(GpuKernel):
                     for item, at, vectors in zip(items, places, matrix, strict=True):
                         left = at.inner({product.row: code.integer(row)}).element(product.left)
                         for total, right in zip(totals, vectors, strict=True):
-                            added = _dot(left, right, span.width, total.get())
+                            added = dot(left.spread(span.width), right, total.get())
                             total.set((item < count).where(added, total.get()))
 
     def _if_present(self, emitter: Emitter, row: int) -> contextlib.AbstractContextManager[None]:
         return emitter.code.when(emitter.integer(self.product.row.extent) > row)
-
-
-def _dot(left: Value, right: Value, width: int, total: Value) -> Value:
-    left, right = left.cast(DType.float32), right.cast(DType.float32)
-    for lane in range(width):
-        total = lane_of(left, lane).fma(lane_of(right, lane), total)
-    return total
 
 
 def _selected(position: Value, variables: Sequence[Variable]) -> Value:

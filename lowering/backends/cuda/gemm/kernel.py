@@ -59,14 +59,19 @@ class GemmKernel(Kernel, name="gemm"):
         product, result = Product(graph, anchor), nodes[-1].type
         if product.needs_library or result.numel != graph.type_of(anchor.inputs[position]).numel:
             return False
+        reduced = [graph.type_of(node.inputs[0]).numel for node in nodes if node.op.role is Role.REDUCTION]
         if position == 0:
-            return max(sizes.interval(product.row.extent)[0], 1) <= most_rows(product, has_prologue=True)
+            # Every block repeats the prologue, so that must be no more work than its result.
+            is_light = all(count == result.numel for count in reduced)
+            return is_light and max(sizes.interval(product.row.extent)[0], 1) <= most_rows(
+                product, has_prologue=True
+            )
         computed = {node.result for node in nodes}
         read = {value for node in nodes for value in node.inputs} - computed
         saves_bytes = (
             sizes.example(sizes.total(graph.type_of(value).nbytes for value in read) - result.nbytes) < 0
         )
-        return saves_bytes and all(node.op.role is not Role.REDUCTION for node in nodes)
+        return saves_bytes and not reduced
 
     @staticmethod
     def suits(fusion: Fusion) -> bool:

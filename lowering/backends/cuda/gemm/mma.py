@@ -176,6 +176,37 @@ class _Block:
             yield (CopyingLoader if can_copy else Loader)(operand, emitter, tile, source)
 
     def _multiply_stage(self, left: Pointer, right: Pointer) -> None:
+        depth, short = self.product.k.extent, self.sums.too_short
+        if not short or sizes.at_most(short + 1, depth):
+            self._on_tensor_cores(left, right)
+        elif sizes.at_most(depth, short):
+            self._by_multiply_adds(left, right)
+        else:
+            is_short = self.emitter.integer(depth) <= short
+            with self.code.when(is_short):
+                self._by_multiply_adds(left, right)
+            with self.code.when(~is_short):
+                self._on_tensor_cores(left, right)
+
+    def _by_multiply_adds(self, left: Pointer, right: Pointer) -> None:
+        """For a k that fits one stage. Each lane reads the rows and the columns of its own sums."""
+        dtype, (row, column) = self.product.dtype, fragments.c_position(self.lane, 0)
+        width, layers = VECTOR_BYTES // dtype.itemsize, self.tile.warps[2]
+        vectors = self.emitter.integer(sizes.ceildiv(self.product.k.extent, width))
+        with self.code.loop(self.warp_depth.cast(DType.int64), vectors, layers) as vector:
+            byte = vector.cast(DType.int32) * VECTOR_BYTES
+
+            def load(start: Pointer, tile: SharedTile, first: Value, gap: int) -> list[Value]:
+                addresses = (start + tile.offset(first + at, byte) for at in (0, gap))
+                return [address.to(dtype).load(width, alignment=VECTOR_BYTES) for address in addresses]
+
+            downs, acrosses = range(0, self.warp_rows, MMA_ROWS), range(0, self.warp_columns, MMA_COLUMNS)
+            self.sums.add_exactly(
+                [load(left, self.left, self.warp_row + row + at, MMA_ROWS // 2) for at in downs],
+                [load(right, self.right, self.warp_column + column + at, 1) for at in acrosses],
+            )
+
+    def _on_tensor_cores(self, left: Pointer, right: Pointer) -> None:
         tile, lane = self.tile, self.lane
 
         def load(start: Pointer, count: int) -> list[Value]:

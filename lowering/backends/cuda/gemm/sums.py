@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from devir.lowering.backends.cuda.function import joined, lane_of
 from devir.lowering.backends.cuda.warp import instructions
 from devir.lowering.codegen.function import FunctionBuilder
 from devir.lowering.codegen.value import Value
@@ -18,6 +19,9 @@ _LARGEST_TF32 = (2 - 2**-10) * 2.0**127
 
 class Sums:
     """`shape` counts the fragments down and across."""
+
+    # Up to this k, `add_exactly` is needed for the accuracy of eager.
+    too_short = 0
 
     def __init__(self, code: FunctionBuilder, dtype: DType, shape: tuple[int, int]) -> None:
         self.dtype, self.zero = dtype, code.constant(0, DType.float32).spread(4)
@@ -32,12 +36,21 @@ class Sums:
         for (down, across), total in self.sums.items():
             total.set(instructions.mma(rows[down], columns[across], total.get(), self.dtype))
 
+    def add_exactly(self, rows: Sequence[Sequence[Value]], columns: Sequence[Sequence[Value]]) -> None:
+        """Without tensor cores, from vectors of the lane's two rows and two columns in each fragment."""
+        for (down, across), total in self.sums.items():
+            pairs = enumerate(itertools.product(rows[down], columns[across]))
+            total.set(joined([dot(row, column, lane_of(total.get(), at)) for at, (row, column) in pairs]))
+
     def totals(self) -> dict[tuple[int, int], Value]:
         return {place: total.get() for place, total in self.sums.items()}
 
 
 class SplitSums(Sums):
     """Float32 as three TF32 products: that of the rounded inputs, and two that correct it."""
+
+    # Each product lacks its last bit or two. A longer sum makes up for that, by rounding less often.
+    too_short = 32
 
     def __init__(self, code: FunctionBuilder, dtype: DType, shape: tuple[int, int]) -> None:
         super().__init__(code, dtype, shape)
@@ -64,6 +77,14 @@ class SplitSums(Sums):
 
 def sums_for(code: FunctionBuilder, dtype: DType, shape: tuple[int, int], allows_tf32: bool) -> Sums:
     return (SplitSums if dtype is DType.float32 and not allows_tf32 else Sums)(code, dtype, shape)
+
+
+def dot(left: Value, right: Value, total: Value) -> Value:
+    """`total` plus the products of their lanes, in order."""
+    left, right = left.cast(DType.float32), right.cast(DType.float32)
+    for lane in range(left.width):
+        total = lane_of(left, lane).fma(lane_of(right, lane), total)
+    return total
 
 
 def _rounded(words: Value) -> Value:

@@ -24,7 +24,8 @@ from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.dtypes import DType
 
 # The reads of the indices grow with the square of the number of updates.
-MAX_UPDATES = 1 << 13
+# A symbolic number may be larger, as a long prompt is, whose attention then takes far longer still.
+MAX_UPDATES, MAX_SYMBOLIC_UPDATES = 1 << 13, 1 << 17
 # A larger update would leave too much to its one block.
 MAX_ELEMENTS = 64 * THREADS
 
@@ -35,11 +36,9 @@ class FewUpdates:
     @staticmethod
     def suits(fusion: Fusion) -> bool:
         scatter = FewUpdates(fusion)
-        is_small = (
-            sizes.at_most(scatter.update.extent, MAX_UPDATES)
-            and sizes.example(scatter.elements) <= MAX_ELEMENTS
-        )
-        return is_small and scatter.op.combine == "replace"
+        count = scatter.update.extent
+        are_few = sizes.example(count) <= MAX_UPDATES and sizes.at_most(count, MAX_SYMBOLIC_UPDATES)
+        return are_few and sizes.example(scatter.elements) <= MAX_ELEMENTS and scatter.op.combine == "replace"
 
     def __init__(self, fusion: Fusion) -> None:
         graph, anchor = fusion.graph, fusion.root

@@ -34,6 +34,8 @@ ENOUGH_BLOCKS = 1024
 ITEMS_PER_PART = 8
 # Fewer parts than this do not repay the further launches.
 MIN_PARTS = 4
+# So many short rows, as the windows of an image are, fill a GPU with one thread each, which needs no barrier.
+SHORT_ROW, MANY_ROWS = 256, 1 << 14
 # The most elements of a row, and the most instructions for them, that a thread keeps in registers.
 MAX_HELD, MAX_HELD_COST = 32, 2000
 
@@ -68,9 +70,9 @@ class ReductionKernel(GpuKernel, name="reduction"):
         self.spans = {result: spans(inner[result], vectors[result]) for result in inner}
         self.rows = vector_count(self.outer, self.row_vectors)
         items = functools.reduce(sizes.maximum, (vector_count(inner[key], vectors[key]) for key in inner))
-        self.team_size = schedule_team(
-            schedule, team_size(self.rows, items, self.spread, self.row_vectors.width)
-        )
+        is_direct = self.spread and sizes.at_most(items, SHORT_ROW) and sizes.example(self.rows) >= MANY_ROWS
+        best = 1 if is_direct else team_size(self.rows, items, self.spread, self.row_vectors.width)
+        self.team_size = schedule_team(schedule, best)
         self.blocks = blocks_for(self.rows * self.team_size)
         self.parts = schedule.choose_size("parts", self._parts(items), range(1, ENOUGH_BLOCKS + 1))
 

@@ -50,6 +50,7 @@ def test_the_main_loop_is_about_as_short_as_by_hand(method, dtype, function):
     [
         (normed, [(4, 4096), (4096,), (2048, 4096)], "gemv", "bfloat16"),
         (gated, [("m", "k"), (2048, "k")], "mma_128x64", "float16"),
+        (gated, [("m", "k"), (2048, "k")], "mma_64x64", "float32"),
         (convolution, [("b", "h", "w", 64), (256, 3, 3, 64)], "mma_128x128", "bfloat16"),
         (convolution, [("b", "d", "h", "w", 12), (256, 3, 3, 3, 12)], "mma_128x64", "bfloat16"),
         (convolution, [("b", "d", "h", "w", 10), (256, 3, 3, 3, 10)], "mma_64x64", "float32"),
@@ -66,6 +67,7 @@ def test_the_most_demanding_kernels_do_not_spill(function, shapes, method, dtype
         *((linear, [(40, 136), (128, 136), (128,), (40, 128)], tile, "bfloat16") for tile in TILES),
         *((gated, [(40, 72), (128, 72)], tile, "float32") for tile in TILES[:2]),
         (gated, [(40, 72), (128, 72)], "mma_32x32", "float16"),
+        (gated, [(40, 24), (128, 24)], "mma_64x64", "float32"),
         (lambda a, b: a.T @ b, [(50, 70), (50, 64)], "mma_64x64", "float16"),
         (convolution, [(1, 6, 6, 12), (64, 3, 3, 12)], "mma_128x64", "float16"),
         (normed, [(2, 512), (512,), (16, 512)], "gemv", "bfloat16"),

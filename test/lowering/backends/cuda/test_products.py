@@ -165,43 +165,40 @@ def test_a_convolution_of_any_size():
         check(program, module, (image, (16, 3, 3, 8)), "bfloat16")
 
 
-def product_of(a, b, method, **options):
-    program = compile_with(build(lambda a, b: a @ b.T, a.shape, b.shape), method, **options)
-    return run(program, a, b)[0].numpy()
-
-
 @pytest.mark.parametrize("method", TILES[:2])
 def test_float32_is_as_accurate_as_eager(method):
-    rng = np.random.default_rng(0)
-    # With one sign, errors that lean one way add up.
-    a, b = rng.random((2, 32, 4096), np.float32)
-    exact = a.astype(np.float64) @ b.T.astype(np.float64)
-    eager = (torch.from_numpy(a) @ torch.from_numpy(b).T).numpy()
-    in_order = np.cumsum(a[:, None] * b, axis=-1, dtype=np.float32)[..., -1]  # as a GPU's thread sums
-    bound = max(np.abs(each - exact).max() for each in (eager, in_order))
-    assert np.abs(product_of(a, b, method) - exact).max() <= bound
+    program, rng = (
+        compile_with(build(lambda a, b: a @ b.T, (40, "k"), (40, "k")), method),
+        np.random.default_rng(0),
+    )
+    # With inputs of one sign, errors that lean one way add up.
+    for depth, least in ((3, -1), (30, -1), (33, -1), (2048, 0)):
+        a, b = rng.uniform(least, 1, (2, 40, depth)).astype(np.float32)
+        exact = a.astype(np.float64) @ b.T.astype(np.float64)
+        # Eager's threads on a GPU add in order.
+        eager = np.cumsum(a[:, None] * b, axis=-1, dtype=np.float32)[..., -1]
+        assert np.linalg.norm(run(program, a, b)[0].numpy() - exact) <= np.linalg.norm(eager - exact)
 
 
 def test_float32_has_the_infinities_and_nans_of_eager():
     largest, quiet = np.finfo(np.float32).max, np.array(0x7FFFFFFF, np.int32).view(np.float32)
     values = np.array([np.inf, -np.inf, np.nan, quiet, largest, -largest, 0, 1, -0.3, 1e-30], np.float32)
-    a, b = np.stack([values, np.ones_like(values)], 1), np.stack([values, np.full_like(values, 2)], 1)
+    a, b = (np.column_stack([values, np.full((10, 39), rest, np.float32)]) for rest in (1, 2))
     eager = (torch.from_numpy(a) @ torch.from_numpy(b).T).numpy()
-    np.testing.assert_allclose(product_of(a, b, TILES[0]), eager, rtol=1e-6)
+    program = devir.compile(build(lambda a, b: a @ b.T, a.shape, b.shape))
+    np.testing.assert_allclose(run(program, a, b)[0].numpy(), eager, rtol=1e-6)
 
 
 def test_tf32_is_used_only_where_pytorch_allows_it(request):
     flags = torch.backends.cuda.matmul
     request.addfinalizer(functools.partial(setattr, flags, "fp32_precision", flags.fp32_precision))
-    a = np.full((8, 8), 1 + 2**-12, np.float32)
-    assert product_of(a, np.eye(8, dtype=np.float32), TILES[0])[0, 0] == a[0, 0]
-    large = build(lambda a, b: a @ b, (2048, 2048), (2048, 2048))
-    for precision in ("ieee", "tf32"):
+    small, large = torch.full((40, 40), 1 + 2**-12), torch.empty(2048, 2048)
+    for precision, expected in (("ieee", small), ("tf32", torch.ones(40, 40))):
         flags.fp32_precision = precision
-        (call,) = (step for step in devir.compile(large).plan.flat_steps() if isinstance(step, LibraryCall))
-        assert call.routine.tf32 == (precision == "tf32")
-    small = devir.compile(build(lambda a, b: a @ b, (8, 8), (8, 8)))
-    assert run(small, a, np.eye(8, dtype=np.float32))[0].numpy()[0, 0] == 1
+        program = devir.compile(lambda a, b: a @ b, (small, torch.eye(40)), device="cuda:0")
+        assert torch.equal(program(small, torch.eye(40)), expected)
+        steps = devir.compile(lambda a: a @ a, (large,), device="cuda:0").plan.flat_steps()
+        assert [step.routine.tf32 for step in steps if isinstance(step, LibraryCall)] == [precision == "tf32"]
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
@@ -230,3 +227,18 @@ def test_cublaslt_adds_the_bias_of_a_16_bit_model():
     layer = torch.nn.Linear(2048, 1024, dtype=torch.bfloat16)
     x = torch.empty(1024, 2048, dtype=torch.bfloat16)
     assert launches(devir.compile(layer, (x,), device="cuda:0")) == 1
+
+
+def test_a_pool_before_a_product_is_not_repeated_in_each_block():
+    shapes = (1, 16, 49), (8, 16)
+    module = build(lambda x, weight: x.mean(2) @ weight.T, *shapes)
+    program = devir.compile(module)
+    check(program, module, shapes, "float32")
+    assert launches(program) == 2
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_reshape_that_is_checked_at_the_call_is_no_gate(device):
+    shapes = ("m", 8), (8, 6), ("n", 4)
+    module = build(lambda a, b, c: (a @ b).reshape(c.shape) + c, *shapes)
+    check(devir.compile(str(module).replace("cuda:0", device)), module, [(2, 8), (8, 6), (3, 4)], "float32")
