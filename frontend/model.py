@@ -90,7 +90,7 @@ def _export(
     while True:
         model = original.again()
         exported = {name: export(model, entry, tracer) for name, entry in entries.items()}
-        assignments = (each for _, facts in exported.values() for each in facts.changes.assignments)
+        assignments = [each for _, facts in exported.values() for each in facts.changes.assignments]
         if not (made := separate(model, assignments, tracer)):
             return exported, separations
         separations += made

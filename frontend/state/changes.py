@@ -30,6 +30,7 @@ class Assignment:
     position: Position | None
     has_other_strides: bool
     repeats: bool  # The new tensor has elements that overlap.
+    has_new_data: bool  # `old.data` was assigned to, which shows wherever `old` is held.
     paths: list[str] = field(default_factory=list)
     # What else shares the new tensor's memory: by its path, each with the model's tensor that was there.
     sharers: dict[str, torch.Tensor | None] = field(default_factory=dict)
@@ -85,8 +86,9 @@ class Watch:
 
     def _assignment(self, old: torch.Tensor, new: torch.Tensor) -> Assignment:
         has_same_strides = statically_known_true(sym_eq(old.stride(), new.stride()))
+        position, has_new_data = self._tracer.position_of(new), self._tracer.current(old) is not old
         return Assignment(
-            self._originals[id(old)], self._tracer.position_of(new), not has_same_strides, repeats(new)
+            self._originals[id(old)], position, not has_same_strides, repeats(new), has_new_data
         )
 
     def _find_sharers(self, assignments: Iterable[Assignment], new: Mapping[str, torch.Tensor]) -> None:

@@ -54,15 +54,22 @@ def _place(tensor: torch.Tensor) -> Place:
     return Place(tensor.data_ptr(), tensor.shape, [stride * size for stride in tensor.stride()], size)
 
 
-def separate(model: Snapshot, assignments: Iterable[Assignment], tracer: Tracer) -> list[Separation]:
+def separate(model: Snapshot, assignments: Collection[Assignment], tracer: Tracer) -> list[Separation]:
     """An assignment leaves alone all else that holds the old tensor, which a write to it would not.
 
     So the slots of each such assignment get a copy.
     """
     tensors, made = model.tensors(), []
     for each in assignments:
-        others = (tensor for path, tensor in tensors.items() if path not in each.paths)
-        is_shared = _place(each.old).repeats() or any(overlap(each.old, other) for other in others)
+        others = {path: tensor for path, tensor in tensors.items() if path not in each.paths}
+        if any(other.has_new_data for other in assignments if other.old is each.old):
+            for path in (path for path, tensor in others.items() if tensor is each.old):
+                raise refusal(
+                    f"'{each.paths[0]}' and '{path}' start as one tensor, and the model assigns both to its "
+                    ".data and to one of them; start one as a clone",
+                    each.position,
+                )
+        is_shared = _place(each.old).repeats() or any(overlap(each.old, other) for other in others.values())
         if is_shared and all(tensors[path] is each.old for path in each.paths):
             copy = each.old.detach().clone()
             copy = torch.nn.Parameter(copy, False) if isinstance(each.old, torch.nn.Parameter) else copy

@@ -81,6 +81,7 @@ RIGHT = {
     "literal": ("", "t = torch.tensor([1.0, 2.0]); t += x; return t"),
     "new array": ("", "t = torch.from_numpy(np.ones(2, 'f4')); t += x; return t"),
     "tensor's attribute": ("s.h = z(); s.h.m = z()", "s.h.m = s.h.m + x; return s.h.m"),
+    "data of two names": ("s.a = s.b = z()", "s.a.data = s.a + x; return s.b * 1"),
     "weight norm": ("s.l = nn.utils.weight_norm(nn.Linear(2, 2))", "return s.l(x)"),
     "lstm": ("s.l = nn.LSTM(2, 2); s.t = (z()[None],) * 2", "y, s.t = s.l(x[None], s.t); return y"),
 }
@@ -108,6 +109,7 @@ REFUSED = {
     "loop on state": ("s.k = torch.tensor(0)", "while s.k < 3: s.k += 1", "depends on a tensor's values"),
     "array as a tensor": ("s.a = np.zeros(2, 'f4')", "return torch.from_numpy(s.a).add_(x)", "array 'a'"),
     "array of a tensor": ("s.h = z(); s.a = s.h.numpy()", "s.a += 1; return s.h + x", "array 'a'"),
+    "data of two names": ("s.a = s.b = z()", "s.a.data = s.a + x; s.b = s.b * 2; return s.a", "one tensor"),
     "read by Python": ("s.h = z()", "n = s.h.tolist()[0]; s.h = s.h + x; return x * n", "'h' change"),
 }
 
