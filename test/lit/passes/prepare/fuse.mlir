@@ -80,3 +80,25 @@ func.func @a_norm_also_stores_its_input(%x: !t) -> (!t, !t) {
   %2 = "devir.div"(%0, %1) : (!t, !row) -> !t
   return %0, %2 : !t, !t
 }
+
+// -----
+
+!x = tensor<1x8xf32, #devir.device<"cuda:0">>
+!sum = tensor<1x1xf32, #devir.device<"cuda:0">>
+!w = tensor<6x8x1xf32, #devir.device<"cuda:0">>
+!both = tensor<1x6xf32, #devir.device<"cuda:0">>
+!y = tensor<1x3xf32, #devir.device<"cuda:0">>
+
+// CHECK-LABEL: @one_row_takes_the_norm_before_and_the_gate_after
+// CHECK-NEXT: "devir.fused"
+// CHECK-NOT: "devir.fused"
+// CHECK: return
+func.func @one_row_takes_the_norm_before_and_the_gate_after(%x: !x, %w: !w) -> !y {
+  %0 = "devir.sum"(%x) {dims = [1], keepdim = true} : (!x) -> !sum
+  %1 = "devir.div"(%x, %0) : (!x, !sum) -> !x
+  %2 = "devir.packed_matmul"(%1, %w) {columns = 6} : (!x, !w) -> !both
+  %3 = "devir.slice"(%2) {dim = 1, start = 0, length = 3} : (!both) -> !y
+  %4 = "devir.slice"(%2) {dim = 1, start = 3, length = 3} : (!both) -> !y
+  %5 = "devir.mul"(%3, %4) : (!y, !y) -> !y
+  return %5 : !y
+}

@@ -24,6 +24,8 @@ HAND_WRITTEN = {
     ("mma_128x128", "bfloat16", linear): (169, 171),
     ("mma_128x128", "bfloat16", convolution): (207, 210),
 }
+# The default suite takes those that have the fewest registers and instructions to spare.
+QUICK = {("mma_64x64", "float32", linear), ("mma_128x128", "bfloat16", convolution)}
 SHAPES = {
     linear: [("m", 8200), (1024, 8200), (1024,), ("m", 1024)],
     convolution: [(8, 28, 28, 512), (128, 3, 3, 512)],
@@ -37,7 +39,10 @@ def kernels_of(function, shapes, method, dtype="bfloat16"):
     return [kernel for kernels in found for name, kernel in kernels if "matmul" in name]
 
 
-@pytest.mark.parametrize(("method", "dtype", "function"), HAND_WRITTEN)
+@pytest.mark.parametrize(
+    ("method", "dtype", "function"),
+    [pytest.param(*case, marks=() if case in QUICK else pytest.mark.soak) for case in HAND_WRITTEN],
+)
 def test_the_main_loop_is_about_as_short_as_by_hand(method, dtype, function):
     kernels = kernels_of(function, SHAPES[function], method, dtype)
     assert [(kernel.spills, kernel.local_bytes) for kernel in kernels] == [(0, 0)] * 2
@@ -45,6 +50,7 @@ def test_the_main_loop_is_about_as_short_as_by_hand(method, dtype, function):
         assert len(kernel.main_loop) <= 1.25 * count
 
 
+@pytest.mark.soak
 @pytest.mark.parametrize(
     ("function", "shapes", "method", "dtype"),
     [
