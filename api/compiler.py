@@ -24,10 +24,12 @@ from devir.lowering.budget.search import Search
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.framework.options import user_passes
 from devir.lowering.framework.passes import Pass
-from devir.lowering.pipeline import pipeline
+from devir.lowering.passes.prepare.quantize import Quantize
+from devir.lowering.pipeline import before_placement, has_host_functions, pipeline
 from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.request import AUTO
 from devir.lowering.placement.solver.cost_model import stored_calibration
+from devir.lowering.quantization.request import parse_precisions
 from devir.lowering.serialize import serialize
 from devir.progress import announce
 from devir.runtime import interrupts
@@ -54,6 +56,7 @@ def compile(
     gpu_target: str | None = None,
     entries: Mapping[str, Mapping[str, Any]] | None = None,
     passes: Any = None,
+    quantize: str | Mapping[str, str | None] | None = None,
 ) -> Program:
     """Compile `model` into a program, which is called as the model would be.
 
@@ -74,13 +77,16 @@ def compile(
         entries: The methods of `model` to compile together, each with its own examples, as in
             `{"step": dict(args=(x,))}`. They share weights and state; `program["step"]` calls one.
         passes: Passes of your own, which run first: `devir.ext.Pass` classes or instances, or pipeline text.
+        quantize: "bf16", "int8" or "int4" narrows the weights of matmuls, convolutions and embedding
+            tables. A dict chooses for each submodule by path, and None in it leaves one as it is.
     """
     options = {"device": device, "device_map": device_map, "memory_budget": memory_budget, "threads": threads}
     if isinstance(model, Module):
         options |= {name: value for name, value in model.options.items() if options[name] is None}
     with _compiling():
-        request = _Request(copies=copies, **options)
+        request = _Request(copies=copies, quantize=quantize, **options)
         module = _read(model, (args, kwargs, dynamic_shapes), entries, request, (target, gpu_target), passes)
+        _quantize(module, request.precisions)
         if request.budgets:
             module = Search(request.budgets, request.placement, request.is_auto, _run).lower(module)
         else:
@@ -109,16 +115,18 @@ def to_ir(
     gpu_target: str | None = None,
     entries: Mapping[str, Mapping[str, Any]] | None = None,
     passes: Any = None,
+    quantize: str | Mapping[str, str | None] | None = None,
 ) -> Module:
     """The IR of `model`, with its weights, for `print` or `devir.compile`. It takes what `compile` takes.
 
-    The module is as imported, after `passes`. A `device` or a `device_map` also places it, so that every type
-    has a device. What the IR cannot state (`threads`, `memory_budget` and `device="auto"`) goes with the
-    module to `devir.compile`.
+    The module is as imported, after `passes` and `quantize`. A `device` or a `device_map` also places it, so
+    that every type has a device. What the IR cannot state (`threads`, `memory_budget` and `device="auto"`)
+    goes with the module to `devir.compile`.
     """
     with _compiling():
-        request = _Request(device, device_map, memory_budget, copies, threads)
+        request = _Request(device, device_map, memory_budget, copies, threads, quantize)
         module = _read(model, (args, kwargs, dynamic_shapes), entries, request, (target, gpu_target), passes)
+        _quantize(module, request.precisions)
         module.options = {"memory_budget": memory_budget, "threads": threads}
         if request.is_auto:
             module.options |= {"device": device, "device_map": device_map}
@@ -128,10 +136,13 @@ def to_ir(
 
 
 class _Request:
-    """The options that concern devices. A bad one is refused here, before the long work."""
+    """The options that concern devices and precision. A bad one is refused here, before the long work."""
 
-    def __init__(self, device: Any, device_map: Any, memory_budget: Any, copies: str, threads: Any) -> None:
+    def __init__(
+        self, device: Any, device_map: Any, memory_budget: Any, copies: str, threads: Any, quantize: Any
+    ) -> None:
         thread_count(threads)
+        self.precisions = parse_precisions(quantize)
         self.budgets = parse_budgets(memory_budget)
         self.is_auto = isinstance(device, str) and device == AUTO
         self.is_open = device is not None or device_map is not None
@@ -173,6 +184,14 @@ def _read(
             if gpu is not None:
                 set_architecture(function, gpu)
     return module
+
+
+def _quantize(module: Module, precisions: Mapping[str, str]) -> None:
+    if not precisions:
+        return
+    if has_host_functions(module):
+        raise ArgumentError("quantize cannot change IR that is already lowered; give the model or earlier IR")
+    _run(module, [*before_placement(), Quantize(precisions)])
 
 
 def _candidates() -> list[Device] | None:

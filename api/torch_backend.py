@@ -13,7 +13,7 @@ from devir.runtime.cpu.threads import thread_count
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError, Error
 
-_OPTIONS = ("device", "gpu_target", "pack_weights", "target", "threads")
+_OPTIONS = ("device", "gpu_target", "pack_weights", "quantize", "target", "threads")
 
 
 def backend(
@@ -39,6 +39,7 @@ def _compile(graph: Any, options: Mapping[str, Any], inputs: Sequence[Any]) -> A
     from devir.lowering.backends.cpu.target import named_target
     from devir.lowering.backends.cuda.target import named_architecture
     from devir.lowering.placement.request import AUTO
+    from devir.lowering.quantization.request import parse_precisions
 
     # A bad option is refused first, since a graph that fails to compile runs in PyTorch.
     for name in options:
@@ -48,6 +49,13 @@ def _compile(graph: Any, options: Mapping[str, Any], inputs: Sequence[Any]) -> A
     packs, device, target = passed.pop("pack_weights", True), passed.get("device"), passed.get("target")
     if not isinstance(packs, bool):
         raise ArgumentError(f"pack_weights={packs!r} is not valid; use True or False")
+    if isinstance(quantize := passed.get("quantize"), Mapping):
+        raise ArgumentError(
+            "torch.compile's graphs have no submodule paths; give quantize one precision, "
+            "and compile submodules apart or use devir.compile"
+        )
+    if parse_precisions(quantize) and not packs:
+        raise ArgumentError("quantize needs the weights to be packed; leave out pack_weights=False")
     thread_count(passed.get("threads"))
     if target is not None:
         named_target(target)

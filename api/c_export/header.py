@@ -6,6 +6,7 @@ import re
 import string
 
 from devir.c_export.tables import Tables
+from devir.runtime.cpu.features import DOT_PRODUCTS
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
 from devir.runtime.plan import Argument, CpuCode, Plan, Result, default_entry
@@ -32,8 +33,9 @@ typedef struct ${name}_model ${name}_model;
 static inline AOTITorchError ${name}_open(
     const char *path, int threads, ${name}_model **model, DevirError *error) {
   DevirModel *opened = NULL;
-  AOTITorchError status =
-      devir_open(&${name}_program, $x86_level, path, threads, model ? &opened : NULL, error);
+  AOTITorchError status = AOTI_TORCH_SUCCESS;$requirements
+  if (!status)
+    status = devir_open(&${name}_program, $x86_level, path, threads, model ? &opened : NULL, error);
   if (!status) status = devir_open_state(&opened, $state_bytes, $opening, error);
   if (model) *model = (${name}_model *)opened;
   return status;
@@ -92,6 +94,11 @@ def header(name: str, tables: Tables, code: CpuCode) -> str:
     return _TEMPLATE.substitute(
         name=name,
         x86_level=max((_X86_LEVELS.get(feature, 0) for feature in code.features), default=0),
+        requirements="".join(
+            f'\n  if (!status) status = devir_require("{feature}", error);'
+            for feature in code.features
+            if feature in DOT_PRODUCTS
+        ),
         triple=identifier(code.triple.partition("-")[0]),
         state_bytes=tables.state_bytes,
         opening=tables.opening,

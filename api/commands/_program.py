@@ -22,10 +22,12 @@ if TYPE_CHECKING:
 
 
 class _Pairs(argparse.Action):
+    """Collects KEY=VALUE. With `const=True`, a bare VALUE has the empty key."""
+
     def __call__(self, parser: argparse.ArgumentParser, options: Any, given: Any, flag: Any = None) -> None:
         key, equals, value = given.rpartition("=")
         pairs = getattr(options, self.dest) or {}
-        if not equals or key in pairs:
+        if (not equals and not self.const) or key in pairs:
             parser.error(f"{flag} {given} is not valid; write {self.metavar}, once for each")
         setattr(options, self.dest, pairs | {key: value})
 
@@ -51,6 +53,13 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
         action=_Pairs,
         metavar="GPU=AMOUNT",
         help="the most to hold on a GPU, such as cuda:0=2GiB; may be repeated",
+    )
+    parser.add_argument(
+        "--quantize",
+        action=_Pairs,
+        const=True,
+        metavar="[PATH=]PRECISION",
+        help="bf16, int8, int4 or none, for the whole model or a submodule; may be repeated",
     )
     parser.add_argument("--threads", type=int, metavar="N", help="(default: one for each available CPU)")
     parser.add_argument(
@@ -84,7 +93,7 @@ def load_program(options: argparse.Namespace) -> Program:
 
 def _whole_program(options: argparse.Namespace) -> Program:
     kind = kind_of(options.file)
-    names = "device", "device_map", "memory_budget", "target", "gpu_target"
+    names = "device", "device_map", "memory_budget", "target", "gpu_target", "quantize"
     compiling = {name: getattr(options, name) for name in names}
     for name in {"ir": (), "exported": ("weights",), "saved": ("weights", *compiling)}[kind]:
         if getattr(options, name) is not None:

@@ -12,6 +12,7 @@ from devir.dialect.ops import (
     views,
 )
 from devir.dialect.ops.pointwise import arithmetic, conditions, conversions, functions
+from devir.dialect.ops.quantized import packed, weights
 
 __all__ = [
     "arithmetic",
@@ -25,6 +26,8 @@ __all__ = [
     "linear",
     "normalization",
     "ordering",
+    "packed",
     "reductions",
     "views",
+    "weights",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
 from devir.dialect.constants import Data, convert
@@ -20,7 +22,7 @@ class PackedMatmul(Contraction, name="packed_matmul"):
     """A matmul whose right input is cut into panels of columns, `[..., panels, k, width]`.
 
     The result has the first `columns` columns. A row of the left input lies in memory in `segments` equal
-    pieces, as a convolution's windows do.
+    pieces, as a convolution's windows do. The left input may have the right one's compute type.
     """
 
     internal = True
@@ -35,12 +37,27 @@ class PackedMatmul(Contraction, name="packed_matmul"):
         if self.segments < 1 or depth % self.segments != 0:
             raise Invalid(f"cannot cut rows of {depth} into {self.segments} segments")
         need.at_most(self.columns, panels * width, "it takes {} columns, but the panels hold {}")
+        b = replace(b, dtype=a.dtype) if a.dtype is b.dtype.compute else b
         return Matmul().infer(need, a, b.with_shape(need.sizes((*batch, depth, self.columns))))
 
     def reference(self, result: TensorType, a: Data, b: Data) -> Data:
         *batch, panels, depth, width = b.shape
         whole = b.swapaxes(-3, -2).reshape(*batch, depth, panels * width)
         return wide_matmul(a, whole[..., : result.extents[-1]])
+
+
+class PairedMatmul(PackedMatmul, name="paired_matmul"):
+    """A `packed_matmul` of bfloat16, in whose panels each two rows are interleaved, for a dot product."""
+
+    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
+        result = super().infer(need, a, b)
+        if {a.dtype, b.dtype} != {DType.bfloat16} or b.shape[-2] % (2 * self.segments) != 0:
+            raise Invalid(f"needs bfloat16 inputs, and segments of an even length, but has {a} and {b}")
+        return result
+
+    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
+        pairs = b.reshape(*b.shape[:-2], b.shape[-2] // 2, b.shape[-1], 2)
+        return super().reference(result, a, pairs.swapaxes(-1, -2).reshape(b.shape))
 
 
 class DepthwiseConvolution(Op, name="depthwise_convolution"):

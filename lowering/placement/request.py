@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import difflib
 import numbers
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from devir.dialect.diagnostics import module_path_of
+from devir.dialect.mlir import func, ir
+from devir.dialect.traversal import nested_operations
 from devir.runtime.device import Device, DeviceType
 from devir.runtime.errors import ArgumentError
 
@@ -47,20 +50,37 @@ class Request:
     def describe(self, entry: str | None) -> str:
         return f"device='{self.device}'" if entry is None else f"device_map[{entry!r}]"
 
-    def check_paths(self, paths: Collection[str]) -> None:
-        known = {prefix for path in paths for prefix in prefixes(path)} - {""}
-        problems = [
-            f"device_map names {path!r}, which is not a submodule; {_advice(path, sorted(known))}"
-            for path in self.device_map
-            if path and path not in known
-        ]
-        if problems:
-            raise ArgumentError("\n".join(problems))
+
+def paths_of(function: func.FuncOp) -> list[str]:
+    """Those of its submodules and tensors."""
+    listed = [function.attributes.get(key) for key in ("devir.modules", "devir.tensors")]
+    if isinstance(listed[0], ir.ArrayAttr):
+        paths = (path for each in listed if isinstance(each, ir.ArrayAttr) for path in each)
+        return [path.value for path in paths if isinstance(path, ir.StringAttr)]
+    operations = list(nested_operations(function.operation))
+    return [*(module_path_of(operation.location) for operation in operations), *map(weight_name, operations)]
 
 
-def _advice(path: str, known: list[str]) -> str:
+def weight_name(operation: ir.Operation) -> str:
+    """What has been folded from a weight has its name before a #."""
+    return operation.attributes["key"].value.partition("#")[0] if operation.name == "devir.weight" else ""
+
+
+def check_paths(option: str, named: Iterable[str], paths: Iterable[str], instead: str) -> None:
+    """Refuse what `option` has `named` outside the model's `paths`. `instead` serves a model with none."""
+    known = {prefix for path in paths for prefix in prefixes(path)} - {""}
+    problems = [
+        f"{option} names {path!r}, which is not a submodule; {_advice(path, sorted(known), instead)}"
+        for path in named
+        if path and path not in known
+    ]
+    if problems:
+        raise ArgumentError("\n".join(problems))
+
+
+def _advice(path: str, known: list[str], instead: str) -> str:
     if not known:
-        return "this model has none, so use device= or the key ''"
+        return f"this model has none, so use {instead} or the key ''"
     inner = sorted((other for other in known if other.endswith(f".{path}")), key=len)
     nearest = inner or difflib.get_close_matches(path, known, n=1, cutoff=0)
     return f"did you mean {nearest[0]!r}?"

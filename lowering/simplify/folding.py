@@ -15,6 +15,7 @@ from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
 from devir.dialect.ops.pointwise.conversions import Cast
+from devir.dialect.ops.quantized.weights import ReadsBlocks
 from devir.dialect.ops.views import Broadcast, Pad, View
 from devir.dialect.symbolic import sizes
 from devir.dialect.types import TensorType
@@ -44,7 +45,7 @@ class Folder:
 
     def __call__(self, builder: OpBuilder, node: Node) -> Array | None:
         graph = builder.graph
-        if not node.inputs or isinstance(node.op, (Copy, *_IMPLICIT)) or not _is_static(node):
+        if not node.inputs or isinstance(node.op, (Copy, ReadsBlocks, *_IMPLICIT)) or not _is_static(node):
             return None
         if not all(self._is_known(graph, value) for value in node.inputs):
             return None

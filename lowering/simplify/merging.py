@@ -45,10 +45,11 @@ def merge(
     builder.move_to(products[0])
     heads = list(products)
     left, matrices = builder.wrap(products[0].inputs[0]), [node.inputs[1] for node in products]
-    # A GPU keeps each column in one piece, and so does PyTorch.
-    columns = np.concatenate([_data(builder, matrix).T for matrix in matrices])
+    op, parts = products[0].op, [_data(builder, matrix) for matrix in matrices]
+    # A GPU keeps each column in one piece, and so does PyTorch. A quantized weight has them as its rows.
+    joined = np.concatenate([part.T for part in parts]).T if isinstance(op, Matmul) else np.concatenate(parts)
     widest = max((node.type.dtype for node in products), key=lambda dtype: dtype.itemsize)
-    merged = builder.emit(Matmul(), left, _constant(builder, columns.T, matrices), dtype=widest)
+    merged = builder.emit(op, left, _constant(builder, joined, matrices), dtype=widest)
     while step := _shared_arithmetic(merged, heads) or _shared_cast(merged, heads):
         merged, heads = step
     ends = [_end_of_epilogue(dominators, head) for head in heads]

@@ -16,9 +16,9 @@ from devir.runtime.plan import CpuCode
 
 ARCHITECTURE = os.uname().machine
 
-# void cpuid(uint32_t leaf, uint32_t registers[4])
+# void cpuid(uint32_t leaf, uint32_t registers[4], uint32_t subleaf)
 _CPUID = bytes.fromhex(
-    "53 89f8 31c9 0fa2"  # push rbx; mov eax, edi; xor ecx, ecx; cpuid
+    "53 89f8 89d1 0fa2"  # push rbx; mov eax, edi; mov ecx, edx; cpuid
     "8906 895e04 894e08 89560c"  # store eax, ebx, ecx and edx at rsi
     "5b c3"  # pop rbx; ret
 )
@@ -36,6 +36,7 @@ class _Flag(NamedTuple):
     register: int
     bit: int
     registers: int = 0
+    subleaf: int = 0
 
 
 _OSXSAVE = _Flag(_BASIC, _ECX, 27)
@@ -56,29 +57,39 @@ _FLAGS = {
     "avx512bw": _Flag(_STRUCTURED, _EBX, 30, _ZMM),
     "avx512vl": _Flag(_STRUCTURED, _EBX, 31, _ZMM),
     "lzcnt": _Flag(_EXTENDED, _ECX, 5),
+    "avx512vnni": _Flag(_STRUCTURED, _ECX, 11, _ZMM),
+    "avxvnni": _Flag(_STRUCTURED, _EAX, 4, _YMM, subleaf=1),
+    "avx512bf16": _Flag(_STRUCTURED, _EAX, 5, _ZMM, subleaf=1),
 }
+# On Arm the kernel answers, with a bit of AT_HWCAP or AT_HWCAP2.
+_ARM_FLAGS = {"dotprod": (16, 20), "bf16": (26, 14)}
+# The features that are part of no level.
+DOT_PRODUCTS = ("avx512vnni", "avxvnni", "avx512bf16", *_ARM_FLAGS)
 
 
 @functools.cache
 def host_features() -> frozenset[str]:
-    """Among those that a target may need. The Arm target needs none."""
+    """Among those that a target may need."""
+    if ARCHITECTURE == "aarch64":
+        getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+        return frozenset(name for name, (word, bit) in _ARM_FLAGS.items() if getauxval(word) >> bit & 1)
     if ARCHITECTURE != "x86_64":
         return frozenset()
     pages = CodePages(len(_CPUID + _XGETBV))
     pages.write(0, _CPUID + _XGETBV)
     pages.seal()
-    cpuid = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p)(pages.address)
+    cpuid = ctypes.CFUNCTYPE(None, ctypes.c_uint32, ctypes.c_void_p, ctypes.c_uint32)(pages.address)
     saved_registers = ctypes.CFUNCTYPE(ctypes.c_uint32)(pages.address + len(_CPUID))
 
     @functools.cache
-    def answer(leaf: int) -> list[int]:
+    def answer(leaf: int, subleaf: int = 0) -> list[int]:
         registers = (ctypes.c_uint32 * 4)()
-        cpuid(leaf, registers)
+        cpuid(leaf, registers, subleaf)
         return list(registers)
 
     def is_set(flag: _Flag) -> bool:
         last_leaf = answer(flag.leaf & 0x8000_0000)[_EAX]
-        return flag.leaf <= last_leaf and bool(answer(flag.leaf)[flag.register] >> flag.bit & 1)
+        return flag.leaf <= last_leaf and bool(answer(flag.leaf, flag.subleaf)[flag.register] >> flag.bit & 1)
 
     saved = saved_registers() if is_set(_OSXSAVE) else 0
     return frozenset(name for name, flag in _FLAGS.items() if is_set(flag) and not flag.registers & ~saved)

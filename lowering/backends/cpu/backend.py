@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.lowering.backends.cpu.function import KernelModule
+from devir.lowering.backends.cpu.gemm.dots import extensions_used
 from devir.lowering.backends.cpu.gemm.kernel import GemmKernel
 from devir.lowering.backends.cpu.gemm.winograd import WinogradKernel
 from devir.lowering.backends.cpu.kernels.attention import AttentionKernel
@@ -19,6 +21,8 @@ from devir.lowering.backends.cpu.kernels.scan_sort_scatter import (
     SortingNetworkKernel,
 )
 from devir.lowering.backends.cpu.kernels.transpose import TransposeKernel
+from devir.lowering.backends.cpu.quantized.inputs import BlockedInputKernel
+from devir.lowering.backends.cpu.quantized.kernel import QuantizedGemmKernel
 from devir.lowering.backends.cpu.target import Target, target_of
 from devir.lowering.backends.cpu.thread_pool import define_pool
 from devir.lowering.codegen import llvm_ir
@@ -31,6 +35,8 @@ KERNELS = (
     DepthwiseKernel,
     WinogradKernel,
     GemmKernel,
+    QuantizedGemmKernel,
+    BlockedInputKernel,
     ScanKernel,
     ScatterKernel,
     SortingNetworkKernel,
@@ -42,8 +48,13 @@ KERNELS = (
 
 def compile(module: Module) -> CpuCode:
     target, kernels = target_of(module.entries()[0]), find_kernels(module, "cpu")
+    # The program needs only the extensions that its kernels use, so LLVM is told of no others.
+    target = replace(
+        target, extensions=extensions_used(target, ir.SymbolTable(kernels) if kernels is not None else ())
+    )
     objects = () if kernels is None else (_kernels(kernels, target),)
-    return CpuCode(objects, _pool(target), target.triple, target.features)
+    pool = _pool(replace(target, extensions=()))
+    return CpuCode(objects, pool, target.triple, target.features + target.extensions)
 
 
 def _kernels(kernels: ir.Operation, target: Target) -> bytes:
@@ -53,7 +64,9 @@ def _kernels(kernels: ir.Operation, target: Target) -> bytes:
 
 
 def _object_code(kernels: ir.Operation, target: Target) -> bytes:
-    machine = llvm_ir.target_machine(target.triple, target.llvm_cpu)
+    machine = llvm_ir.target_machine(
+        target.triple, target.llvm_cpu, ",".join(f"+{name}" for name in target.extensions)
+    )
     module = llvm_ir.translate(kernels)
     llvm_ir.optimize(module, machine, level=1)  # The next level takes twice as long, for no faster code.
     return machine.emit_object(module)

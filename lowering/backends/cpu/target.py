@@ -19,7 +19,7 @@ ATTRIBUTE = "devir.cpu"
 class Target:
     """An instruction-set level, rather than one model of CPU, so that saved programs travel."""
 
-    name: str
+    level: str
     architecture: str
     llvm_cpu: str
     features: tuple[str, ...]
@@ -28,6 +28,12 @@ class Target:
     # A core's second-level cache and the last-level one, as is usual for the level.
     private_cache_bytes: int = 1 << 20
     shared_cache_bytes: int = 32 << 20
+    # The dot-product instructions that it has beyond its level.
+    extensions: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return "+".join((self.level, *self.extensions))
 
     @property
     def triple(self) -> str:
@@ -50,16 +56,23 @@ TARGETS = {
         Target("armv8-a", "aarch64", "generic", (), vector_bytes=16, registers=32),
     )
 }
+# What may be added to each level, as in "x86-64-v3+avxvnni".
+EXTENSIONS = {
+    "x86-64-v4": ("avx512vnni", "avx512bf16"),
+    "x86-64-v3": ("avxvnni",),
+    "armv8-a": ("dotprod", "bf16"),
+}
 
 
 @functools.cache
 def host_target() -> Target:
-    """This machine's level, with this machine's caches."""
+    """This machine's level, with this machine's extensions and caches."""
     for level in TARGETS.values():
         if level.architecture == ARCHITECTURE and host_features().issuperset(level.features):
             private = _cache_bytes(2) or level.private_cache_bytes
             return replace(
                 level,
+                extensions=tuple(each for each in EXTENSIONS.get(level.name, ()) if each in host_features()),
                 private_cache_bytes=private,
                 shared_cache_bytes=_cache_bytes(3) or level.shared_cache_bytes,
             )
@@ -67,9 +80,15 @@ def host_target() -> Target:
 
 
 def named_target(name: str) -> Target:
-    if not isinstance(name, str) or name not in TARGETS:
+    level, *added = name.split("+") if isinstance(name, str) else [""]
+    if level not in TARGETS:
         raise ArgumentError(f"unknown CPU target {name!r}; use one of {', '.join(TARGETS)}")
-    return TARGETS[name]
+    possible = EXTENSIONS.get(level, ())
+    if not set(added).issubset(possible):
+        raise ArgumentError(
+            f"unknown CPU target {name!r}; the most that {level} takes is {'+'.join((level, *possible))}"
+        )
+    return replace(TARGETS[level], extensions=tuple(each for each in possible if each in added))
 
 
 def target_of(function: func.FuncOp) -> Target:
@@ -78,7 +97,7 @@ def target_of(function: func.FuncOp) -> Target:
 
 
 def set_target(function: func.FuncOp, target: Target) -> None:
-    # Lowered kernels stay right on any level, though their vectors keep the width that they have.
+    # Lowered kernels stay right on any level that has their dot products, and keep their vectors' width.
     function.attributes[ATTRIBUTE] = ir.StringAttr.get(target.name)
 
 

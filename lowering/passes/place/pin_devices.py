@@ -3,15 +3,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import field
 
-from devir.dialect.diagnostics import CompileError, make_location, module_path_of, position_of
-from devir.dialect.mlir import func, ir
+from devir.dialect.diagnostics import CompileError, make_location, position_of
+from devir.dialect.mlir import func
 from devir.dialect.module import Module
 from devir.dialect.traversal import nested_operations
 from devir.lowering.framework.passes import Pass
 from devir.lowering.placement import flow
 from devir.lowering.placement.defaults import close_boundaries, sync_open_boundaries
 from devir.lowering.placement.intent import Intent
-from devir.lowering.placement.request import Request
+from devir.lowering.placement.request import Request, check_paths, paths_of, weight_name
 from devir.runtime.device import Device, get_default_device
 
 
@@ -34,7 +34,8 @@ class PinDevices(Pass, name="pin-devices"):
             {path: device.resolved() for path, device in self.device_map.items()},
         )
         if request.device_map:
-            request.check_paths({path for function in module.functions() for path in _paths(function)})
+            known = {path for function in module.functions() for path in paths_of(function)}
+            check_paths("device_map", request.device_map, known, "device=")
             for function in module.functions():
                 _single_out_weights(function, request)
         close_boundaries(module, get_default_device())
@@ -47,23 +48,8 @@ class PinDevices(Pass, name="pin-devices"):
         sync_open_boundaries(module)
 
 
-def _paths(function: func.FuncOp) -> list[str]:
-    """Those of its submodules and tensors."""
-    listed = [function.attributes.get(key) for key in ("devir.modules", "devir.tensors")]
-    if isinstance(listed[0], ir.ArrayAttr):
-        paths = (path for each in listed if isinstance(each, ir.ArrayAttr) for path in each)
-        return [path.value for path in paths if isinstance(path, ir.StringAttr)]
-    operations = list(nested_operations(function.operation))
-    return [*(module_path_of(operation.location) for operation in operations), *map(_weight_name, operations)]
-
-
-def _weight_name(operation: ir.Operation) -> str:
-    """What has been folded from a weight has its name before a #."""
-    return operation.attributes["key"].value.partition("#")[0] if operation.name == "devir.weight" else ""
-
-
 def _single_out_weights(function: func.FuncOp, request: Request) -> None:
     """A weight that the map names has its own path from here on, rather than its submodule's."""
     for operation in nested_operations(function.operation):
-        if (name := _weight_name(operation)) and name in request.device_map:
+        if (name := weight_name(operation)) and name in request.device_map:
             operation.location = make_location(position_of(operation.location), name)

@@ -11,6 +11,7 @@ from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
 from devir.dialect.ops.linear import Matmul
+from devir.dialect.ops.quantized.weights import QuantizedMatmul
 from devir.lowering.framework.passes import Pass
 from devir.lowering.framework.rewrite import drop_unused_weights
 from devir.lowering.fusion.dominators import PostDominators
@@ -60,12 +61,13 @@ def _runs(builder: OpBuilder) -> list[list[Node]]:
     """
     graph, runs, previous = builder.graph, list[list[Node]](), None
     for node in graph.nodes():
-        if isinstance(node.op, Matmul) and (matrix := builder.data_of(node.inputs[1])) is not None:
+        is_product = isinstance(node.op, Matmul | QuantizedMatmul)
+        if is_product and (matrix := builder.data_of(node.inputs[1])) is not None:
             devices = {graph.type_of(value).device for value in (*node.inputs, node.result)}
             is_plain = matrix.ndim == 2 and matrix.size and len(devices) == 1 and node.type.dtype.is_float
-            if is_plain and (previous is None or node.inputs[0] != previous):
+            if is_plain and (node.inputs[0], node.op) != previous:
                 runs.append([])
-            previous = node.inputs[0] if is_plain else None
+            previous = (node.inputs[0], node.op) if is_plain else None
             if is_plain:
                 runs[-1].append(node)
         elif node.op.role is Role.ANCHOR:

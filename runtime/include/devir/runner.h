@@ -14,6 +14,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -481,6 +482,23 @@ static inline int devir_x86_level(void) {
 #else
   return 0;
 #endif
+}
+
+/* Fails unless this CPU has a dot-product extension, which is named as in a target. */
+static inline AOTITorchError devir_require(const char *extension, DevirError *error) {
+#ifdef __x86_64__
+  unsigned a, b, c, d, first = 0, second = 0;
+  __get_cpuid_count(7, 0, &a, &b, &first, &d);
+  __get_cpuid_count(7, 1, &second, &b, &c, &d);
+  unsigned long bits = !strcmp(extension, "avx512vnni") ? first >> 11
+                       : !strcmp(extension, "avxvnni")  ? second >> 4
+                                                        : second >> 5; /* avx512bf16 */
+#else
+  unsigned long bits = !strcmp(extension, "dotprod") ? getauxval(AT_HWCAP) >> 20 : getauxval(AT_HWCAP2) >> 14;
+#endif
+  if (bits & 1) return AOTI_TORCH_SUCCESS;
+  return devir_fail(error, DEVIR_ERROR_UNSUPPORTED,
+                    "this program's code needs %s, which this CPU lacks; export it with --target", extension);
 }
 
 static inline AOTITorchError devir_open(const DevirProgram *program, int x86_level, const char *path,

@@ -6,15 +6,20 @@ the cache, and applies the epilogue to each tile while that is still in the firs
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.definition.access import counters_in, known_stride, stride_of
+from devir.dialect.definition.op import Op
+from devir.dialect.diagnostics import Invalid
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.convolution import Convolution
-from devir.dialect.ops.internal import PackedMatmul
+from devir.dialect.ops.internal import PackedMatmul, PairedMatmul
 from devir.dialect.ops.linear import Matmul
 from devir.dialect.symbolic import sizes
 from devir.lowering.backends.cpu.gemm import packing, tiles
+from devir.lowering.backends.cpu.gemm.dots import Dot, dot_for
 from devir.lowering.backends.cpu.gemm.packing import GemmIndices
 from devir.lowering.backends.cpu.kernel import CpuKernel
 from devir.lowering.backends.cpu.target import target_of
@@ -34,7 +39,9 @@ MAX_PARTS = 256
 
 
 class GemmKernel(CpuKernel, name="gemm"):
-    computes, prepares, takes_epilogue = (PackedMatmul,), (Matmul, Convolution), True
+    computes: ClassVar[tuple[type[Op], ...]] = (PackedMatmul, PairedMatmul)
+    prepares: ClassVar[tuple[type[Op], ...]] = (Matmul, Convolution)
+    takes_epilogue = True
 
     @staticmethod
     def prepare(builder: OpBuilder, node: Node) -> Array:
@@ -47,18 +54,19 @@ class GemmKernel(CpuKernel, name="gemm"):
     def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:
         at = GemmIndices(graph, anchor)
         *_, stored = graph.view_chain((at.left, at.right)[position], padded=True)
-        offset = stored.offset(graph)
+        # The other forms are read as whole words.
+        offset, is_plain = stored.offset(graph), type(anchor.op) is PackedMatmul
         if position == 0:
             step = stride_of(offset, at.k)
             if stored.guards:
                 short = sizes.at_most(at.k.extent, packing.MAX_PADDED_SEGMENT)
                 return short and step == 1 and at.k not in counters_in(stored.guards)
-            return step is not None
+            return step == 1 or (is_plain and step is not None)
         stride = stride_of(offset, at.depth)
         if stored.guards or stride is None or stride_of(offset, at.lane) != 1:
             return False
         # A panel with a long stride falls into few cache sets, so it pays to pack one that is read often.
-        return stride == at.lane.extent or sizes.example(at.row.extent) <= 2 * tiles.MAX_ROWS
+        return stride == at.lane.extent or (is_plain and sizes.example(at.row.extent) <= 2 * tiles.MAX_ROWS)
 
     @staticmethod
     def takes_gate(graph: Graph, anchor: Node) -> bool:
@@ -74,10 +82,12 @@ class GemmKernel(CpuKernel, name="gemm"):
         self.halves = 2 if fusion.has_gate else 1
         self.rows, self.columns = at.row.extent, at.column.extent // self.halves
         self.panels, self.depth = at.panel.extent // self.halves, at.depth.extent
-        self.width, self.dtype = sizes.example(at.lane.extent), fusion.graph.type_of(anchor.inputs[0]).dtype
+        self.width, self.lanes = sizes.example(at.lane.extent), self.target.lanes(anchor.type.dtype)
+        self.left_dtype, self.dtype = (fusion.graph.type_of(value).dtype for value in anchor.inputs)
         self.left, self.right = fusion.stored(at.left), fusion.stored(at.right)
         self.root = fusion.root_access(at.result)
-        self.tile_rows = tiles.choose_rows(schedule, tiles.tile_rows(self.target, self.dtype, self.width))
+        self.tile = self.choose_tile()
+        self.tile_rows = tiles.choose_rows(schedule, self.tile.rows(self.target, self.width))
         schedule.choose("tile_columns", self.width)  # The packed input fixes it.
         self.tiles = sizes.ceildiv(self.rows, self.tile_rows)
         self.group = schedule.choose("panels_per_group", self._panels_per_group(), range(1, MAX_PARTS + 1))
@@ -85,6 +95,18 @@ class GemmKernel(CpuKernel, name="gemm"):
         possible = range(1, MAX_PARTS + 1) if self.group == 1 else ()
         self.chunks = schedule.choose("chunks_per_panel", self._chunks_per_panel(), possible)
         self.extents = [at.batch.extent, sizes.ceildiv(self.panels, self.group), self.tiles]
+
+    def choose_tile(self) -> tiles.Tile:
+        is_paired = isinstance(self.anchor.op, PairedMatmul)
+        return tiles.PlainTile(self.left_dtype, self.required_dot(DType.bfloat16) if is_paired else None)
+
+    def required_dot(self, operand: DType) -> Dot:
+        if (dot := dot_for(self.target, operand)) is None or self.width % self.lanes:
+            raise Invalid(
+                f"was packed for a dot product of {operand} that {self.target.name} lacks; "
+                "compile the model, or its IR from before --prepare-layouts"
+            )
+        return dot
 
     def _panels_per_group(self) -> int:
         """Groups save passes over the left input and the result, where those outgrow the cache."""
@@ -103,7 +125,7 @@ class GemmKernel(CpuKernel, name="gemm"):
 
     @property
     def work(self) -> WorkItems:
-        vectors = -(-self.width // self.target.lanes(self.dtype))
+        vectors = -(-self.width // self.lanes)
         cost = (self.depth + 16) * (
             self.halves * self.group * vectors * min(self.tile_rows, max(sizes.example(self.rows), 4))
         )
@@ -124,9 +146,11 @@ class GemmKernel(CpuKernel, name="gemm"):
         code, at = emitter.code, self.at
         # Between chunks the sums of a band of tiles wait on the stack.
         band, tile_size = BAND if self.chunks > 1 else 1, self.halves * self.tile_rows * self.width
-        sums = code.stack(self.dtype.compute, band * tile_size)
+        sums = code.stack(self.anchor.type.dtype.compute, band * tile_size)
         zeros = (
-            tiles.zeros(code, self.dtype, int(sizes.interval(at.k.extent)[1])) if self.left.guards else None
+            tiles.zeros(code, self.left_dtype, int(sizes.interval(at.k.extent)[1]))
+            if self.left.guards
+            else None
         )
         emitter = emitter.inner({at.lane: code.integer(0)})
         with (
@@ -152,18 +176,19 @@ class GemmKernel(CpuKernel, name="gemm"):
         rows, tile_count = emitter.integer(self.rows), emitter.integer(self.tiles)
         first = number * rows // tile_count
         count = (number + 1) * rows // tile_count - first
-        # A chunk is some of the segments or, if there is only one, a part of that.
-        spans = {
-            counter: (code.integer(0), emitter.integer(counter.extent)) for counter in (at.segment, at.k)
-        }
-        cut = at.k if at.segment.extent == 1 else at.segment
-        spans[cut] = chunk * spans[cut][1] // self.chunks, (chunk + 1) * spans[cut][1] // self.chunks
-        (first_segment, last_segment), (first_k, last_k) = spans.values()
-        offset = first_segment * emitter.integer(at.k.extent) + first_k
-        length = (last_segment - first_segment) * (last_k - first_k)
+        # A chunk is some of the segments or, if there is only one, some of the steps in that.
+        left_unit, right_unit = self.tile.step
+        extents = [
+            emitter.integer(size) for size in (at.segment.extent, sizes.floordiv(at.k.extent, left_unit))
+        ]
+        spans, cut = [(code.integer(0), extent) for extent in extents], int(at.segment.extent == 1)
+        spans[cut] = chunk * extents[cut] // self.chunks, (chunk + 1) * extents[cut] // self.chunks
+        (first_segment, last_segment), (first_step, last_step) = spans
+        offset = (first_segment * extents[1] + first_step) * right_unit
+        length = (last_segment - first_segment) * (last_step - first_step) * right_unit
         table = code.stack(DType.int64, tiles.MAX_ROWS * sizes.example(at.segment.extent))
         with code.loop(first_segment, last_segment) as segment:
-            place = emitter.inner({at.segment: segment, at.k: first_k})
+            place = emitter.inner({at.segment: segment, at.k: first_step * left_unit})
             addresses = tiles.addresses(place.along(at.row, first, tiles.MAX_ROWS), self.left, zeros)
             (table + (segment - first_segment) * tiles.MAX_ROWS).store(addresses)
         left_step = known_stride(self.left.offset(graph), at.k)
@@ -185,7 +210,7 @@ class GemmKernel(CpuKernel, name="gemm"):
                     right=self._panel(emitter, own, offset),
                     right_stride=right_stride,
                     segments=last_segment - first_segment,
-                    depth=last_k - first_k,
+                    depth=last_step - first_step,
                     result=sums + half * self.tile_rows * self.width,
                     result_stride=self.width,
                     accumulates=chunk,
@@ -193,7 +218,7 @@ class GemmKernel(CpuKernel, name="gemm"):
                     upcoming_step=share,
                 )
                 tiles.multiply_rows(
-                    self.module, count, self._possible_rows(), self.width, self.dtype, operands
+                    self.module, count, self._possible_rows(), self.width, self.tile, operands
                 )
             with code.when(is_last), code.loop(0, count) as row:
                 self._epilogue(
@@ -212,4 +237,4 @@ class GemmKernel(CpuKernel, name="gemm"):
             at.store_epilogue(self.root, *((own + half * size).load(at.width) for half in range(self.halves)))
 
         stop = (first + self.width).least(emitter.integer(self.columns))
-        vector_loop(emitter, column, first, stop, self.target.lanes(self.dtype), self.columns, finish)
+        vector_loop(emitter, column, first, stop, self.lanes, self.columns, finish)

@@ -15,12 +15,14 @@ from devir.dialect.definition.access import (
 )
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.convolution import Convolution
-from devir.dialect.ops.internal import PackedMatmul
+from devir.dialect.ops.internal import PackedMatmul, PairedMatmul
 from devir.dialect.ops.views import Stored
 from devir.dialect.symbolic import sizes
-from devir.dialect.symbolic.sizes import Counter
+from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.backends.cpu.gemm import tiles
+from devir.lowering.backends.cpu.gemm.dots import dot_for
 from devir.lowering.backends.cpu.target import Target
+from devir.runtime.dtypes import DType
 
 # A segment of a row shorter than this is not worth the loop around it.
 SHORT_SEGMENT = 16
@@ -47,7 +49,7 @@ def pack_matmul(target: Target, a: Array, b: Array) -> Array:
         flat = a.reshape(rows, depth) if b.rank == 2 else a
         result = pack(target, b.transpose(-1, -2), flat.transpose(-1, -2)).transpose(-1, -2)
         return result.reshape(*a.shape[:-1], columns) if b.rank == 2 else result
-    return pack(target, a, b)
+    return pack(target, _widened(target, a, b, depth), b)
 
 
 def _is_transposed(matrix: Array) -> bool:
@@ -63,13 +65,40 @@ def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
     if b.rank == 2 and a.rank > 2:
         rows = a.reshape(sizes.product(a.shape[:-1]), a.shape[-1])
         return pack(target, rows, b).reshape(*a.shape[:-1], b.shape[-1])
+    segments = segments if segments <= MAX_SEGMENTS else 1
+    op, panels = PackedMatmul(b.shape[-1], segments), panels_of(target, b)
+    if a.dtype is DType.bfloat16 and _takes_pairs(target, b, sizes.floordiv(b.shape[-2], segments)):
+        *outer, depth, width = panels.shape
+        pairs = panels.reshape(*outer, sizes.floordiv(depth, 2), 2, width).transpose(-1, -2)
+        op, panels = PairedMatmul(op.columns, segments), pairs.reshape(panels.shape)
+    return a.builder.emit(op, a, panels, dtype=a.dtype.compute)
+
+
+def panels_of(target: Target, b: Array) -> Array:
     *batch, depth, columns = b.shape
     width = tiles.panel_width(target, b.dtype, columns)
     count = sizes.ceildiv(columns, width)
-    panels = b.pad(-1, 0, count * width - columns).reshape(*batch, depth, count, width).transpose(-3, -2)
-    return a.builder.emit(
-        PackedMatmul(columns, segments if segments <= MAX_SEGMENTS else 1), a, panels, dtype=a.dtype.compute
+    return b.pad(-1, 0, count * width - columns).reshape(*batch, depth, count, width).transpose(-3, -2)
+
+
+def _is_weight(b: Array) -> bool:
+    *_, stored = b.builder.graph.view_chain(Access(b.value, counting("i", b.shape)), padded=True)
+    return b.builder.data_of(stored.value) is not None
+
+
+def _takes_pairs(target: Target, b: Array, segment: Size) -> bool:
+    """Only a weight is worth interleaving."""
+    return (
+        b.dtype is DType.bfloat16
+        and dot_for(target, b.dtype) is not None
+        and segment % 2 == 0
+        and _is_weight(b)
     )
+
+
+def _widened(target: Target, a: Array, b: Array, segment: Size) -> Array:
+    """A 16-bit input that no dot product takes is widened once, rather than for each panel of a weight."""
+    return a.cast(a.dtype.compute) if _is_weight(b) and not _takes_pairs(target, b, segment) else a
 
 
 def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -> Array:
@@ -77,6 +106,9 @@ def pack_convolution(target: Target, op: Convolution, x: Array, weight: Array) -
     if sizes.at_most(x.shape[1], FEW_CHANNELS) and sizes.at_most(weight.shape[0], FEW_CHANNELS):
         return _filtered(op, x, weight)
     taps = [sizes.example(side) for side in weight.shape[2:]]
+    if op.groups == 1 and weight.shape[1] % 2 == 1 and _takes_pairs(target, weight, 2):
+        x, weight = x.pad(1, 0, 1), weight.pad(1, 0, 1)
+    x = _widened(target, x, weight, weight.shape[1])
     if sizes.example(weight.shape[1]) < SHORT_SEGMENT and op.groups == op.dilation[-1] == 1:
         # With few channels, storing the padded input makes each row of a window one segment.
         multiply = functools.partial(pack, target, segments=math.prod(taps[:-1]))
@@ -117,7 +149,9 @@ class GemmIndices:
         self.batch, self.row = Counter("batch", sizes.product(batch)), Counter("row", rows)
         self.panel, self.column = Counter("panel", right[-3]), Counter("column", columns)
         self.segment = Counter("segment", node.op.segments)
-        self.k = Counter("k", sizes.floordiv(right[-2], node.op.segments))
+        self.k = Counter(
+            "k", sizes.floordiv(left[-1] if isinstance(left[-1], int) else right[-2], node.op.segments)
+        )
         self.depth, self.lane = Counter("depth", right[-2]), Counter("lane", right[-1])
         outer = unflatten(self.batch.expr, tuple(batch))
         along_row = self.k.expr + (self.segment.expr * self.k.extent if node.op.segments > 1 else 0)

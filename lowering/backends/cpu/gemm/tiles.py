@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 from devir.dialect.definition.access import Access
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.cpu.function import CpuFunctionBuilder, KernelModule
+from devir.lowering.backends.cpu.gemm.dots import Dot
 from devir.lowering.backends.cpu.target import Target
 from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.emitter import Emitter
@@ -53,7 +55,8 @@ class Operands:
     """`result[r, :] (+)= sum(left[s, r][k * left_step] * right[s * depth + k, :])` over all `s` and `k`.
 
     `left` holds the address of each row in each of `segments`, MAX_ROWS to a segment, so rows can lie
-    anywhere. Steps and strides count elements. With each `k` it prefetches `upcoming_step` more bytes.
+    anywhere. Steps and strides count elements, and `depth` counts the tile's steps. With each row of `right`
+    it prefetches `upcoming_step` more bytes.
     """
 
     left: Pointer
@@ -69,14 +72,59 @@ class Operands:
     upcoming_step: Value | int = 0
 
 
-def multiply(module: KernelModule, rows: int, width: int, left: DType, operands: Operands) -> None:
-    """A tile of `rows` by `width`, whose left input has the dtype `left`."""
+class Tile(Protocol):
+    """An inner loop, for one form of the inputs."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def step(self) -> tuple[int, int]:
+        """The elements of a left row, and the rows of a panel, that it takes together."""
+
+    def rows(self, target: Target, width: int) -> int:
+        """The most that fit the registers."""
+
+    def emit(self, code: CpuFunctionBuilder, rows: int, width: int, operands: Operands) -> None: ...
+
+
+@dataclass(frozen=True)
+class PlainTile:
+    """Its left input has the dtype `left`. With a `dot`, a step is the two elements that a lane holds."""
+
+    left: DType
+    dot: Dot | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.left}_pairs" if self.dot else str(self.left)
+
+    @property
+    def step(self) -> tuple[int, int]:
+        return (2, 2) if self.dot else (1, 1)
+
+    def rows(self, target: Target, width: int) -> int:
+        return tile_rows(target, self.left, width)
+
+    def emit(self, code: CpuFunctionBuilder, rows: int, width: int, operands: Operands) -> None:
+        if self.dot:
+            words = replace(
+                operands, right=operands.right.to(DType.int32), upcoming_step=operands.upcoming_step * 2
+            )
+            _tile(code, rows, width, DType.int32, words, self.dot)
+        else:
+            _tile(code, rows, width, self.left, operands, None)
+
+
+def multiply(module: KernelModule, rows: int, width: int, tile: Tile | DType, operands: Operands) -> None:
+    """A tile of `rows` by `width`. A dtype stands for the plain tile whose left input has it."""
+    tile = PlainTile(tile) if isinstance(tile, DType) else tile
     # Consecutive elements are reached by constant offsets, which take fewer instructions.
     is_strided = not isinstance(operands.left_step, int) or operands.left_step != 1
     given = {name: value for name, value in vars(operands).items() if value is not None}
     if not is_strided:
         del given["left_step"]
-    name = f"tile_{rows}x{width}_{left}_{operands.right.dtype}"
+    name = f"tile_{rows}x{width}_{tile.name}_{operands.right.dtype}"
     name += ("_strided" if is_strided else "") + ("_prefetching" if operands.upcoming else "")
     if name not in module:
         kinds = [
@@ -84,17 +132,22 @@ def multiply(module: KernelModule, rows: int, width: int, left: DType, operands:
             for v in given.values()
         ]
         with module.function(name, kinds, inline=False) as code:
-            _tile(code, rows, width, left, Operands(**dict(zip(given, code.arguments, strict=True))))
+            tile.emit(code, rows, width, Operands(**dict(zip(given, code.arguments, strict=True))))
     operands.result.code.call(name, *given.values())
 
 
 def multiply_rows(
-    module: KernelModule, rows: Value, possible: Iterable[int], width: int, left: DType, operands: Operands
+    module: KernelModule,
+    rows: Value,
+    possible: Iterable[int],
+    width: int,
+    tile: Tile | DType,
+    operands: Operands,
 ) -> None:
     """A tile whose number of rows is known only at run time."""
     for count in possible:
         with rows.code.when(rows.eq(count)):
-            multiply(module, count, width, left, operands)
+            multiply(module, count, width, tile, operands)
 
 
 def zeros(code: FunctionBuilder, dtype: DType, count: int) -> Pointer:
@@ -120,10 +173,12 @@ def prefetch_share(row_bytes: int, tiles: Value) -> Value:
     return (tiles.code.integer(row_bytes - 1) // tiles + 1).least(128)
 
 
-def _tile(code: CpuFunctionBuilder, rows: int, width: int, left: DType, operands: Operands) -> None:
+def _tile(
+    code: CpuFunctionBuilder, rows: int, width: int, left: DType, operands: Operands, dot: Dot | None
+) -> None:
     # A register at a time: LLVM takes a vector whose length is no power of two apart into scalars.
     dtype, lanes = operands.result.dtype, math.gcd(code.target.lanes(operands.result.dtype), width)
-    columns = range(0, width, lanes)
+    columns, factors = range(0, width, lanes), left if dot else dtype
     results = [
         operands.result + (operands.result_stride * row + column) for row in range(rows) for column in columns
     ]
@@ -134,11 +189,11 @@ def _tile(code: CpuFunctionBuilder, rows: int, width: int, left: DType, operands
 
     def step(starts: list[Pointer], right: Pointer, k: Value | int) -> None:
         right = right + operands.right_stride * k
-        vectors = [(right + column).load(lanes).cast(dtype) for column in columns]
+        vectors = [(right + column).load(lanes).cast(factors) for column in columns]
         for row, start in enumerate(starts):
-            factor = start[k * operands.left_step].cast(dtype).spread(lanes)
+            factor = start[k * operands.left_step].cast(factors).spread(lanes)
             for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
-                total.set(vector.fma(factor, total.get()))
+                total.set(dot.add(total.get(), vector, factor) if dot else vector.fma(factor, total.get()))
 
     with code.loop(0, operands.segments) as segment:
         starts = [Pointer.at(operands.left[segment * MAX_ROWS + row], left) for row in range(rows)]

@@ -1,0 +1,1 @@
+"""Ops over weights that are stored as blocks of small integers."""

@@ -1,0 +1,1 @@
+"""GEMMs over quantized weights."""

@@ -1,0 +1,121 @@
+"""The inner loop of a quantized GEMM.
+
+It sums the products of one block's codes in registers. With the input's scale `t` and the sum `n` of its
+codes, and the weight's `scale` and `offset`, the block then adds `(sum * scale + n * offset) * t`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from devir.dialect.ops.quantized.blocks import BlockFormat
+from devir.dialect.ops.quantized.packed import BlockedInput
+from devir.lowering.backends.cpu.function import CpuFunctionBuilder
+from devir.lowering.backends.cpu.gemm.dots import Dot
+from devir.lowering.backends.cpu.gemm.tiles import FEW_ROWS, MAX_ROWS, Operands
+from devir.lowering.backends.cpu.target import Target
+from devir.lowering.codegen.pointers import Pointer
+from devir.lowering.codegen.value import Value
+from devir.runtime.dtypes import DType
+
+# How many bytes ahead a tile of few rows, which only waits for memory, asks for its weights.
+AHEAD = 2048
+_LOW_HALVES, _SIGN_BITS = 0x0F0F0F0F, -0x7F7F7F80
+
+
+@dataclass(frozen=True)
+class BlockedTile:
+    """A step is a block. Without a `dot`, the input is not rounded, and the weight's codes become floats."""
+
+    weight: BlockFormat
+    input: BlockedInput
+    dot: Dot | None
+
+    @property
+    def name(self) -> str:
+        form = self.weight
+        return f"int{form.bits}x{form.group}" + "_wide" * form.wide_scales + "_rounded" * self.input.rounds
+
+    @property
+    def step(self) -> tuple[int, int]:
+        return self.input.words, self.weight.words
+
+    def rows(self, target: Target, width: int) -> int:
+        """As many as leave registers for a row of the panel, its unpacked codes and an input."""
+        vectors, parts = -(-width // target.lanes()), self.dot.parts if self.dot else 1
+        is_unpacked = self.dot is None or self.weight.bits == 4
+        taken = vectors * (parts + is_unpacked) + 2 * parts
+        return max(1, min(MAX_ROWS, (target.registers - taken) // vectors))
+
+    def emit(self, code: CpuFunctionBuilder, rows: int, width: int, operands: Operands) -> None:
+        lanes, depth = code.target.lanes(), code.integer(operands.depth)
+        results = [
+            [operands.result + (operands.result_stride * row + column) for column in range(0, width, lanes)]
+            for row in range(rows)
+        ]
+        with code.when(code.integer(operands.accumulates).eq(0)):
+            for result in (result for row in results for result in row):
+                result.store(code.constant(0, DType.float32).spread(lanes))
+        with code.loop(0, operands.segments) as segment:
+            starts = [Pointer.at(operands.left[segment * MAX_ROWS + row], DType.int32) for row in range(rows)]
+            with code.loop(0, depth) as block:
+                first = (segment * depth + block) * self.weight.words
+                if rows > FEW_ROWS and operands.upcoming:
+                    share = operands.upcoming_step
+                    with code.loop(first * share, (first + self.weight.words) * share, 64) as byte:
+                        (operands.upcoming + byte).prefetch()
+                inputs = [start + block * self.input.words for start in starts]
+                self._block(inputs, operands.right + first * width, results, lanes)
+
+    def _block(
+        self, inputs: list[Pointer], weights: Pointer, results: list[list[Pointer]], lanes: int
+    ) -> None:
+        code, form, width = weights.code, self.weight, len(results[0]) * lanes
+
+        def row_of(first: Pointer) -> list[Value]:
+            for line in range(0, 4 * width, 64) if len(inputs) <= FEW_ROWS else ():
+                (first.to(DType.uint8) + (AHEAD + line)).prefetch(locality=3)
+            return [(first + column).load(lanes) for column in range(0, width, lanes)]
+
+        zero = code.constant(0, DType.int32 if self.dot else DType.float32).spread(lanes)
+        sums = [[code.variable(zero) for _ in row] for row in results]
+        per_word = self.input.code_words // form.code_words
+        unroll = math.gcd(form.code_words, max(4 // per_word, 1))
+        with code.loop(0, form.code_words, unroll) as word:
+            moved, panel = [start + word * per_word for start in inputs], weights + word * width
+            for ahead in range(unroll):
+                parts = zip(*map(self._unpacked, row_of(panel + ahead * width)), strict=True)
+                for position, vectors in enumerate(parts, ahead * per_word):
+                    for start, totals in zip(moved, sums, strict=True):
+                        factor = start[position].spread(lanes)
+                        for vector, total in zip(vectors, totals, strict=True):
+                            total.set(self._add(total.get(), vector, factor))
+        header = [row_of(weights + word * width) for word in range(form.code_words, form.words)]
+        for column, words in enumerate(zip(*header, strict=True)):
+            scale, offset = form.scale_and_offset(*words)
+            offset = scale.fma(128, offset) if self._is_signed else offset
+            for start, totals, row in zip(inputs, sums, results, strict=True):
+                own = start.to(DType.float32) + self.input.code_words
+                product = totals[column].get().cast(DType.float32).fma(scale, offset * own[1])
+                row[column].store(product.fma(own[0], row[column].load(lanes)))
+
+    @property
+    def _is_signed(self) -> bool:
+        """Whether 128 is taken from each code, for an instruction that wants signed bytes."""
+        return self.dot is not None and self.dot.signs_weights and self.weight.bits == 8
+
+    def _unpacked(self, words: Value) -> Iterator[Value]:
+        """What each of the input's words is multiplied by."""
+        if self.dot is None:
+            yield from (self.weight.code(words, position) for position in range(32 // self.weight.bits))
+        elif self.weight.bits == 4:
+            yield from (words & _LOW_HALVES, words >> 4 & _LOW_HALVES)
+        else:
+            yield words ^ _SIGN_BITS if self._is_signed else words
+
+    def _add(self, total: Value, weights: Value, inputs: Value) -> Value:
+        if self.dot:
+            return self.dot.add(total, weights, inputs)
+        return weights.fma(inputs.bitcast(DType.float32), total)

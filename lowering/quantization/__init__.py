@@ -1,0 +1,1 @@
+"""What `quantize=` asks for, and the rounding of weights."""

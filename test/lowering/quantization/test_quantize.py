@@ -1,0 +1,144 @@
+"""`quantize=` makes programs smaller, and keeps them close to the model."""
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import devir
+from devir.dialect.ops.quantized.blocks import BlockFormat
+from devir.lowering.quantization.rounding import format_for, rounded
+
+BITS = {"bf16": 16, "int8": 8, "int4": 4}
+# Of the result's norm, after a few layers.
+ERRORS = {"bf16": 0.01, "int8": 0.02, "int4": 0.2}
+
+
+class Decoder(nn.Module):
+    def __init__(self, width=96, tied=True):
+        super().__init__()
+        self.table = nn.Embedding(200, width)
+        self.gate, self.up = nn.Linear(width, 192), nn.Linear(width, 192)
+        self.down, self.head = nn.Linear(192, width), nn.Linear(width, 200, bias=False)
+        if tied:
+            self.head.weight = self.table.weight
+
+    def forward(self, tokens):
+        x = self.table(tokens)
+        return self.head(self.down(nn.functional.silu(self.gate(x)) * self.up(x)))
+
+
+TOKENS = torch.arange(0, 200, 19)[None]
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def error(found, expected):
+    return float((found.double() - expected.double()).norm() / expected.double().norm())
+
+
+def weight_bytes(program):
+    return sum(weight.nbytes for weight in program._executor.executable.weights)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("precision", BITS)
+def test_a_tied_table_is_narrow_and_stored_once(precision, device):
+    model = Decoder().eval()
+    with devir.emulate_cuda():
+        program = devir.compile(model, (TOKENS,), quantize=precision, device=device)
+        assert 1e-4 < error(program(TOKENS), model(TOKENS)) < ERRORS[precision]
+    table, layers, biases = 208 * 96, 3 * 96 * 192, 4 * (2 * 192 + 96)
+    assert (
+        weight_bytes(program)
+        <= 1.1 * (table * max(BITS[precision], 8) + layers * BITS[precision]) / 8 + biases
+    )
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_convolutions(precision, device):
+    model = nn.Sequential(
+        nn.Conv2d(3, 44, 3, padding=1),
+        nn.Conv2d(44, 64, (3, 2), stride=2, padding=1, dilation=(1, 2)),
+        nn.Conv2d(64, 64, 3, groups=64, padding=1),
+        nn.Conv2d(64, 32, 1, groups=2),
+    ).eval()
+    x = torch.randn(2, 3, 7, 6)
+    with devir.emulate_cuda():
+        program = devir.compile(model, (x,), quantize=precision, device=device)
+        assert 1e-4 < error(program(x), model(x)) < ERRORS[precision]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_the_results_keep_the_models_dtype(dtype):
+    model = Decoder().to(dtype).eval()
+    found = devir.compile(model, (TOKENS,), quantize="int8")(TOKENS)
+    assert found.dtype == dtype and error(found, model(TOKENS)) < ERRORS["int8"]
+
+
+def test_a_mapping_chooses_for_each_submodule():
+    precisions = {"": "int4", "gate": None, "up": "bf16", "head": "int8"}
+    text = str(devir.to_ir(Decoder(tied=False), (TOKENS,), quantize=precisions))
+    for key in (
+        "table.weight#int8",
+        "gate.weight#folded",
+        "up.weight#bf16",
+        "down.weight#int4",
+        "head.weight#int8",
+    ):
+        assert key in text
+
+
+def test_naming_a_sensitive_layer_overrides_its_protection():
+    assert "table.weight#int4" in str(devir.to_ir(Decoder(tied=False), (TOKENS,), quantize={"table": "int4"}))
+
+
+@pytest.mark.parametrize(
+    ("quantize", "message"),
+    [
+        ("int3", "quantize='int3' is not valid; use 'bf16', 'int8', 'int4'"),
+        (True, "quantize=True is not valid"),
+        ({"gate": 8}, r"quantize\['gate'\]=8 is not valid"),
+        ({0: "int8"}, "use submodule paths"),
+        ({"gates": "int8"}, "quantize names 'gates', which is not a submodule; did you mean 'gate'"),
+    ],
+)
+def test_bad_requests(quantize, message):
+    with pytest.raises(devir.Error, match=message):
+        devir.compile(Decoder(), (TOKENS,), quantize=quantize)
+
+
+def test_a_weight_that_is_not_finite_is_left_alone():
+    model, x = nn.Linear(64, 4), torch.ones(1, 64)
+    model.weight[1, 3] = torch.inf
+    torch.testing.assert_close(devir.compile(model, (x,), quantize="int8")(x), model(x))
+
+
+def test_torch_compile_takes_a_precision():
+    model = Decoder().eval()
+    torch.compiler.reset()
+    found = torch.compile(model, backend="devir", options={"quantize": "int8"})(TOKENS)
+    assert 1e-4 < error(found, model(TOKENS)) < ERRORS["int8"]
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_rounding_is_within_half_a_step(bits):
+    weight = np.random.default_rng(0).normal(size=(6, 200)).astype(np.float32)
+    weight *= np.float32([[0], [1e-30], [1e-3], [1], [1e30], [1]])
+    weight[5] = 3
+    form = BlockFormat(bits, 40)
+    step = (np.ptp(weight, axis=1, keepdims=True) * 1.02) / (2**bits - 1)
+    assert (abs(form.unpack(rounded(weight, form)) - weight) <= step / 2).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_scales_and_padding_add_at_most_a_tenth(bits):
+    for depth in [*range(80, 4200, 16), 1000, 11008]:
+        form = format_for(bits, depth)
+        assert form.blocks(depth) * form.words * 32 <= 1.1 * bits * depth, depth
