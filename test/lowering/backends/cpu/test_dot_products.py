@@ -23,20 +23,20 @@ def data(*shape):
 
 
 def linear(columns):
-    return lambda b, x: x @ b.constant(data(x.shape[-1], columns), "w") + 1
+    return lambda b, x: x @ b.constant(data(x.shape[-1], columns), name="w") + 1
 
 
 def gate(b, x):
-    first, second = (x @ b.constant(data(x.shape[-1], 128) + shift, f"w{shift}") for shift in (0, 0.01))
+    first, second = (x @ b.constant(data(x.shape[-1], 128) + shift, name=f"w{shift}") for shift in (0, 0.01))
     return first + second
 
 
 def from_the_left(b, x):
-    return b.constant(data(20, x.shape[0]), "w") @ x
+    return b.constant(data(20, x.shape[0]), name="w") @ x
 
 
 def convolution(b, x):
-    return x.convolution(b.constant(data(24, x.shape[1], 3, 2), "w"), stride=(2, 1), padding=1)
+    return x.convolution(b.constant(data(24, x.shape[1], 3, 2), name="w"), stride=(2, 1), padding=1)
 
 
 class Case:
