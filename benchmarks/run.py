@@ -13,7 +13,8 @@ from pathlib import Path
 from devir.runtime.cpu.threads import thread_count
 
 from harness import BUILD, ROOT, machine, report
-from harness.engines import ENGINES, OPTIONAL, PEERS, version
+from harness.engines import ENGINES, OPTIONAL, PEERS, split
+from harness.engines.base import version
 from harness.results import Results
 from harness.sections import SECTIONS, Bench, select
 from harness.workloads import WORKLOADS
@@ -45,18 +46,19 @@ def parse_options() -> argparse.Namespace:
         options.plan = select(options.only)
     except ValueError as error:
         parser.error(str(error))
-    # The three that the targets name are never left out in silence: a missing one shows as failed.
+    # Those that the targets name are never left out in silence: a missing one shows as failed.
     installed = [engine for engine in OPTIONAL if all(map(version, ENGINES[engine].packages))]
     options.engines = options.engines or ["devir", *PEERS, *installed]
-    if not any(engines_for(section, options) for section, _ in options.plan):
+    if not any(engines_for(section, name, options) for section, name in options.plan):
         parser.error("those sections do not apply to those workloads and engines")
     if options.report and not options.results.exists():
         parser.error(f"{options.results} does not exist; run without --report first")
     return options
 
 
-def engines_for(section: str, options: argparse.Namespace) -> list[str]:
-    return [engine for engine in SECTIONS[section].engines or options.engines if engine in options.engines]
+def engines_for(section: str, workload: str, options: argparse.Namespace) -> list[str]:
+    able = [engine for engine in options.engines if WORKLOADS[workload].kind in ENGINES[engine].kinds]
+    return [engine for engine in SECTIONS[section].engines or able if split(engine)[0] in able]
 
 
 def measure(options: argparse.Namespace) -> Results:
@@ -75,7 +77,7 @@ def measure(options: argparse.Namespace) -> Results:
     run, start = datetime.datetime.now().isoformat(timespec="seconds"), time.monotonic()
     with contextlib.closing(Bench(options.threads, options.rounds, options.seconds)) as bench:
         for section, name in options.plan:
-            if not (engines := engines_for(section, options)):
+            if not (engines := engines_for(section, name, options)):
                 continue
             print(f"[{time.monotonic() - start:4.0f} s] {section} {name}", file=sys.stderr)
             row = SECTIONS[section].measure(bench, name, engines)
@@ -98,7 +100,7 @@ def main() -> None:
     for name in ("machine", *dict(options.plan), "targets"):
         print(f"\n## {name}\n\n{texts[name]}")
     if options.write_docs:
-        from harness import plot
+        from harness.report import plot
 
         page = ROOT / "docs/reference/performance.md"
         if "latency" in results.sections:

@@ -16,23 +16,31 @@ import numpy as np
 CALLS = 3
 
 
-def open_onnx(path: str, threads: int) -> Callable[..., Any]:
+def open_onnx(path: str, threads: int) -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def bind_onnx(session: Any, arrays: list[np.ndarray]) -> Callable[[], Any]:
     inputs = [each.name for each in session.get_inputs()]
     outputs = [each.name for each in session.get_outputs()]
-    return lambda arrays: functools.partial(session.run, outputs, dict(zip(inputs, arrays, strict=True)))
+    return functools.partial(session.run, outputs, dict(zip(inputs, arrays, strict=True)))
 
 
-def open_devir(path: str, threads: int) -> Callable[..., Any]:
+def open_devir(path: str, threads: int) -> Any:
     import devir
 
-    program = devir.load(path)  # The file states its threads.
-    return lambda arrays: functools.partial(program, *arrays)
+    return devir.load(path)  # The file states its threads.
+
+
+def bind_devir(program: Any, arrays: list[np.ndarray]) -> Callable[[], Any]:
+    if hasattr(program, "generate"):
+        return functools.partial(program.generate, *arrays, max_new_tokens=1, do_sample=False)
+    return functools.partial(program, *arrays)
 
 
 def first_output(result: Any) -> np.ndarray:
@@ -46,8 +54,8 @@ def memory(field: str) -> int:
 
 
 def main(engine: str, path: str, threads: str, inputs: str, output: str) -> None:
-    bind = {"devir": open_devir, "onnxruntime": open_onnx}[engine](path, int(threads))
-    call = bind(list(np.load(inputs).values()))
+    load, bind = {"devir": (open_devir, bind_devir), "onnxruntime": (open_onnx, bind_onnx)}[engine]
+    call = bind(load(path, int(threads)), list(np.load(inputs).values()))
     call()
     ready = time.monotonic()
     # An engine may plan its memory after the first call.

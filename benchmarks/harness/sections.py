@@ -11,14 +11,16 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from harness import BUILD, ceilings, machine, tasks
+from harness.engines import at
 from harness.results import Cell, Row, mismatch
 from harness.worker import Failure, Worker, environment
-from harness.workloads import WORKLOADS
+from harness.workloads import WORKLOADS, quality
 
 LAYERS = (3, 30)
 
@@ -43,6 +45,8 @@ class Bench:
     def __init__(self, threads: int, rounds: int, seconds: float) -> None:
         self.threads, self.rounds, self.seconds = threads, rounds, seconds
         self._workers: dict[str, Worker] = {}
+        # The workload that each worker has, with the process that has it.
+        self._chosen: dict[str, object] = {}
         self._expected: dict[str, np.ndarray] = {}
 
     def close(self) -> None:
@@ -52,7 +56,7 @@ class Bench:
     def latency(self, name: str, engines: Sequence[str]) -> Row:
         row = self._prepared(name, engines)
         try:
-            work = self._ask("eager", tasks.work, name)
+            work = self._ask("eager", name, tasks.work)
         except Failure as failure:
             return {engine: Cell(failure=cell.failure or f"eager: {failure}") for engine, cell in row.items()}
         with self._watching(row):
@@ -61,6 +65,21 @@ class Bench:
             bandwidth = ceilings.bandwidth(self.threads, work["bytes"])
         for cell in row.values():
             cell.add(flop_rate=flop_rate, bandwidth=bandwidth, **work)
+        return row
+
+    def precision(self, name: str, engines: Sequence[str]) -> Row:
+        row = self._scored(name, engines, error=quality.relative_error)
+        self._on_each(row, lambda engine: self._ask(engine, name, tasks.prepare))
+        with self._watching(row):
+            self._race(row, "seconds")
+        return row
+
+    def generation(self, name: str, engines: Sequence[str]) -> Row:
+        row = self._scored(name, engines, divergence=quality.divergence)
+        with self._watching(row):
+            for engine in interleaved(row, self.rounds):
+                with noting_failure(row[engine]):
+                    row[engine].add(**self._workers[engine].ask(tasks.generation_turn, alone=True))
         return row
 
     def symbolic(self, name: str, engines: Sequence[str]) -> Row:
@@ -83,7 +102,8 @@ class Bench:
         with self._watching(row):
             for engine, cell in row.items():
                 with noting_failure(cell), self._cold_worker(engine) as worker:
-                    seconds, output = worker.ask(tasks.compile_cold, engine, name, self.threads)
+                    worker.ask(tasks.choose, engine, name, self.threads)
+                    seconds, output = worker.ask(tasks.compile_cold)
                     self._check(name, output)
                     cell.add(seconds=seconds)
         return row
@@ -102,7 +122,7 @@ class Bench:
             np.savez(f"{folder}/inputs.npz", *WORKLOADS[name].inputs())
             for engine, cell in row.items():
                 with noting_failure(cell):
-                    paths[engine] = self._ask(engine, tasks.save, engine, name, self.threads, folder)
+                    paths[engine] = self._ask(engine, name, tasks.file)
                     self._start_saved(engine, name, paths[engine], folder)  # to fill the page cache
             with self._watching(row):
                 for engine in interleaved(row, self.rounds):
@@ -123,28 +143,53 @@ class Bench:
 
     def _prepared(self, name: str, engines: Sequence[str]) -> Row:
         row = {engine: Cell() for engine in engines}
-
-        def prepare(engine: str) -> None:
-            with noting_failure(row[engine]):
-                outputs[engine] = self._ask(engine, tasks.prepare, engine, name, self.threads)
-
-        # Nothing is timed yet, so the engines compile side by side. The slowest start first.
-        outputs: dict[str, np.ndarray] = {}
-        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-        try:
-            list(pool.map(prepare, sorted(engines, key=lambda engine: engine != "inductor")))
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-        if "eager" in outputs:
-            self._expected[name] = outputs["eager"]
+        outputs = self._on_each(row, lambda engine: self._ask(engine, name, tasks.prepare))
         for engine, output in outputs.items():
             with noting_failure(row[engine]):
                 self._check(name, output)
         return row
 
+    def _scored(self, name: str, engines: Sequence[str], **measures: Callable[..., float]) -> Row:
+        """A row with the size of each engine's file, and with how far its answers are from eager's."""
+        try:
+            samples = self._ask("eager", name, tasks.samples)
+            expected = self._ask("eager", name, tasks.answers, samples)
+        except Failure as failure:
+            return {engine: Cell(failure=f"eager: {failure}") for engine in engines}
+        row = {engine: Cell() for engine in engines}
+        measures["agreement"] = WORKLOADS[name].task.agreement
+
+        def score(engine: str) -> None:
+            answers = self._ask(engine, name, tasks.answers, samples)
+            if answers.shape != expected.shape or not np.isfinite(answers).all():
+                raise Failure("its answers have the wrong shape, or are not finite")
+            row[engine].add(
+                **{quantity: measure(answers, expected) for quantity, measure in measures.items()}
+            )
+            folder = Path(self._ask(engine, name, tasks.file)).parent
+            row[engine].add(bytes=sum(path.stat().st_size for path in folder.iterdir()))
+
+        self._on_each(row, score)
+        return row
+
+    def _on_each(self, row: Row, step: Callable[[str], Any]) -> dict[str, Any]:
+        """Take an untimed step for the engines still running, side by side. The slowest start first."""
+        results = {}
+
+        def take(engine: str) -> None:
+            with noting_failure(row[engine]):
+                results[engine] = step(engine)
+
+        pool = ThreadPoolExecutor(len(os.sched_getaffinity(0)))
+        try:
+            list(pool.map(take, sorted(interleaved(row, 1), key=lambda engine: engine != "inductor")))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return results
+
     def _check(self, name: str, output: np.ndarray) -> None:
         if name not in self._expected:
-            self._expected[name] = self._ask("eager", tasks.prepare, "eager", name, self.threads)
+            self._expected[name] = self._ask("eager", name, tasks.prepare)
         if reason := mismatch(output, self._expected[name]):
             raise Failure(reason)
 
@@ -163,10 +208,14 @@ class Bench:
             for cell in row.values():
                 cell.disturbed = True
 
-    def _ask(self, engine: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _ask(self, engine: str, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         if engine not in self._workers:
             self._workers[engine] = self._worker(engine, BUILD)
-        return self._workers[engine].ask(function, *arguments)
+        worker = self._workers[engine]
+        if self._chosen.get(engine) != (name, worker.process):
+            worker.ask(tasks.choose, engine, name, self.threads)
+            self._chosen[engine] = name, worker.process
+        return worker.ask(function, *arguments)
 
     @contextlib.contextmanager
     def _cold_worker(self, engine: str, **variables: object) -> Iterator[Worker]:
@@ -194,7 +243,7 @@ class Section:
     workloads: tuple[str, ...]
     # None stands for all.
     engines: tuple[str, ...] | None = None
-    accepts: Callable[[str], bool] = lambda name: WORKLOADS[name].kind != "decoding"
+    accepts: Callable[[str], bool] = lambda name: True
 
 
 def _can_vary(name: str) -> bool:
@@ -202,14 +251,30 @@ def _can_vary(name: str) -> bool:
     return bool(WORKLOADS[name].varying) and name != "mlp-1"
 
 
+def _is_one_call(name: str) -> bool:
+    return WORKLOADS[name].kind != "generation"
+
+
+def _has_task(name: str) -> bool:
+    return _is_one_call(name) and WORKLOADS[name].task is not None
+
+
 _MODELS = ("minilm-128", "distilgpt2", "resnet-50")
+_NARROW = ("devir", "devir:bf16", "openvino:bf16", "devir:int8", "openvino:int8", "onnxruntime:int8")
+_GENERATORS = tuple(
+    at(engine, precision)
+    for precision in ("float32", "bf16", "int8", "int4")
+    for engine in ("devir", "llama.cpp")
+)
 SECTIONS = {
-    "latency": Section(Bench.latency, tuple(WORKLOADS), accepts=lambda name: True),
+    "latency": Section(Bench.latency, tuple(WORKLOADS), accepts=_is_one_call),
+    "precision": Section(Bench.precision, (*_MODELS, "vit-base"), _NARROW, _has_task),
+    "generation": Section(Bench.generation, ("smollm2",), _GENERATORS, lambda name: not _is_one_call(name)),
     "symbolic": Section(Bench.symbolic, ("mlp-64", "minilm-37", "distilgpt2"), ("devir",), _can_vary),
-    "busy": Section(Bench.busy, ("mlp-64", "minilm-37"), accepts=lambda name: True),
-    "compile": Section(Bench.compile, _MODELS, ("devir", "inductor")),
+    "busy": Section(Bench.busy, ("mlp-64", "minilm-37"), accepts=_is_one_call),
+    "compile": Section(Bench.compile, (*_MODELS, "smollm2"), ("devir", "inductor")),
     "depth": Section(Bench.depth, ("minilm-37",), ("devir",), lambda name: name == "minilm-37"),
-    "saved": Section(Bench.saved, _MODELS, ("devir", "onnxruntime")),
+    "saved": Section(Bench.saved, (*_MODELS, "smollm2"), ("devir", "onnxruntime")),
 }
 
 
@@ -223,7 +288,9 @@ def select(words: Sequence[str]) -> list[tuple[str, str]]:
         if not matches and word not in SECTIONS:
             raise ValueError(f"unknown name '{word}'; use some of {', '.join([*SECTIONS, *WORKLOADS])}")
         named += matches
-    sections = [name for name in SECTIONS if name in words] or (["latency"] if words else SECTIONS)
+    sections = [name for name in SECTIONS if name in words] or (
+        ["latency", "generation"] if words else SECTIONS
+    )
     return [
         (section, name)
         for section in sections

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import math
 import time
@@ -10,40 +9,67 @@ from typing import Any
 
 import numpy as np
 
-from harness.engines import ENGINES, Call, Devir, Eager, OnnxRuntime
+from harness import engines
+from harness.engines import Engine
+from harness.engines.base import Call
 from harness.saved import first_output, memory
 from harness.timing import Turn, time_calls
-from harness.workloads import WORKLOADS
+from harness.workloads import GENERATIONS, Arrays
 
-_call: Call | None = None
-_mode: Any = contextlib.nullcontext
+# What the functions below work on.
+_engine: Engine
+_call: Call | None
+_random = np.random.default_rng(0)
 
 
-def prepare(engine: str, name: str, threads: int) -> np.ndarray:
-    """Make this the call that `turn` times, and return its first output."""
-    global _call, _mode
-    _call = None
+def choose(engine: str, name: str, threads: int) -> None:
+    global _engine, _call
+    _engine, _call = engines.create(engine, name, threads), None
     gc.collect()
-    _mode = _mode_of(engine)
-    with _mode():
-        _call = ENGINES[engine](threads).call(WORKLOADS[name])
+
+
+def prepare() -> np.ndarray:
+    """Make the call that `turn` times, and return its first output."""
+    global _call
+    with _engine.mode():
+        _call = _engine.bind(_engine.workload.inputs())
         return first_output(_call())
 
 
 def turn(seconds: float) -> Turn:
-    with _mode():
+    with _engine.mode():
         return time_calls(_call, seconds)
 
 
-def _mode_of(engine: str) -> Any:
-    if not issubclass(ENGINES[engine], Eager):
-        return contextlib.nullcontext
-    import torch
-
-    return torch.inference_mode
+def file() -> str:
+    return str(_engine.file())
 
 
-def work(name: str) -> dict[str, int]:
+def samples() -> list[Arrays]:
+    return _engine.workload.task.samples()
+
+
+def answers(samples: list[Arrays]) -> np.ndarray:
+    with _engine.mode():
+        if _engine.workload.kind == "generation":
+            return np.stack([_engine.logits(tokens[0]) for tokens, _ in samples])
+        # An engine may use one array for the outputs of every call.
+        return np.stack([first_output(_engine.bind(arrays)()).copy() for arrays in samples])
+
+
+def generation_turn() -> dict[str, float]:
+    """The seconds for a token, in each of GENERATIONS. No prompt is repeated, so none is cached."""
+
+    def seconds(length: int, count: int) -> float:
+        prompt, start = _random.integers(1000, 20000, length), time.perf_counter()
+        _engine.generate(prompt, count)
+        return (time.perf_counter() - start) / (length + count - 1)
+
+    seconds(2, 4)  # wakes the threads
+    return {title: seconds(*sizes) for title, sizes in GENERATIONS.items()}
+
+
+def work() -> dict[str, int]:
     """The operations in products and convolutions, and the bytes that a call cannot avoid touching."""
     import torch
     from torch.utils.flop_counter import FlopCounterMode
@@ -51,7 +77,7 @@ def work(name: str) -> dict[str, int]:
     def attention(query: Any, key: Any, *_: Any, **__: Any) -> int:
         return 4 * math.prod(query) * key[-2]
 
-    model, examples = WORKLOADS[name].model(), WORKLOADS[name].examples()
+    model, examples = _engine.model, _engine.workload.examples()
     rules = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: attention}
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=rules) as counter:
         output = first_output(model(*examples))
@@ -64,14 +90,13 @@ def work(name: str) -> dict[str, int]:
     }
 
 
-def compile_cold(engine: str, name: str, threads: int) -> tuple[float, np.ndarray]:
+def compile_cold() -> tuple[float, np.ndarray]:
     """The time from a loaded model to its first result, and that result."""
-    workload = WORKLOADS[name]
-    with _mode_of(engine)():
-        model, examples = workload.model(), workload.examples()
-        start = time.perf_counter()
-        result = ENGINES[engine](threads).compile(workload, model)(*examples)
-        return time.perf_counter() - start, first_output(result)
+    with _engine.mode():
+        _ = _engine.model
+    start = time.perf_counter()
+    output = prepare()
+    return time.perf_counter() - start, output
 
 
 def compile_layers(layers: int, threads: int) -> dict[str, float]:
@@ -79,7 +104,7 @@ def compile_layers(layers: int, threads: int) -> dict[str, float]:
 
     import devir
 
-    from harness import models
+    from harness.workloads import models
 
     examples = tuple(torch.ones(1, 37, dtype=torch.int64) for _ in range(2))
     # The costs of a first compile, such as imports, would flatter the ratio.
@@ -90,13 +115,3 @@ def compile_layers(layers: int, threads: int) -> dict[str, float]:
     start = time.perf_counter()
     devir.compile(model, examples, threads=threads)
     return {"seconds": time.perf_counter() - start, "bytes": memory("VmHWM") - before}
-
-
-def save(engine: str, name: str, threads: int, folder: str) -> str:
-    """The path of the file that `engine` deploys."""
-    workload = WORKLOADS[name]
-    if engine == "onnxruntime":
-        return str(OnnxRuntime(threads).exported(workload))
-    path = f"{folder}/{name}.devir"
-    Devir(threads).compile(workload, workload.model()).save(path)
-    return path

@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import ceilings, decoding, report
+from harness import ceilings, report
 from harness.results import Cell, Results, mismatch
 from harness.sections import SECTIONS, interleaved, select
 from harness.timing import time_calls
 from harness.worker import Failure, Worker
+from harness.workloads import quality
 
 ROOT = Path(__file__).parents[2]
 WORK = {"flops": [1e9], "flop_rate": [1e12], "bytes": [1e6], "bandwidth": [1e10]}
@@ -46,10 +47,10 @@ def test_a_failed_model_cannot_meet_a_target():
     for (_, name), peer in zip(select(["model"]), [1, 4] * 3 + [2], strict=True):
         results.record("latency", name, row(devir=1, eager=peer))
     mean = "speed of whole models, geometric"
-    assert line(report.blocks(results)["targets"], mean).endswith("| 2.00x | at least 1.25x | yes |")
+    assert line(report.blocks(results)["targets"], mean).endswith("| 2.00x | at least 1.30x | yes |")
     results.record("latency", "minilm-16", row(devir="no rule"))
     assert line(report.blocks(results)["targets"], mean).endswith(
-        "(6 of 7 workloads) | at least 1.25x | unknown |"
+        "(6 of 7 workloads) | at least 1.30x | unknown |"
     )
 
 
@@ -96,17 +97,24 @@ def test_the_warm_up_is_not_counted():
     assert turn == (1, 1)
 
 
-def test_decoding_is_greedy_and_stays_in_its_cache():
-    seen = []
+def test_a_precision_is_compared_with_the_fastest_peer_at_that_precision():
+    def cell(ms, error):
+        return Cell({"seconds": [ms / 1e3], "error": [error], "agreement": [0.975], "bytes": [88e6]})
 
-    def decode(token, position):
-        seen.append((token, position))
-        return np.arange(2000) == token + 1
+    results = Results("a CPU")
+    cells = {"openvino:bf16": cell(1, 0.01), "openvino:int8": cell(3, 0.1), "onnxruntime:int8": cell(5, 0.4)}
+    results.record("precision", "vit-base", {"devir:int8": cell(2, 0.2), **cells})
+    texts = report.blocks(results)
+    assert "| devir, int8 | 2.00 (1.50x) | 2.0e-01 | 97.5% of classes | 88.0 |" in texts["precision"]
+    assert line(texts["targets"], "error in int8").endswith("2.00x (1 of 4 workloads) | at most 1.00x | no |")
 
-    call = decoding.generating(decode)
-    while len(seen) <= decoding.CAPACITY:
-        call()
-    assert seen == [(1000 + position, position) for position in [*range(decoding.CAPACITY), 15]]
+
+def test_measures_of_quality():
+    expected, logits = np.log([[0.75, 0.25], [0.6, 0.4]]), np.log([[0.25, 0.75], [0.6, 0.4]]) + 7
+    assert quality.divergence(logits, expected) == pytest.approx(math.log(3) / 4)
+    assert quality.same_top(logits, expected) == 0.5
+    assert quality.relative_error(np.array([3.0, 5.0]), np.array([3.0, 4.0])) == pytest.approx(0.2)
+    assert quality.cosine(np.eye(2), np.array([[1.0, 1.0], [1.0, -1.0]])) == pytest.approx(0.5**0.5)
 
 
 @pytest.mark.parametrize("streams", ceilings._STREAMS)

@@ -8,7 +8,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from harness.engines import ENGINES, PEERS
-from harness.report import rows_of, speedup
+from harness.report.figures import rows_of, speedup
 from harness.results import Results, ratio
 from harness.workloads import WORKLOADS
 
@@ -28,7 +28,7 @@ def draw(results: Results, path: Path) -> None:
     others = [
         engine for engine in ENGINES if engine != "devir" and any(engine in row for row in rows.values())
     ]
-    for engine, marker in zip(others, "osD^v", strict=False):
+    for engine, marker in zip(others, "osD^vP", strict=False):
         values = [ratio(row, PEERS, engine) or float("nan") for row in rows.values()]
         axes.plot(
             values, range(len(rows)), marker, color="0.2", ms=5, mfc="none", label=ENGINES[engine].title
@@ -36,7 +36,7 @@ def draw(results: Results, path: Path) -> None:
     axes.axvline(1, color="0.2", linewidth=0.8, zorder=0)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter(lambda value, _: f"{value:g}x")
-    axes.set_xlabel("speed against the fastest of eager, Inductor and ONNX Runtime; bars are devir")
+    axes.set_xlabel("speed against the fastest peer, in float32; bars are devir")
     axes.set_yticks(range(len(rows)), [WORKLOADS[name].title.replace("`", "") for name in rows])
     axes.secondary_yaxis("right").set_ticks(range(len(rows)), labels)
     axes.invert_yaxis()

@@ -1,4 +1,4 @@
-"""The workloads as PyTorch modules. Each takes tensors by position and returns a tensor, or a tuple."""
+"""The workloads as PyTorch modules. All but a language model take tensors by position and return one."""
 
 from __future__ import annotations
 
@@ -32,36 +32,6 @@ class FirstOutput(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return self.model(**dict(zip(self.names, inputs, strict=True)), **self.options)[0]
-
-
-class _Past:
-    """The part of Hugging Face's cache interface that attention uses, over tensors of a fixed size."""
-
-    def __init__(self, tensors: tuple[Tensor, ...]) -> None:
-        self.tensors, self.added = tensors, []
-
-    def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        self.added += [key, value]
-        keys, values = self.tensors[2 * layer : 2 * layer + 2]
-        return torch.cat([keys, key], 2), torch.cat([values, value], 2)
-
-
-class Step(nn.Module):
-    """One token of a decoder. It returns the logits and only the new keys and values, not the whole cache."""
-
-    def __init__(self, model: Any) -> None:
-        super().__init__()
-        self.body, self.head = model.model, model.lm_head
-
-    def forward(self, token: Tensor, position: Tensor, *cache: Tensor) -> tuple[Tensor, Tensor]:
-        past, capacity = _Past(cache), cache[0].shape[2]
-        slots = torch.arange(capacity + 1)
-        mask = torch.where((slots < position) | (slots == capacity), 0.0, -1e30)[None, None]
-        hidden = self.body.embed_tokens(token)
-        angles = self.body.rotary_emb(hidden, position)
-        for layer in self.body.layers:
-            hidden = layer(hidden, attention_mask=mask, position_embeddings=angles, cache=past)
-        return self.head(self.body.norm(hidden)), torch.stack(past.added)
 
 
 def affine() -> nn.Module:
@@ -106,8 +76,7 @@ def deep_encoder(layers: int) -> nn.Module:
 
 
 def causal(name: str) -> nn.Module:
-    model = _pretrained("AutoModelForCausalLM", name)
-    return FirstOutput(model, "input_ids", "attention_mask", use_cache=False)
+    return FirstOutput(language_model(name), "input_ids", "attention_mask", use_cache=False)
 
 
 def classifier(name: str) -> nn.Module:
@@ -127,8 +96,8 @@ def mobilenet() -> nn.Module:
     return FirstOutput(model, "pixel_values")
 
 
-def step(name: str) -> nn.Module:
-    return Step(_pretrained("AutoModelForCausalLM", name))
+def language_model(name: str) -> nn.Module:
+    return _pretrained("AutoModelForCausalLM", name)
 
 
 def _pretrained(loader: str, name: str, **options: Any) -> nn.Module:

@@ -9,29 +9,36 @@ from typing import Any
 
 import numpy as np
 
-from harness import decoding
+from harness.workloads import quality
+from harness.workloads.quality import Arrays, Task
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-Arrays = list[np.ndarray]
+MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+RESNET, VIT = "microsoft/resnet-50", "google/vit-base-patch16-224"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# What is timed of a language model: the length of a prompt, and how many tokens follow it.
+GENERATIONS = {"generation": (1, 64), "prompt of 128": (128, 1), "prompt of 1,024": (1024, 1)}
+MAX_LENGTH = 2048
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
     title: str
-    # "small", "model" or "decoding"
+    # "small", "model" or "generation"
     kind: str
     # The name of a function in models.py, and its arguments.
     recipe: tuple[Any, ...]
     make_inputs: Callable[[], Arrays]
     # The dimensions of every input that a program with symbolic sizes leaves open.
     varying: tuple[int, ...] = ()
+    task: Task | None = None
+    is_transformer: bool = False
 
     def inputs(self) -> Arrays:
         return [_aligned(array) for array in self.make_inputs()]
 
     def model(self) -> Any:
-        from harness import models
+        from harness.workloads import models
 
         return models.build(*self.recipe)
 
@@ -71,17 +78,46 @@ _ALL = (
     ),
     Workload("linear", "linear, 512x1024x1024", "small", ("linear", 1024), _floats(512, 1024)),
     *(
-        Workload(f"minilm-{n}", f"MiniLM, {n} tokens", "model", ("encoder", MINILM), _tokens(n), (1,))
+        Workload(
+            f"minilm-{n}",
+            f"MiniLM, {n} tokens",
+            "model",
+            ("encoder", MINILM),
+            _tokens(n),
+            (1,),
+            quality.embeddings(MINILM, n),
+            is_transformer=True,
+        )
         for n in (16, 37, 128)
     ),
     Workload(
-        "distilgpt2", "distilgpt2, 64 tokens", "model", ("causal", "distilbert/distilgpt2"), _tokens(64), (1,)
+        "distilgpt2",
+        "distilgpt2, 64 tokens",
+        "model",
+        ("causal", DISTILGPT2),
+        _tokens(64),
+        (1,),
+        quality.next_tokens(DISTILGPT2, 64, 8),
+        is_transformer=True,
     ),
-    Workload("resnet-50", "ResNet-50", "model", ("classifier", "microsoft/resnet-50"), _IMAGE),
+    Workload("resnet-50", "ResNet-50", "model", ("classifier", RESNET), _IMAGE, task=quality.classes(RESNET)),
     Workload("mobilenet", "MobileNetV2", "model", ("mobilenet",), _IMAGE),
-    Workload("vit-base", "ViT-base", "model", ("classifier", "google/vit-base-patch16-224"), _IMAGE),
     Workload(
-        "smollm2", "SmolLM2-135M, one token", "decoding", ("step", decoding.MODEL), decoding.step_inputs
+        "vit-base",
+        "ViT-base",
+        "model",
+        ("classifier", VIT),
+        _IMAGE,
+        task=quality.classes(VIT),
+        is_transformer=True,
+    ),
+    Workload(
+        "smollm2",
+        "SmolLM2-135M",
+        "generation",
+        ("language_model", SMOLLM2),
+        lambda: _tokens(16)()[:1],
+        task=quality.next_tokens(SMOLLM2, 128, 4),
     ),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}
