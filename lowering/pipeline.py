@@ -25,6 +25,7 @@ from devir.lowering.passes.prepare.decompose import Decompose
 from devir.lowering.passes.prepare.fuse import Fuse
 from devir.lowering.passes.prepare.merge_products import MergeProducts
 from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
+from devir.lowering.passes.prepare.recognize_attention import RecognizeAttention
 from devir.lowering.passes.prepare.schedule_kernels import ScheduleKernels
 from devir.lowering.passes.prepare.share_packed_weights import SharePackedWeights
 from devir.runtime.device import Device
@@ -58,6 +59,7 @@ def after_placement() -> list[Pass]:
 
 def fusing() -> list[Pass]:
     return [
+        RecognizeAttention(),
         MergeProducts(),
         Decompose(),
         PrepareLayouts(),

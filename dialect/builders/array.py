@@ -19,6 +19,7 @@ from devir.dialect.ops import (
     reductions,
     views,
 )
+from devir.dialect.ops.attention import Attention
 from devir.dialect.ops.pointwise import arithmetic, conditions, conversions
 from devir.dialect.ops.pointwise.base import Pointwise
 from devir.dialect.symbolic import sizes
@@ -327,9 +328,7 @@ class Array:
                     .attention(k, v, mask, 1.0, causal)
                 )
             scale = 1 / math.sqrt(max(depth, 1))
-        return self.builder.emit(
-            linear.Attention(scale, causal), self, k, v, *([] if mask is None else [mask])
-        )
+        return self.builder.emit(Attention(scale, causal), self, k, v, *([] if mask is None else [mask]))
 
 
 def _from_front(at: Size, size: Size) -> Size:

@@ -1,6 +1,7 @@
 """The op declarations, a family to a file."""
 
 from devir.dialect.ops import (
+    attention,
     convolution,
     creation,
     indexing,
@@ -16,6 +17,7 @@ from devir.dialect.ops.quantized import packed, weights
 
 __all__ = [
     "arithmetic",
+    "attention",
     "conditions",
     "conversions",
     "convolution",

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from devir.dialect.definition.access import Access, broadcast_index, unflatten
-from devir.dialect.ops.linear import Attention
+from devir.dialect.ops.attention import Attention
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
+from devir.lowering.codegen.emitter import Emitter
+from devir.lowering.codegen.value import Value
 from devir.lowering.fusion.fusion import Fusion
 
 
@@ -41,3 +45,11 @@ class AttentionIndices:
             for value, index, shape in zip(anchor.inputs, inner, shapes, strict=False)
         )
         self.root = fusion.root_access((*outer, self.query, e))
+
+    def masked(self, scores: Value, masks: Iterable[Value]) -> Value:
+        return self.op.masked(scores, *masks, where=Value.where)
+
+    def normalizer(self, emitter: Emitter, total: Value) -> Value:
+        """What a query's weighted sums are multiplied by, given the total of its weights."""
+        unseeing = (emitter.integer(self.key.extent) > 0).where(total.like(self.op.unseeing), 0.0)
+        return total.eq(0).where(unseeing, 1 / total)

@@ -13,11 +13,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from devir.dialect.definition.access import Access, broadcast_index, unflatten
+from devir.dialect.definition.access import Access
 from devir.dialect.graph import Graph, Node
-from devir.dialect.ops.linear import Attention
+from devir.dialect.ops.attention import ATTENTIONS
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
+from devir.lowering.backends.attention import AttentionIndices
 from devir.lowering.backends.cpu.gemm import tiles
 from devir.lowering.backends.cpu.kernel import CpuKernel
 from devir.lowering.backends.cpu.work import WorkItems, runs, vector_loop
@@ -44,7 +45,7 @@ def _larger(a: Value, b: Value) -> Value:
 
 
 class AttentionKernel(CpuKernel, name="attention"):
-    computes, takes_epilogue = (Attention,), True
+    computes, takes_epilogue = ATTENTIONS, True
 
     @staticmethod
     def supports(graph: Graph, anchor: Node) -> bool:
@@ -57,59 +58,34 @@ class AttentionKernel(CpuKernel, name="attention"):
 
     def __init__(self, fusion: Fusion, schedule: Schedule) -> None:
         super().__init__(fusion, schedule)
-        anchor = self.anchor
-        assert isinstance(anchor.op, Attention)
-        self.op = anchor.op
-        self.dtype = anchor.type.dtype.compute
+        self.indices = AttentionIndices(fusion)
+        self.op, self.dtype = self.indices.op, self.indices.dtype.compute
         self.lanes = lanes = self.target.lanes(self.dtype)
-        self._index(fusion)
         self.score_width = tiles.panel_width(self.target, self.dtype, 1 << 20)
-        self.depth = -(-sizes.example(self.d.extent) // lanes) * lanes
-        self.value_width = tiles.panel_width(self.target, self.dtype, self.e.extent)
-        self.breadth = -(-sizes.example(self.e.extent) // self.value_width) * self.value_width
+        self.depth = -(-sizes.example(self.indices.d.extent) // lanes) * lanes
+        self.value_width = tiles.panel_width(self.target, self.dtype, self.indices.e.extent)
+        self.breadth = -(-sizes.example(self.indices.e.extent) // self.value_width) * self.value_width
         row_bytes = (self.depth + self.breadth) * self.dtype.itemsize
         self.key_block = _block(schedule, "key_block", min(KEY_BYTES // row_bytes, 512), self.score_width)
         # The extra vector keeps rows out of each other's cache sets.
         self.score_stride = self.key_block + lanes
         self.tile_rows = tiles.tile_rows(self.target, self.dtype, self.score_width)
-        if isinstance(rows := self.row.extent, int):
+        if isinstance(rows := self.indices.row.extent, int):
             self.tile_rows = -(-rows // -(-rows // self.tile_rows))
         self.tile_rows = tiles.choose_rows(schedule, self.tile_rows)
-        most = 48 if sizes.example(self.batch.extent) < 4 else 256
+        most = 48 if sizes.example(self.indices.batch.extent) < 4 else 256
         self.query_block = _block(
             schedule, "query_block", min(QUERY_BYTES // row_bytes, most), self.tile_rows
         )
         self.blocks = sizes.ceildiv(rows, self.query_block)
 
-    def _index(self, fusion: Fusion) -> None:
-        *batch, queries, breadth = self.anchor.type.shape
-        _, k, v, *_ = shapes = [fusion.graph.type_of(value).shape for value in self.anchor.inputs]
-        # The last batch dimensions, over which keys and values do not change, count as more queries.
-        varying = [
-            at
-            for shape in (k, v)
-            for at, size in enumerate(shape[:-2], len(batch) + 2 - len(shape))
-            if size != 1
-        ]
-        own = max(varying, default=-1) + 1
-        self.batch = Counter("batch", sizes.product(batch[:own]))
-        self.row = Counter("row", sizes.product(batch[own:]) * queries)
-        self.key, self.d, self.e = Counter("key", k[-2]), Counter("d", k[-1]), Counter("e", breadth)
-        self.query, *sharing = unflatten(self.row.expr, (queries, *batch[own:]))
-        outer = (*unflatten(self.batch.expr, tuple(batch[:own])), *sharing)
-        key, d, e = self.key.expr, self.d.expr, self.e.expr
-        inner = [(self.query, d), (key, d), (key, e), (self.query, key)]
-        self.q, self.k, self.v, *self.masks = (
-            Access(value, broadcast_index((*outer, *index), shape))
-            for value, index, shape in zip(self.anchor.inputs, inner, shapes, strict=False)
-        )
-        self.root = fusion.root_access((*outer, self.query, e))
-
     @property
     def work(self) -> WorkItems:
-        rows = sizes.minimum(self.row.extent, self.query_block) + 8
+        rows = sizes.minimum(self.indices.row.extent, self.query_block) + 8
         per_key = (self.depth + self.breadth + 30) // self.lanes
-        return WorkItems(self.batch.extent * self.blocks, rows * (self.key.extent + 16) * per_key)
+        return WorkItems(
+            self.indices.batch.extent * self.blocks, rows * (self.indices.key.extent + 16) * per_key
+        )
 
     def emit(self, emitter: Emitter, begin: Value, end: Value) -> None:
         code, dtype = emitter.code, self.dtype
@@ -123,12 +99,12 @@ class AttentionKernel(CpuKernel, name="attention"):
         self.keys = code.stack(dtype, self.depth * self.key_block)
         self.values = code.stack(dtype, self.key_block * self.breadth)
         self.scores = code.stack(dtype, self.tile_rows * self.score_stride)
-        rows, blocks = emitter.integer(self.row.extent), emitter.integer(self.blocks)
+        rows, blocks = emitter.integer(self.indices.row.extent), emitter.integer(self.blocks)
         with (
-            runs(emitter, begin, end, [self.batch.extent, self.blocks]) as ((batch,), start, stop),
+            runs(emitter, begin, end, [self.indices.batch.extent, self.blocks]) as ((batch,), start, stop),
             code.loop(start, stop) as block,
         ):
-            emitter = emitter.inner({self.batch: batch})
+            emitter = emitter.inner({self.indices.batch: batch})
             first = block * rows // blocks
             count = (block + 1) * rows // blocks - first
             self._start_rows(emitter, first, count)
@@ -142,7 +118,7 @@ class AttentionKernel(CpuKernel, name="attention"):
                     with code.when(seen > 0):
                         self._attend(emitter, first, row, live, first_key, seen)
             with code.loop(0, count) as row:
-                self._finish_row(emitter.inner({self.row: first + row}), row)
+                self._finish_row(emitter.inner({self.indices.row: first + row}), row)
 
     def _along(self, emitter: Emitter, counter: Counter, body: Callable[[Emitter], None]) -> None:
         start, stop = emitter.code.integer(0), emitter.integer(counter.extent)
@@ -160,8 +136,8 @@ class AttentionKernel(CpuKernel, name="attention"):
     def _start_rows(self, emitter: Emitter, first: Value, count: Value) -> None:
         code, zeros = emitter.code, emitter.code.constant(0, self.dtype).spread(self.lanes)
         with code.loop(0, (count + self.tile_rows - 1) // self.tile_rows * self.tile_rows) as row:
-            at = emitter.inner({self.row: first + row.least(count - 1)})
-            self._stage(at, self.q, self.d, self.queries + row * self.depth, self.op.scale)
+            at = emitter.inner({self.indices.row: first + row.least(count - 1)})
+            self._stage(at, self.indices.q, self.indices.d, self.queries + row * self.depth, self.op.scale)
             with code.loop(0, self.breadth, self.lanes) as column:
                 (self.results + (row * self.breadth + column)).store(zeros)
             (self.totals + row * self.lanes).store(zeros)
@@ -169,16 +145,16 @@ class AttentionKernel(CpuKernel, name="attention"):
 
     def _limit(self, emitter: Emitter) -> Value:
         """A bound on the keys that a query sees."""
-        code, keys = emitter.code, emitter.integer(self.key.extent)
-        limit = code.variable(keys.least(emitter.integer(self.query) + 1) if self.op.causal else keys)
-        for mask in self.masks:
+        code, keys = emitter.code, emitter.integer(self.indices.key.extent)
+        limit = code.variable(keys.least(emitter.integer(self.indices.query) + 1) if self.op.causal else keys)
+        if self.indices.masks:
             searching = code.variable(limit.get() > 0)
             with code.repeat_while(searching.get):
                 start = (limit.get() - 1) & -self.lanes
                 at = emitter.along(
-                    self.key, start, self.lanes, code.first_lanes(limit.get() - start, self.lanes)
+                    self.indices.key, start, self.lanes, code.first_lanes(limit.get() - start, self.lanes)
                 )
-                hidden = ~(self._bias(at, mask).ne(-math.inf) & at.mask).any()
+                hidden = ~(self._masked(at, code.constant(0, self.dtype)).ne(-math.inf) & at.mask).any()
                 limit.set(hidden.where(start, limit.get()))
                 searching.set(hidden & (start > 0))
         return limit.get()
@@ -189,11 +165,8 @@ class AttentionKernel(CpuKernel, name="attention"):
             greatest.set(greatest.get().greatest(self.limits[each]))
         return greatest.get()
 
-    def _bias(self, emitter: Emitter, mask: Access) -> Value:
-        value = emitter.element(mask)
-        if value.dtype is DType.bool:
-            return value.where(emitter.code.constant(0, self.dtype), -math.inf)
-        return value.cast(self.dtype)
+    def _masked(self, emitter: Emitter, scores: Value) -> Value:
+        return self.indices.masked(scores, map(emitter.element, self.indices.masks))
 
     def _keys_from(self, column: Value) -> Pointer:
         """The transposed keys lie in panels."""
@@ -205,9 +178,9 @@ class AttentionKernel(CpuKernel, name="attention"):
         rows = code.stack(self.dtype, self.lanes * self.depth)
         with code.loop(0, count, self.lanes) as column:
             with code.loop(0, self.lanes) as row:
-                at = emitter.inner({self.key: first + (column + row).least(count - 1)})
-                self._stage(at, self.k, self.d, rows + row * self.depth)
-                self._stage(at, self.v, self.e, self.values + (column + row) * self.breadth)
+                at = emitter.inner({self.indices.key: first + (column + row).least(count - 1)})
+                self._stage(at, self.indices.k, self.indices.d, rows + row * self.depth)
+                self._stage(at, self.indices.v, self.indices.e, self.values + (column + row) * self.breadth)
             with code.loop(0, self.depth, self.lanes) as d:
                 target = self._keys_from(column) + d * self.score_width
                 tiles.transpose(self.module, self.lanes, rows + d, self.depth, target, self.score_width)
@@ -216,7 +189,7 @@ class AttentionKernel(CpuKernel, name="attention"):
         self, emitter: Emitter, first: Value, row: Value, live: Value, first_key: Value, seen: Value
     ) -> None:
         """Adds `seen` keys to the tile of rows from `row` on."""
-        code, depth = emitter.code, emitter.integer(self.d.extent)
+        code, depth = emitter.code, emitter.integer(self.indices.d.extent)
         queries = self._rows(self.queries + row * self.depth, self.depth)
         wide = (seen + self.lanes - 1) & -self.score_width
         for start, stop, width in ((0, wide, self.score_width), (wide, seen, self.lanes)):
@@ -225,7 +198,7 @@ class AttentionKernel(CpuKernel, name="attention"):
                 operands = tiles.Operands(queries, right, self.score_width, depth, scores, self.score_stride)
                 tiles.multiply(self.module, self.tile_rows, width, self.dtype, operands)
         with code.loop(0, live) as each:
-            at = emitter.inner({self.row: first + row + each})
+            at = emitter.inner({self.indices.row: first + row + each})
             self._weigh(at, row + each, self.scores + (each * self.score_stride - first_key), first_key, seen)
         weights = self._rows(self.scores, self.score_stride)
         with code.loop(0, self.breadth, self.value_width) as column:
@@ -247,16 +220,16 @@ class AttentionKernel(CpuKernel, name="attention"):
         peaks, stop = code.variable(old.spread(self.lanes)), first_key + seen
 
         def mask(at: Emitter) -> None:
-            score = (scores + at.bound[self.key]).load(at.width)
-            for access in self.masks:
-                score = score + self._bias(at, access)
+            score = self._masked(at, (scores + at.bound[self.indices.key]).load(at.width))
             if self.op.causal:
-                score = (at.integer(self.key.expr - self.query, each_lane=True) <= 0).where(score, -math.inf)
+                score = (at.integer(self.indices.key.expr - self.indices.query, each_lane=True) <= 0).where(
+                    score, -math.inf
+                )
             score = at.mask.where(score, -math.inf) if at.mask else score
-            (scores + at.bound[self.key]).store(score)
+            (scores + at.bound[self.indices.key]).store(score)
             peaks.set(_larger(peaks.get(), score))
 
-        vector_loop(emitter, self.key, first_key, stop, self.lanes, None, mask)
+        vector_loop(emitter, self.indices.key, first_key, stop, self.lanes, None, mask)
         self.peaks[row] = peak = peaks.get().fold(_larger)
         shift = peak.eq(-math.inf).where(0.0, peak)
         totals = self.totals + row * self.lanes
@@ -277,10 +250,10 @@ class AttentionKernel(CpuKernel, name="attention"):
 
     def _finish_row(self, emitter: Emitter, row: Value) -> None:
         total = (self.totals + row * self.lanes).load(self.lanes).fold(Value.__add__)
-        factor = total.eq(0).where(1.0, 1 / total)
+        factor = self.indices.normalizer(emitter, total)
 
         def finish(at: Emitter) -> None:
-            value = (self.results + (row * self.breadth + at.bound[self.e])).load(at.width) * factor
-            at.store_epilogue(self.root, value)
+            value = (self.results + (row * self.breadth + at.bound[self.indices.e])).load(at.width) * factor
+            at.store_epilogue(self.indices.root, value)
 
-        self._along(emitter, self.e, finish)
+        self._along(emitter, self.indices.e, finish)

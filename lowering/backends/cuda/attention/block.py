@@ -8,6 +8,7 @@ product can be those of the next one's left input.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from devir.dialect.definition.access import Access
@@ -48,10 +49,12 @@ class _Staged:
         operand, tile, threads = self.operand, self.tile, self.emitter.code.threads
         pieces = tile.depth // (operand.copy_bytes or 1)
         can_copy = operand.copy_bytes and pieces <= threads <= tile.rows * pieces <= _MAX_COPIES * threads
-        loader = CopyingLoader if can_copy else Loader
-        loader(operand, self.emitter, tile, lambda within: row + within.cast(DType.int64)).fetch(
-            self.start, column
-        )
+        # Bands of whole periods have their addresses in common.
+        band = SharedTile(max(threads // pieces, _PERIOD_ROWS), tile.depth) if can_copy else tile
+        for first in range(0, tile.rows, band.rows):
+            source = functools.partial(_row_from, row, first)
+            loader = (CopyingLoader if can_copy else Loader)(operand, self.emitter, band, source)
+            loader.fetch(self.start + first * tile.depth, column)
         instructions.commit_copies(self.emitter.code)
 
     def at(self, own: tuple[Value, Value], row: int, byte: int) -> Pointer:
@@ -172,3 +175,7 @@ class Block:
 
 def _halves(pair: Value) -> list[Value]:
     return [pair.shuffle(pair, half) for half in ((0, 1), (2, 3))]
+
+
+def _row_from(tile: Value, band: int, within: Value) -> Value:
+    return tile + within.cast(DType.int64) + band

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
-from devir.dialect.ops.linear import Attention
+from devir.dialect.ops.attention import ATTENTIONS
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.attention import AttentionIndices
@@ -26,7 +26,7 @@ FEW_KEYS, FEW_KEYS_PER_QUERY = 256, 8
 
 
 class AttentionKernel(Kernel, name="attention"):
-    computes, takes_epilogue = (Attention,), True
+    computes, takes_epilogue = ATTENTIONS, True
 
     @staticmethod
     def supports(graph: Graph, anchor: Node) -> bool:

@@ -10,7 +10,7 @@ from devir.dialect.symbolic.sizes import Size
 from devir.lowering.backends.attention import AttentionIndices
 from devir.lowering.backends.cuda.alignment import choose_vectors
 from devir.lowering.backends.cuda.attention.block import Block
-from devir.lowering.backends.cuda.attention.softmax import by_row, normalizer, weight
+from devir.lowering.backends.cuda.attention.softmax import by_row, weight
 from devir.lowering.backends.cuda.attention.tile import choose_tile
 from devir.lowering.backends.cuda.attention.visibility import scale_left
 from devir.lowering.backends.cuda.emitter import GpuEmitter
@@ -66,7 +66,7 @@ class WholeKernel(_Tiled):
 
     def _finish(self, block: Block, part: Value) -> None:
         code, fusion, indices = block.code, self.fusion, self.indices
-        factors = by_row(normalizer(block.softmax.totals()))
+        factors = by_row(indices.normalizer(block.emitter, block.softmax.totals()))
         # Other warps may still be reading their queries.
         code.barrier()
         for half, row in enumerate(block.rows):
@@ -151,7 +151,7 @@ class SplitKernel(_Tiled):
                 factor = weight(record[0], peak.get(), scale_left(indices))
                 total.set(record[1].fma(factor, total.get()))
                 result.set(record[at.bound[indices.e] + self._HEADER].fma(factor, result.get()))
-            at.store_epilogue(indices.root, result.get() * normalizer(total.get()))
+            at.store_epilogue(indices.root, result.get() * indices.normalizer(at, total.get()))
 
 
 def _pairs(block: Block, half: int, factors: Value | float) -> Iterator[tuple[Value, Value]]:

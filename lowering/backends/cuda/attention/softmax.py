@@ -50,11 +50,6 @@ def weight(score: Value, peak: Value, scale: float) -> Value:
     return instructions.exp2(gap * (scale * math.log2(math.e)))
 
 
-def normalizer(total: Value) -> Value:
-    """A query that sees no key gives zeros."""
-    return total.eq(0).where(1.0, 1 / total)
-
-
 def by_row(pair: Value) -> Value:
     """A fragment with one number for each row."""
     return pair.shuffle(pair, (0, 0, 1, 1))

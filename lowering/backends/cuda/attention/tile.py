@@ -17,8 +17,8 @@ MAX_HEAD_SIZE = 256
 PAIR_COLUMNS = 16
 # A lane has the registers for the results of so many bytes of each value.
 _VALUE_BYTES = 512
-# Up to so many bytes of a query stay in registers, and leave enough for the longest step.
-_HELD_BYTES = 256
+# Up to so many bytes of a query stay in registers, and up to so many leave enough for the longest step.
+_HELD_BYTES, _SHORT_BYTES = 128, 256
 # A shorter row of float32 would not cover the banks.
 _LEAST_ELEMENTS = 32
 
@@ -67,11 +67,11 @@ def choose_tile(indices: AttentionIndices) -> Tile:
     depth = _multiple(sizes.example(indices.d.extent), MMA_DEPTH // dtype.itemsize)
     columns = min(_multiple(sizes.example(indices.e.extent), PAIR_COLUMNS), _VALUE_BYTES // dtype.itemsize)
     warps = (2,) if sizes.at_most(rows, 2 * MMA_ROWS) else (4, 2)
-    steps = (64, 32, 16) if max(depth, columns) * dtype.itemsize <= _HELD_BYTES else (32, 16)
+    steps = (64, 32, 16) if max(depth, columns) * dtype.itemsize <= _SHORT_BYTES else (32, 16)
     tiles = (Tile(dtype, *choice, depth, columns) for choice in itertools.product(warps, steps))
     # With a mask, each warp has a word to say whether it sees a key.
     return next(
-        tile for tile in tiles if tile.starts[-1] + 4 * tile.warps * len(indices.masks) <= MAX_SHARED_BYTES
+        tile for tile in tiles if tile.starts[-1] + 4 * tile.warps * bool(indices.masks) <= MAX_SHARED_BYTES
     )
 
 

@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Sequence
 
+from devir.dialect.definition.access import Access
 from devir.lowering.backends.attention import AttentionIndices
 from devir.lowering.backends.cuda.alignment import choose_vectors
 from devir.lowering.backends.cuda.attention.softmax import by_row
@@ -43,12 +44,7 @@ class Visibility:
         """The fragments of a step from the key `first` on, with -inf for each key that is hidden."""
         code, scale = self.code, self.indices.op.scale
         scores = [each * scale for each in scores] if scale_left(self.indices) != scale else scores
-        if self.indices.masks:
-            scores = [
-                mask.where(each, -math.inf) if mask.dtype is DType.bool else each + mask.cast(each.dtype)
-                for each, mask in zip(scores, self._mask(first), strict=True)
-            ]
-        variables = [code.variable(each) for each in scores]
+        variables = [code.variable(each) for each in self._masked(scores, first)]
         with code.when(first + self.tile.keys > self.limits[0]):
             left = [(limit - first - self.column).least(self.tile.keys) for limit in self.limits]
             seen = by_row(joined([each.greatest(0).cast(DType.int32) for each in left]))
@@ -64,10 +60,8 @@ class Visibility:
         code, floors = self.code, by_row((peaks > _ORDINARY).where(peaks.like(_NEGLIGIBLE), -math.inf))
         first, is_searching = code.variable(start), code.variable(start < self.end)
         with code.repeat_while(is_searching.get):
-            seen = [
-                mask if mask.dtype is DType.bool else ~(mask.cast(DType.float32) <= floors)
-                for mask in self._mask(first.get())
-            ]
+            zeros = [floors.like(0).spread(4)] * (self.tile.keys // MMA_COLUMNS)
+            seen = [~(each <= floors) for each in self._masked(zeros, first.get())]
             is_hidden = ~self._in_any_thread(functools.reduce(operator.or_, seen).fold(operator.or_))
             first.set(is_hidden.where(first.get() + stride, first.get()))
             is_searching.set(is_hidden & (first.get() < self.end))
@@ -78,9 +72,13 @@ class Visibility:
         keys = at.integer(self.indices.key.extent)
         return keys.least(at.integer(self.indices.query) + 1) if self.indices.op.causal else keys
 
-    def _mask(self, first: Value) -> list[Value]:
-        """Its fragments for a step. A key past the end repeats the last."""
-        emitter, (mask,), key = self.emitter, self.indices.masks, self.indices.key
+    def _masked(self, scores: Sequence[Value], first: Value) -> list[Value]:
+        masks = (self._fragments(mask, first) for mask in self.indices.masks)
+        return [self.indices.masked(each, own) for each, *own in zip(scores, *masks, strict=True)]
+
+    def _fragments(self, mask: Access, first: Value) -> list[Value]:
+        """Those of a step. A key past the end repeats the last."""
+        emitter, key = self.emitter, self.indices.key
         vectors = choose_vectors(emitter.graph, loads_of(emitter.fusion, mask), Loop(key, key.extent), 1, 2)
         width = vectors.width if vectors.covered == key.extent else 1
         dtype = emitter.index_dtype(key.extent)
