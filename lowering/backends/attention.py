@@ -39,10 +39,10 @@ class AttentionIndices:
         self.query, *sharing = unflatten(self.row.expr, (queries, *batch[own:]))
         outer = (*unflatten(self.batch.expr, tuple(batch[:own])), *sharing)
         key, d, e = self.key.expr, self.d.expr, self.e.expr
-        inner = [(self.query, d), (key, d), (key, e), (self.query, key)]
+        inner = [(self.query, d), (key, d), (key, e)] + [(self.query, key)] * (len(shapes) - 3)
         self.q, self.k, self.v, *self.masks = (
             Access(value, broadcast_index((*outer, *index), shape))
-            for value, index, shape in zip(anchor.inputs, inner, shapes, strict=False)
+            for value, index, shape in zip(anchor.inputs, inner, shapes, strict=True)
         )
         self.root = fusion.root_access((*outer, self.query, e))
 

@@ -182,7 +182,7 @@ def absorbed(q, k, v, hidden, bias):
 def test_a_query_that_sees_no_key_gives_what_eager_does(function, dtype, device):
     inputs = arguments(dtype)
     program = devir.compile(function, inputs, device=device)
-    assert "attention" in str(program.explain()).replace(__name__, "")
+    assert any("attention" in launch.kernel for launch in program.profile(*inputs).kernels)
     check(program(*inputs), function, inputs)
 
 
