@@ -80,10 +80,8 @@ class Group:
         if (node.type.shape[-1:], node.type.numel) != ((2 * shape[-1],), 2 * self.results[0].type.numel):
             return False
         first = flatten(self.root.index, (*shape[:-1], 2 * shape[-1]))
-        are_halves = len(accesses) == 2 and {at.offset(graph) for at in accesses} == {
-            first,
-            first + shape[-1],
-        }
+        offsets = {access.offset(graph) for access in accesses}
+        are_halves = len(accesses) == 2 and offsets == {first, first + shape[-1]}
         return are_halves and self.kernel_of(graph, anchor).takes_gate(graph, anchor)
 
     def takes_prologue(self, nodes: Sequence[Node]) -> bool:

@@ -49,7 +49,7 @@ def most_rows(product: Product, has_prologue: bool) -> int:
 
 
 def plain_kernel(fusion: Fusion, schedule: Schedule) -> PointwiseKernel | ReductionKernel:
-    """For a prologue or an epilogue on its own."""
+    """For a prologue on its own."""
     return (PointwiseKernel if PointwiseKernel.suits(fusion) else ReductionKernel)(fusion, schedule)
 
 
@@ -65,9 +65,7 @@ class GemvKernel(GpuKernel):
         along, across = Loop(product.k, product.k.extent), Loop(product.column, product.column.extent)
         matrix = loads_of(self.body, product.right)
         # If so, neighbouring threads take neighbouring columns.
-        self.spread = bool(consecutive_along(graph, matrix, across)) and not consecutive_along(
-            graph, matrix, along
-        )
+        self.spread = consecutive_along(graph, matrix, across) > consecutive_along(graph, matrix, along)
         loads = [*loads_of(self.body, product.left), *matrix]
         vectors = Vectors() if self.spread else choose_vectors(graph, loads, along, cost=1, most=8)
         self.spans = spans([along], vectors)

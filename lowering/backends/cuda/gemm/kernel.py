@@ -28,6 +28,9 @@ from devir.lowering.fusion.fusion import Fusion
 from devir.lowering.host.builder import HostBuilder, SizedBuffer
 from devir.lowering.host.provenance import describe_launch
 
+# Of the ops before the right input, which are repeated for each tile of rows.
+MAX_WIDENING_COST = 20
+
 
 class GemmKernel(Kernel, name="gemm"):
     computes, prepares = (PackedMatmul,), (Matmul, Convolution)
@@ -61,17 +64,14 @@ class GemmKernel(Kernel, name="gemm"):
             return False
         reduced = [graph.type_of(node.inputs[0]).numel for node in nodes if node.op.role is Role.REDUCTION]
         if position == 0:
+            fewest = max(sizes.interval(product.row.extent)[0], 1)
             # Every block repeats the prologue, so that must be no more work than its result.
             is_light = all(count == result.numel for count in reduced)
-            return is_light and max(sizes.interval(product.row.extent)[0], 1) <= most_rows(
-                product, has_prologue=True
-            )
-        computed = {node.result for node in nodes}
-        read = {value for node in nodes for value in node.inputs} - computed
-        saves_bytes = (
-            sizes.example(sizes.total(graph.type_of(value).nbytes for value in read) - result.nbytes) < 0
-        )
-        return saves_bytes and not reduced
+            return is_light and fewest <= most_rows(product, has_prologue=True)
+        read = {value for node in nodes for value in node.inputs} - {node.result for node in nodes}
+        nbytes = sizes.total(graph.type_of(value).nbytes for value in read)
+        is_cheap = not reduced and sum(node.op.cost for node in nodes) <= MAX_WIDENING_COST
+        return is_cheap and sizes.example(nbytes) < sizes.example(result.nbytes)
 
     @staticmethod
     def suits(fusion: Fusion) -> bool:
