@@ -19,7 +19,6 @@ from devir.ext.plugins import load_entry_points
 from devir.files.kinds import kind_of
 from devir.lowering.backends.cpu.target import named_target, set_target
 from devir.lowering.backends.cuda.target import named_architecture, set_architecture
-from devir.lowering.budget.request import parse_budgets
 from devir.lowering.budget.search import Search
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.framework.options import user_passes
@@ -27,7 +26,7 @@ from devir.lowering.framework.passes import Pass
 from devir.lowering.passes.prepare.quantize import Quantize
 from devir.lowering.pipeline import before_placement, has_host_functions, pipeline
 from devir.lowering.placement.phase import placement_passes
-from devir.lowering.placement.request import AUTO
+from devir.lowering.placement.request import AUTO, parse_budgets
 from devir.lowering.placement.solver.cost_model import stored_calibration
 from devir.lowering.quantization.request import parse_precisions
 from devir.lowering.serialize import serialize
@@ -35,10 +34,13 @@ from devir.progress import announce
 from devir.runtime import interrupts
 from devir.runtime.cpu.threads import thread_count
 from devir.runtime.cuda import machines
-from devir.runtime.device import CPU, Device, DeviceType, get_default_device_ordinal
+from devir.runtime.device import Device, DeviceType, get_default_device_ordinal
 from devir.runtime.errors import ArgumentError, DeviceError, install_hint
 from devir.runtime.program import Program
 from devir.runtime.saved.format import Contents
+
+# Of a GPU's free memory. The rest is for CUDA's code and libraries, and for the caller's tensors.
+_USABLE_SHARE = 0.9
 
 
 def compile(
@@ -68,7 +70,8 @@ def compile(
         device: Where to compute, or "auto". Inputs and outputs stay where the examples are.
         device_map: Devices for submodules, by path.
         memory_budget: The most that the program may hold on each GPU, as in `{"cuda:0": "2GiB"}`. Weights
-            that do not fit are uploaded during each call. With "auto", these are the GPUs to use.
+            that do not fit are uploaded during each call. With "auto", these are the GPUs to use, and
+            layers may also run on the CPU; the default is then each visible GPU's free memory.
         copies: "insert" repairs a mismatch of devices with a copy, and "error" reports it.
         threads: The most CPU threads that a call uses. The default is the cores that this process may use.
         target: The CPU level to build for, such as "x86-64-v3". The default is this machine's.
@@ -89,11 +92,10 @@ def compile(
         _quantize(module, request.precisions)
         if request.budgets:
             module = Search(request.budgets, request.placement, request.is_auto, _run).lower(module)
+        elif request.is_auto and (free := _free_memory()):
+            module = Search(free, request.placement, True, _run).lower_within_free_memory(module)
         else:
-            _run(
-                module,
-                pipeline(module, request.placement(devices=_candidates() if request.is_auto else None)),
-            )
+            _run(module, pipeline(module, request.placement()))
         announce("generating machine code")
         executable = serialize(module)
         module.weights.keep_only(set())  # The program frees each as it takes it over.
@@ -143,7 +145,7 @@ class _Request:
     ) -> None:
         thread_count(threads)
         self.precisions = parse_precisions(quantize)
-        self.budgets = parse_budgets(memory_budget)
+        self.budgets = dict(sorted(parse_budgets(memory_budget).items(), key=lambda item: item[0].index or 0))
         self.is_auto = isinstance(device, str) and device == AUTO
         self.is_open = device is not None or device_map is not None
         self.placement = functools.partial(
@@ -194,16 +196,16 @@ def _quantize(module: Module, precisions: Mapping[str, str]) -> None:
     _run(module, [*before_placement(), Quantize(precisions)])
 
 
-def _candidates() -> list[Device] | None:
-    """The visible GPUs, the default one first, and the CPU. None leaves it to what the program names."""
+def _free_memory() -> dict[Device, int]:
+    """What a program may take of each visible GPU, the default one first."""
     try:
-        count = machines.machine().driver.count
+        driver = machines.machine().driver
     except DeviceError:
         if machines.is_emulating():
             raise
-        return None
-    ordinals = sorted(range(count), key=lambda ordinal: ordinal != get_default_device_ordinal())
-    return [*(Device(DeviceType.CUDA, ordinal) for ordinal in ordinals), CPU]
+        return {}
+    ordinals = sorted(range(driver.count), key=lambda ordinal: ordinal != get_default_device_ordinal())
+    return {Device(DeviceType.CUDA, at): int(_USABLE_SHARE * driver.free_memory(at)) for at in ordinals}
 
 
 def _run(module: Module, passes: Sequence[Pass]) -> None:

@@ -24,6 +24,7 @@ from devir.lowering.budget.request import read_budgets
 from devir.lowering.host.builder import find_kernels, kernel_module_name
 from devir.lowering.host.effects import host_ops
 from devir.lowering.host.provenance import example_bytes, provenance_of
+from devir.lowering.placement.layers.attributes import read_forecast
 from devir.runtime import plan
 from devir.runtime.device import CPU, DeviceType
 
@@ -94,6 +95,7 @@ class _Serializer:
             {symbol.name: symbol.example for symbol in signature.origins()},
             self.view_bytes,
             {str(stream.device): stream.device for stream in streams},
+            read_forecast(self.function),
         )
         name = self.function.name.value
         return plan.Plan(name, self.count, arguments, results, tuple(self.bindings), steps, examples)

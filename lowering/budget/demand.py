@@ -25,16 +25,20 @@ from devir.runtime.execute.weights import padded
 
 # The least with which cuBLAS's manual promises that no product fails.
 LEAST_WORKSPACE = 16 << 10
+# Of the memory that a budget leaves a choice about, cuBLAS gets one part in so many.
+WORKSPACE_SHARE = 64
 
 
 class Demand:
     """`fixed` is the bytes of all but the weights. `uses` has, for each function, the weights of each op.
 
-    The functions take turns, so they share one arena.
+    The functions take turns, so they share one arena. With `at_examples`, sizes count at their examples.
     """
 
-    def __init__(self, graphs: Sequence[Graph], weights: Weights, device: Device) -> None:
-        self.device = device
+    def __init__(
+        self, graphs: Sequence[Graph], weights: Weights, device: Device, at_examples: bool = False
+    ) -> None:
+        self.device, self._at_examples = device, at_examples
         self.data: dict[str, Data] = {}
         self.keys: dict[ir.Value, str] = {}
         layouts: dict[str, set[Channels | None]] = defaultdict(set)
@@ -63,6 +67,12 @@ class Demand:
     def least(self) -> int:
         """The smallest budget that works."""
         return min(self.whole, self.fixed + staging.tightest(self.all_uses).nbytes())
+
+    def streaming_overhead(self, budget: int) -> int:
+        """About how much of `budget` is not left for resident matrices, if any weight is streamed."""
+        vectors = sum(padded(data.nbytes) for data in self.data.values() if data.size in (1, *data.shape))
+        room = max(budget - self.fixed, 0)
+        return self.fixed + vectors + 2 * staging.usual_piece(room) + room // WORKSPACE_SHARE
 
     def _readers(
         self, graph: Graph, weights: Weights, layouts: dict[str, set[Channels | None]]
@@ -129,7 +139,8 @@ class Demand:
         ]
 
     def _room(self, graph: Graph, nbytes: Size) -> int:
-        if (most := sizes.interval(nbytes)[1]) < math.inf:
+        most = sizes.example(nbytes) if self._at_examples else sizes.interval(nbytes)[1]
+        if most < math.inf:
             return padded(max(int(most), 1))
         named = [
             f"size {symbol} (dimension {dim} of {graph.signature.names[position]!r})"

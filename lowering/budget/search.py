@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from devir.dialect.graph import Graph
 from devir.dialect.module import Module
@@ -14,9 +14,11 @@ from devir.lowering import pipeline
 from devir.lowering.budget.demand import Demand
 from devir.lowering.framework.passes import Pass
 from devir.lowering.passes.host.stream_weights import StreamWeights
+from devir.lowering.passes.normalize.dedup_constants import DedupConstants
 from devir.lowering.passes.place.elide_device_copies import ElideDeviceCopies
 from devir.lowering.passes.place.gather_on_host import GatherOnHost, table_of
-from devir.lowering.passes.place.spread_layers import SpreadLayers
+from devir.lowering.placement.layers.attributes import read_forecast
+from devir.lowering.placement.request import as_option
 from devir.runtime.device import CPU, Device
 
 
@@ -24,6 +26,21 @@ from devir.runtime.device import CPU, Device
 class _Trial:
     module: Module
     demands: dict[Device, Demand]
+
+    def kept_bytes(self, device: Device, is_state: bool) -> int:
+        """Of the layers with state, or of those without, that `--place-layers` chose to keep on `device`."""
+        kept: dict[str, int] = {}
+        for forecast in filter(None, map(read_forecast, self.module.entries())):
+            for group in forecast.groups:
+                if (group.device, group.is_streamed, group.is_state) == (device, False, is_state):
+                    kept |= group.nbytes
+        return sum(kept.values())
+
+    def streams_to(self, device: Device) -> bool:
+        forecasts = filter(None, map(read_forecast, self.module.entries()))
+        return any(
+            group.is_streamed and group.device == device for each in forecasts for group in each.groups
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,19 @@ class Search:
     placement: Callable[..., list[Pass]]
     is_auto: bool
     run: Callable[[Module, Sequence[Pass]], None]
+    at_examples: bool = False
+
+    def lower_within_free_memory(self, module: Module) -> Module:
+        """The budgets were not asked for, so they bind only a program that outgrows them at its examples."""
+        if pipeline.has_host_functions(module):
+            self.run(module, pipeline.pipeline(module, ()))
+            return module
+        self.run(module, pipeline.before_placement())
+        trial = replace(self, at_examples=True)._with_rooms(module, self.budgets)
+        if any(trial.demands[device].whole > budget for device, budget in self.budgets.items()):
+            return self._finished(self._automatic(module))
+        self.run(trial.module, pipeline.scheduling())
+        return trial.module
 
     def lower(self, module: Module) -> Module:
         if pipeline.has_host_functions(module):
@@ -44,32 +74,44 @@ class Search:
         if not self.is_auto and not any(demand.whole for demand in trial.demands.values()):
             names = ", ".join(map(str, self.budgets))
             warnings.warn(f"memory_budget has no effect: nothing runs on {names}; add device=", stacklevel=3)
-        self.run(trial.module, [StreamWeights(_as_option(self.budgets)), *pipeline.scheduling()])
+        return self._finished(trial)
+
+    def _finished(self, trial: _Trial) -> Module:
+        self.run(trial.module, [StreamWeights(as_option(self.budgets)), *pipeline.scheduling()])
         return trial.module
 
     def _automatic(self, module: Module) -> _Trial:
-        """The cost model's choice if one GPU holds everything, else layers on all that are large enough."""
-        largest = max(self.budgets, key=self.budgets.__getitem__)
-        if sum(data.nbytes for data in module.weights.values()) <= self.budgets[largest]:
-            free = self._placed(module, self.placement(devices=[largest, CPU]))
-            if all(free.demands[device].whole <= budget for device, budget in self.budgets.items()):
-                return free
-        single = self._placed(module, self.placement(device=largest))
-        need = single.demands[largest]
-        rooms = {
-            device: budget - need.fixed for device, budget in self.budgets.items() if budget >= need.least
-        }
-        if len(rooms) > 1:
-            passes = self.placement(devices=list(rooms), pinning=[SpreadLayers(_as_option(rooms))])
-            spread = self._placed(module, passes)
-            if all(spread.demands[device].least <= budget for device, budget in self.budgets.items()):
-                return spread
-        return single
+        """Each GPU's room for layers shrinks by what it then lacks. One that still lacks some is left out."""
+        rooms = dict(self.budgets)
+        while True:
+            trial = self._with_rooms(module, rooms)
+            remaining = {
+                device: smaller
+                for device, room in rooms.items()
+                if (smaller := self._next_room(trial, device, room)) is not None
+            }
+            if remaining == rooms:
+                return trial
+            rooms = remaining
 
-    def _placed(self, module: Module, placement: Sequence[Pass]) -> _Trial:
+    def _next_room(self, trial: _Trial, device: Device, room: int) -> int | None:
+        demand, budget = trial.demands[device], self.budgets[device]
+        weights, state = trial.kept_bytes(device, is_state=False), trial.kept_bytes(device, is_state=True)
+        need = demand.whole
+        if need > budget and trial.streams_to(device):
+            need = min(need, max(demand.streaming_overhead(budget) + weights, demand.least))
+        if need <= budget:
+            return room
+        return max(weights + state - (need - budget), 0) if weights + state else None
+
+    def _with_rooms(self, module: Module, rooms: Mapping[Device, int]) -> _Trial:
+        return self._placed(module, self.placement(devices=[*rooms, CPU], rooms=rooms), settled=rooms)
+
+    def _placed(self, module: Module, placement: Sequence[Pass], settled: Collection[Device] = ()) -> _Trial:
+        """For the GPUs in `settled`, `placement` decides which tables stay on the host."""
         module = module.clone()
         self.run(module, placement)
-        return _Tables(self, module).best()
+        return _Tables(self, module).best([device for device in self.budgets if device not in settled])
 
     def generated(self, fused: Module) -> _Trial:
         """A GPU that cannot hold everything gets products that can be cut, unless those take more memory."""
@@ -88,7 +130,10 @@ class Search:
         self.run(module, passes)
         with module.editing():
             graphs = [Graph(function) for function in module.entries()]
-            return _Trial(module, {device: Demand(graphs, module.weights, device) for device in self.budgets})
+            demands = {
+                device: Demand(graphs, module.weights, device, self.at_examples) for device in self.budgets
+            }
+            return _Trial(module, demands)
 
 
 class _Tables:
@@ -102,9 +147,9 @@ class _Tables:
             self._have_tables = {node.type.device for graph, node in nodes if table_of(graph, node)}
             self._weights = {(node.op.key, node.type) for _, node in nodes if isinstance(node.op, Weight)}
 
-    def best(self) -> _Trial:
+    def best(self, devices: Sequence[Device]) -> _Trial:
         """A GPU that cannot hold everything leaves its tables on the host, unless that takes more memory."""
-        full = [device for device in self._budgets if device in self._have_tables and self._overflows(device)]
+        full = [device for device in devices if device in self._have_tables and self._overflows(device)]
         return self._trial(device for device in full if self._gains(device, self._trial(full)))
 
     def _overflows(self, device: Device) -> bool:
@@ -122,10 +167,7 @@ class _Tables:
         if key not in self._trials:
             first = [GatherOnHost(key), ElideDeviceCopies()] if key else []
             fused = self._module.clone()
-            self._search.run(fused, [*first, *pipeline.fusing()])
+            # Each entry has folded its weights under keys of its own, which would count twice.
+            self._search.run(fused, [*first, *pipeline.fusing(), DedupConstants()])
             self._trials[key] = self._search.generated(fused)
         return self._trials[key]
-
-
-def _as_option(amounts: Mapping[Device, int]) -> dict[str, str]:
-    return {str(device): str(nbytes) for device, nbytes in amounts.items()}

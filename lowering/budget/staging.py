@@ -115,10 +115,14 @@ def tightest(uses: Sequence[Sequence[Held]]) -> Staging:
     return Staging.of(uses, sum(weight.nbytes for use in uses for weight in use) // _MOST_PIECES, 1)
 
 
+def usual_piece(room: int) -> int:
+    return min(room // _PIECES_IN_ROOM, _LARGEST_PIECE)
+
+
 def choose(uses: Sequence[Sequence[Held]], room: int) -> Staging:
     """The best that fits in `room`, which is at least what `tightest` takes."""
     finest = tightest(uses).limit
-    usual = max(min(room // _PIECES_IN_ROOM, _LARGEST_PIECE), finest)
+    usual = max(usual_piece(room), finest)
     for limit, depth in ((usual, 2), (finest, 2), (finest, 1)):
         plain, anchored = Staging.of(uses, limit, depth), Staging.of(uses, limit, depth)
         # What cannot be cut may cost less where it is than in slots of its size.

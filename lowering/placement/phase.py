@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from devir.lowering.framework.passes import Pass
@@ -11,9 +11,10 @@ from devir.lowering.passes.place.assign_devices import AssignDevices
 from devir.lowering.passes.place.elide_device_copies import ElideDeviceCopies
 from devir.lowering.passes.place.insert_device_copies import InsertDeviceCopies
 from devir.lowering.passes.place.pin_devices import PinDevices
+from devir.lowering.passes.place.place_layers import PlaceLayers
 from devir.lowering.passes.place.resolve_default_device import ResolveDefaultDevice
 from devir.lowering.passes.place.verify_devices import VerifyDevices
-from devir.lowering.placement.request import AUTO, device_option
+from devir.lowering.placement.request import AUTO, as_option, device_option
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 
@@ -25,12 +26,12 @@ def placement_passes(
     *,
     devices: Iterable[Any] | None = None,
     calibration: str | os.PathLike[str] | None = None,
-    pinning: Sequence[Pass] = (),
+    rooms: Mapping[Device, int] | None = None,
 ) -> list[Pass]:
     """The passes after which every tensor has a device, and every operand is on its op's device.
 
-    `device="auto"` chooses among `devices`, with the cost figures in the file `calibration`, for the
-    ops that the passes `pinning` leave open.
+    `device="auto"` chooses among `devices`, with the cost figures in the file `calibration`. `rooms`
+    has the bytes of weights and state that each GPU may keep.
     """
     if not isinstance(copies, str) or copies not in ("insert", "error"):
         raise ArgumentError(f"copies={copies!r} is not valid; use 'insert' or 'error'")
@@ -40,6 +41,7 @@ def placement_passes(
     if isinstance(devices, str):
         devices = [devices]
     candidates = tuple(device_option(spec, "devices") for spec in devices or ())
+    figures = os.fspath(calibration or "")
 
     passes: list[Pass] = [ResolveDefaultDevice()]
     if device is not None or device_map is not None:
@@ -49,8 +51,8 @@ def placement_passes(
     return [
         *passes,
         ElideDeviceCopies(),  # so that a round trip does not draw ops to a device that nothing needs
-        *pinning,
-        AssignDevices("time", candidates, os.fspath(calibration or "")) if auto else AssignDevices(),
+        *([PlaceLayers(as_option(rooms), figures)] if rooms else []),
+        AssignDevices("time", candidates, figures) if auto else AssignDevices(),
         InsertDeviceCopies(),
         ElideDeviceCopies(),
         VerifyDevices(placed=True),

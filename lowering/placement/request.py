@@ -1,4 +1,4 @@
-"""What `device=` and `device_map=` ask for."""
+"""What `device=`, `device_map=` and `memory_budget=` ask for."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from devir.dialect.mlir import func, ir
 from devir.dialect.traversal import nested_operations
 from devir.runtime.device import Device, DeviceType
 from devir.runtime.errors import ArgumentError
+from devir.runtime.units import parse_bytes
 
 AUTO = "auto"
 
@@ -25,6 +26,32 @@ def device_option(spec: Any, what: str) -> Device:
         return Device.of(spec)
     except ArgumentError as error:
         raise ArgumentError(f"{what}: {error}") from None
+
+
+def parse_budgets(given: Any) -> dict[Device, int]:
+    if not isinstance(given, Mapping | None):
+        raise ArgumentError(
+            f"memory_budget={given!r} is not valid; give a dict from GPUs to amounts, as {{'cuda:0': '2GiB'}}"
+        )
+    budgets: dict[Device, int] = {}
+    for key, amount in (given or {}).items():
+        device = device_option(key, "memory_budget").resolved()
+        if device.is_cpu:
+            raise ArgumentError(
+                "memory_budget is for GPUs, and the host holds what they cannot; remove 'cpu'"
+            )
+        if device in budgets:
+            raise ArgumentError(f"memory_budget names {device} twice; keep one entry")
+        try:
+            budgets[device] = min(parse_bytes(amount), 2**63 - 1)
+        except ArgumentError as error:
+            raise ArgumentError(f"memory_budget[{key!r}]: {error}") from None
+    return budgets
+
+
+def as_option(amounts: Mapping[Device, int]) -> dict[str, str]:
+    """Amounts of memory as a pass takes them."""
+    return {str(device): str(nbytes) for device, nbytes in amounts.items()}
 
 
 def prefixes(path: str) -> Iterator[str]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.plan.bindings import Binding, Slot
+from devir.runtime.plan.forecast import Forecast
 from devir.runtime.plan.records import record
 from devir.runtime.plan.steps import Allocate, Graph, ReadScalar, Step
 
@@ -45,6 +46,7 @@ class Examples:
     symbols: dict[str, int]
     view_bytes: dict[Slot, int]
     devices: dict[str, Device]  # by the name that reasons use, which loading onto other GPUs leaves alone
+    forecast: Forecast | None = None
 
 
 @record("plan")

@@ -13,6 +13,7 @@ from devir.runtime.files import path_text, replacing
 from devir.runtime.plan import Budget, Plan
 from devir.runtime.report import page
 from devir.runtime.report.activity import events_of, example_words, in_turn, usage_of
+from devir.runtime.report.forecast import forecast_lines
 from devir.runtime.report.wording import USAGE_COLUMNS, printable, remarks, summary, usage_cells
 from devir.runtime.units import format_bytes
 
@@ -27,6 +28,7 @@ class _Section:
         self.name, self.symbols = plan.name, plan.examples.symbols
         self.events = events_of(plan, plan.examples, words)
         self.devices = usage_of(plan, budgets, plan.examples, words, weights, self.events)
+        self.forecast = forecast_lines(plan.examples.forecast) if plan.examples.forecast else []
         self.copies = [event for event in self.events if event.kind == "copy"]
 
     def text(self, is_emulated: bool) -> str:
@@ -36,6 +38,8 @@ class _Section:
             rows = [row[:-1] for row in rows]
         lines = [f"{self.name}: {summary(self.devices, self.copies)}", *remarks(self.symbols, is_emulated)]
         lines += ["", *_aligned(rows)]
+        if self.forecast:
+            lines += ["", self.forecast[0], *(f"  {line}" for line in self.forecast[1:])]
         for number, copy in enumerate(self.copies, 1):
             where = (copy.source or "an unknown line") + (f" ({copy.module})" if copy.module else "")
             lines += [
@@ -80,7 +84,8 @@ class Explanation:
         title = ", ".join(section.name for section in self._sections)
         symbols = {name: value for section in self._sections for name, value in section.symbols.items()}
         events = [event for section in self._sections for event in section.events]
-        return page.render(title, remarks(symbols, self.emulated), self.devices, events)
+        forecasts = [f"{each.name}: {line}" for each in self._sections for line in each.forecast]
+        return page.render(title, remarks(symbols, self.emulated) + forecasts, self.devices, events)
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles, ids and script apart from the notebook's, and from other reports'.

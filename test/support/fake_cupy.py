@@ -147,7 +147,8 @@ class Runtime:
         self._emulator.select(device)
 
     def memGetInfo(self):
-        self._gpus.ordinal()
+        ordinal = self._gpus.ordinal()
+        return self._emulator.free_memory(ordinal), self._emulator.properties(ordinal).memory
 
     def deviceSynchronize(self):
         self._gpus.finish_device()

@@ -12,8 +12,8 @@ from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.types import TensorType
 from devir.lowering.budget import gemm_split, staging
-from devir.lowering.budget.demand import LEAST_WORKSPACE, Demand
-from devir.lowering.budget.request import parse_budgets, write_budgets
+from devir.lowering.budget.demand import LEAST_WORKSPACE, WORKSPACE_SHARE, Demand
+from devir.lowering.budget.request import write_budgets
 from devir.lowering.budget.staging import Held, Piece, Staging
 from devir.lowering.framework.passes import Pass
 from devir.lowering.framework.rewrite import drop_unused_weights
@@ -21,13 +21,11 @@ from devir.lowering.host.builder import HostBuilder
 from devir.lowering.host.effects import SCHEDULED, host_operations, host_ops
 from devir.lowering.host.provenance import describe_view
 from devir.lowering.placement.copies.attributes import REASON
+from devir.lowering.placement.request import parse_budgets
 from devir.runtime.device import CPU, Device
 from devir.runtime.dtypes import DType
 from devir.runtime.plan import ALIGNMENT, Budget
 from devir.runtime.units import format_bytes
-
-# Of the memory that a budget leaves a choice about, cuBLAS gets one part in so many.
-_WORKSPACE_SHARE = 64
 
 
 class StreamWeights(Pass, name="stream-weights"):
@@ -58,7 +56,7 @@ class StreamWeights(Pass, name="stream-weights"):
             budget = budgets[device]
             spare = budget - demand.whole
             if spare < 0:
-                spare = (budget - demand.least) // _WORKSPACE_SHARE
+                spare = (budget - demand.least) // WORKSPACE_SHARE
                 chosen = staging.choose(demand.all_uses, budget - demand.fixed - spare)
                 for host, uses in zip(hosts, demand.uses, strict=True):
                     if uses:

@@ -36,7 +36,7 @@ class AssignDevices(Pass, name="assign-devices"):
     calibration: str = ""
 
     def run(self, module: Module) -> None:
-        model = CostModel.load(self.calibration) if self.calibration else CostModel()
+        model = CostModel.load(self.calibration)
         close_boundaries(module, get_default_device())
         homes = _stated_homes(module)
         # The first function to place a piece of state decides for all, so those that write come first.

@@ -47,7 +47,7 @@ class CostModel:
 
     def run_time(self, work: Work, device: Device) -> int:
         figures = self.of(device)
-        return round(figures.launch_seconds * _NANOSECONDS) + max(
+        return work.launches * round(figures.launch_seconds * _NANOSECONDS) + max(
             _time(work.operations, figures.operations_per_second),
             _time(work.traffic, figures.memory_bytes_per_second),
         )
@@ -58,7 +58,9 @@ class CostModel:
 
     @staticmethod
     def load(path: str) -> CostModel:
-        """The defaults, with what a calibration file overrides."""
+        """The defaults, with what the calibration file overrides, if `path` names one."""
+        if not path:
+            return CostModel()
         try:
             return CostModel(_parse(json.loads(Path(path).read_bytes())))
         except (OSError, ValueError, RecursionError) as error:

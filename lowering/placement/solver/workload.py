@@ -17,7 +17,7 @@ from devir.dialect.ops.creation import Generated
 from devir.dialect.ops.views import View
 from devir.dialect.symbolic import sizes
 from devir.dialect.types import DYNAMIC, from_mlir
-from devir.lowering.placement.flow import Site
+from devir.lowering.placement.flow import COPY, Site
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,7 @@ class Work:
     operations: int
     # Bytes read and written.
     traffic: int
+    launches: int
 
 
 class Workload:
@@ -50,7 +51,8 @@ class Workload:
             return None
         op, _ = codec.decode(site.value.owner.operation, lambda _: sizes.DEFAULT_EXAMPLE)
         types = [from_mlir(each.value.type).with_shape(self._shapes[each]) for each in (site, *site.inputs)]
-        return Work(op.operations(*types), op.traffic(*types))
+        is_fused = declaration.role is Role.ELEMENTWISE and any(user.name != COPY for user in site.users)
+        return Work(op.operations(*types), op.traffic(*types), launches=0 if is_fused else 1)
 
     @functools.cached_property
     def _graph(self) -> Graph | None:

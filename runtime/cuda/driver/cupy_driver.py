@@ -83,6 +83,11 @@ class CupyDriver(Driver):
         found = self._runtime.getDeviceProperties(ordinal)
         return Properties(found["name"].decode(), found["totalGlobalMem"], (found["major"], found["minor"]))
 
+    @reporting
+    def free_memory(self, ordinal: int) -> int:
+        with self.on(ordinal):
+            return self._runtime.memGetInfo()[0]
+
     # Devices are switched by context. `setDevice` starts the device that it is given, so going back with it
     # would take memory on cuda:0 in a process that never used that GPU.
 

@@ -99,6 +99,10 @@ class Driver(abc.ABC):
         """It does not start the device."""
 
     @abc.abstractmethod
+    def free_memory(self, ordinal: int) -> int:
+        """The bytes that nothing has allocated. It starts the device."""
+
+    @abc.abstractmethod
     def select(self, ordinal: int) -> None:
         """Make a device current."""
 

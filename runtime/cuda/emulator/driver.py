@@ -95,6 +95,11 @@ class EmulatedDriver(Driver):
     def properties(self, ordinal: int) -> Properties:
         return Properties("emulated GPU", self._capacity, None)
 
+    @_locked
+    def free_memory(self, ordinal: int) -> int:
+        with self.on(ordinal):
+            return self._capacity - self.memory.used(ordinal)
+
     def select(self, ordinal: int) -> None:
         if not 0 <= ordinal < self.count:
             raise violation(f"there is no cuda:{ordinal}")

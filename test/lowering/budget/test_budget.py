@@ -42,9 +42,9 @@ def check_mlp(program, rows, layers=range(8), convert=lambda x: x):
     return program.profile(convert(x))
 
 
-def smallest(module, device=GPU, gpus=(GPU,)):
+def smallest(module):
     with pytest.raises(devir.Error, match="too small") as refusal:
-        devir.compile(module, device=device, memory_budget=dict.fromkeys(gpus, 1))
+        devir.compile(module, device=GPU, memory_budget={GPU: 1})
     return int(re.search(r"the smallest that works is (\d+) bytes", str(refusal.value))[1])
 
 
@@ -160,7 +160,7 @@ def test_threads_take_turns_within_the_budget():
     ("budgets", "layers"),
     [((320_000, 320_000), [4, 4]), ((450_000, 180_000), [6, 2]), ((300_000, 100, 300_000), [4, 0, 4])],
 )
-def test_auto_spreads_layers_by_the_room_on_each_gpu(budgets, layers):
+def test_auto_spreads_layers_by_the_room_on_each_gpu(budgets, layers, slow_cpu):
     program = devir.compile(mlp(), device="auto", memory_budget=dict(enumerate(budgets)))
     with devir.emulate_cuda(3, max(budgets)):
         profile = check_mlp(program, 8)
@@ -170,12 +170,13 @@ def test_auto_spreads_layers_by_the_room_on_each_gpu(budgets, layers):
     assert all(profile.peak_bytes.get(f"cuda:{gpu}", 0) <= budget for gpu, budget in enumerate(budgets))
 
 
-def test_auto_streams_what_several_gpus_cannot_hold():
+def test_auto_streams_what_several_gpus_cannot_hold(slow_cpu):
     module, gpus = mlp(layers=range(4)), (GPU, "cuda:1")
-    for budget in (100_000, smallest(module, "auto", gpus)):
+    # A GPU keeps a layer whole or not at all, and there is no gain in streaming to two.
+    for budget, used in (120_000, gpus), (60_000, gpus[:1]):
         program = devir.compile(module, device="auto", memory_budget=dict.fromkeys(gpus, budget))
         with devir.emulate_cuda(2, budget):
-            assert {each.device for each in check_mlp(program, 8, range(4)).kernels} == set(gpus)
+            assert {each.device for each in check_mlp(program, 8, range(4)).kernels} == set(used)
 
 
 def test_an_unbounded_size_is_refused():

@@ -62,7 +62,7 @@ def test_one_gpu_a_third_of_its_size(bert):
     assert report.devices["cpu"].ops <= 4
 
 
-def test_auto_over_two_gpus_a_third_of_its_size(bert):
+def test_auto_over_two_gpus_a_third_of_its_size(bert, slow_cpu):
     budget = nbytes(bert) // 3
     report, profile = checked(bert, budget, device="auto", memory_budget={0: budget, 1: budget})
     assert all(nbytes(bert.encoder) / 3 < profile.peak_bytes[gpu] <= budget for gpu in ("cuda:0", "cuda:1"))
