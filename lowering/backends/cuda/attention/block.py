@@ -74,7 +74,8 @@ class Block:
         self.first_row, self.first_column = row, column
         code, thread = self.code, self.code.thread().cast(DType.int32)
         self.lane, self.warp_row = thread % WARP, thread // WARP * MMA_ROWS
-        # The lane's two rows of the tile.
+        # The lane's two rows of the tile, and its first column in each fragment.
+        self.column = fragments.c_position(self.lane, 0)[1]
         self.rows = [self.warp_row + fragments.c_position(self.lane, register)[0] for register in (0, 2)]
         # A row past the end sees what the last one does, and its results are dropped.
         last = emitter.integer(indices.row.extent - 1)

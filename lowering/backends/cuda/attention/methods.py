@@ -19,7 +19,7 @@ from devir.lowering.backends.cuda.gemm.mma import MMA_COLUMNS
 from devir.lowering.backends.cuda.gemm.product import loads_of
 from devir.lowering.backends.cuda.kernel import GpuKernel, Scratch, Stage, blocks_for
 from devir.lowering.backends.cuda.kernels.spans import Span, spans
-from devir.lowering.backends.cuda.warp import fragments, instructions
+from devir.lowering.backends.cuda.warp import instructions
 from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.emitter import coordinates
 from devir.lowering.codegen.pointers import Pointer
@@ -27,6 +27,9 @@ from devir.lowering.codegen.value import Value
 from devir.lowering.fusion.fusion import Fusion
 from devir.lowering.fusion.loop_nest import Loop
 from devir.runtime.dtypes import DType
+
+# The shuffle of the results in shared memory repeats after so many columns.
+_RESULT_PERIOD = 32
 
 
 class _Tiled(GpuKernel):
@@ -71,7 +74,10 @@ class WholeKernel(_Tiled):
         code.barrier()
         for half, row in enumerate(block.rows):
             for column, pair in _pairs(block, half, factors):
-                self._result_at(block, row, column).store(pair, alignment=8)
+                # Whole periods stay constants, which need no register.
+                within = column % _RESULT_PERIOD
+                address = self._result_at(block, row, block.column + within) + (column - within)
+                address.store(pair, alignment=8)
         code.barrier()
         loop, accesses = Loop(indices.e, indices.e.extent), loads_of(fusion, indices.root)
         cost = 1 + sum(node.op.cost for node in fusion.nodes if node is not fusion.anchor)
@@ -130,10 +136,12 @@ class SplitKernel(_Tiled):
             row = block.first_row + within.cast(DType.int64)
             with code.when(row < emitter.integer(self.indices.row.extent)):
                 record = self._record(emitter.inner({self.indices.row: row}), emitter.output, part)
-                with code.when((block.lane % 4).eq(0) & block.first_column.eq(0)):
+                with code.when(block.column.eq(0) & block.first_column.eq(0)):
                     record.store(joined([lane_of(peaks, half), lane_of(totals, half)]), alignment=8)
                 for column, pair in _pairs(block, half, 1.0):
-                    (record + self._HEADER + block.first_column + column).store(pair, alignment=8)
+                    (record + self._HEADER + block.first_column + block.column + column).store(
+                        pair, alignment=8
+                    )
         # The next tile's copies overwrite the queries.
         code.barrier()
 
@@ -154,8 +162,8 @@ class SplitKernel(_Tiled):
             at.store_epilogue(indices.root, result.get() * indices.normalizer(at, total.get()))
 
 
-def _pairs(block: Block, half: int, factors: Value | float) -> Iterator[tuple[Value, Value]]:
-    """The lane's sums in one of its rows, two at a time, with their column."""
+def _pairs(block: Block, half: int, factors: Value | float) -> Iterator[tuple[int, Value]]:
+    """The lane's sums in one of its rows, two at a time, with their distance from its first column."""
     for number, variable in enumerate(block.sums):
-        column, sums = fragments.c_position(block.lane, 0)[1], variable.get() * factors
-        yield column + number * MMA_COLUMNS, sums.shuffle(sums, (2 * half, 2 * half + 1))
+        sums = variable.get() * factors
+        yield number * MMA_COLUMNS, sums.shuffle(sums, (2 * half, 2 * half + 1))
