@@ -8,14 +8,14 @@ from typing import Any
 from torch.export import ExportedProgram
 
 from devir.dialect.module import Module
-from devir.frontend.capture.entries import Entry, entries_of
 from devir.frontend.capture.exporting import Facts, export, restore_guards
-from devir.frontend.capture.tracer import Tracer
 from devir.frontend.state.repetition import check_repetition
 from devir.frontend.state.sharing import Separation, separate
 from devir.frontend.state.snapshot import Snapshot
 from devir.frontend.state.unknown import Unknown
 from devir.frontend.traces import Trace, check_arrays, find_state
+from devir.frontend.tracing.entries import Entry, entries_of
+from devir.frontend.tracing.tracer import Tracer
 from devir.frontend.translate.importer import ModelTensor, import_graph
 from devir.runtime.call.convention import CallingConvention
 from devir.runtime.errors import ArgumentError

@@ -17,7 +17,7 @@ from devir.frontend.aliasing.strides import deciding_inputs, layout_rule
 from devir.frontend.capture.convention import parameters_of, tree_of
 from devir.frontend.capture.exporting import Facts
 from devir.frontend.capture.functional import functional_graph
-from devir.frontend.capture.guards import Guards
+from devir.frontend.graph.guards import Guards
 from devir.frontend.origins import position_of, refusal
 from devir.frontend.state.changes import ASSIGNMENT, Changes
 from devir.frontend.state.sharing import (

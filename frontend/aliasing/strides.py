@@ -16,9 +16,9 @@ from torch import fx
 
 from devir.frontend.aliasing.views import parent_of
 from devir.frontend.aliasing.writes import is_write
+from devir.frontend.graph.symbols import hint_of
 from devir.frontend.origins import position_of
 from devir.frontend.torch_internals import name_of, statically_known_true
-from devir.frontend.translate.symbols import hint_of
 from devir.runtime.call.convention import LayoutRule
 from devir.runtime.memory.overlap import Place
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from devir.frontend.capture.graphs import evaluated, inline, replace
+from devir.frontend.graph.editing import evaluated, inline, replace
+from devir.frontend.graph.symbols import hint_of
 from devir.frontend.rules.registry import bound
 from devir.frontend.torch_internals import OpOverload, StorageWeakRef, name_of, pytree
-from devir.frontend.translate.symbols import hint_of
 from devir.runtime.memory.overlap import Place
 
 aten = torch.ops.aten

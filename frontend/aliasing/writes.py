@@ -11,7 +11,9 @@ import torch
 from torch import fx
 
 from devir.frontend.aliasing.views import make_alias, make_view, restore_sharing
-from devir.frontend.capture.graphs import fake_mode_of, inline, insert, replace
+from devir.frontend.graph.decompositions import definitions, evaluating
+from devir.frontend.graph.editing import fake_mode_of, inline, insert, replace
+from devir.frontend.graph.symbols import hint_of
 from devir.frontend.origins import position_of, refusal
 from devir.frontend.rules.registry import paired
 from devir.frontend.torch_internals import (
@@ -22,8 +24,6 @@ from devir.frontend.torch_internals import (
     statically_known_true,
     without_guards,
 )
-from devir.frontend.translate.decompositions import definitions, evaluating
-from devir.frontend.translate.symbols import hint_of
 from devir.runtime import interrupts
 
 aten = torch.ops.aten

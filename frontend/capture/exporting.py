@@ -12,9 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from devir.frontend.capture.entries import Entry, with_dicts
-from devir.frontend.capture.guards import Guards, converting_symbolically
-from devir.frontend.capture.tracer import Tracer
+from devir.frontend.graph.guards import Guards, converting_symbolically
 from devir.frontend.origins import raised_at, refusal
 from devir.frontend.state.changes import Changes, Watch
 from devir.frontend.state.sharing import is_dense_data
@@ -30,6 +28,8 @@ from devir.frontend.torch_internals import (
     pytree,
     saved_guards,
 )
+from devir.frontend.tracing.entries import Entry, with_dicts
+from devir.frontend.tracing.tracer import Tracer
 from devir.runtime.errors import Error
 
 _ROOT = "traced"

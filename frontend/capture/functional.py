@@ -10,11 +10,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import ExportGraphSignature, OutputKind
 
 from devir.frontend.aliasing.writes import mark_writes
-from devir.frontend.capture.autocast import insert_casts
 from devir.frontend.capture.exporting import exporting
-from devir.frontend.capture.graphs import fake_mode_of, flattened, insert
+from devir.frontend.graph.decompositions import evaluating
+from devir.frontend.graph.editing import fake_mode_of, flattened, insert
 from devir.frontend.origins import refusal
-from devir.frontend.translate.decompositions import evaluating
+from devir.frontend.tracing.autocast import insert_casts
 
 aten = torch.ops.aten
 

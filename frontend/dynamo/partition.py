@@ -18,10 +18,10 @@ from devir.frontend.aliasing.views import parent_of
 from devir.frontend.aliasing.writes import eager_target, is_write
 from devir.frontend.dynamo.fallback import announce
 from devir.frontend.dynamo.segment import Compiler, Segment
+from devir.frontend.graph.symbols import SYMBOLIC
 from devir.frontend.origins import position_of
 from devir.frontend.torch_internals import free_unbacked_symbols, is_mutable, pytree
 from devir.frontend.translate.importer import Refusals, op_name
-from devir.frontend.translate.symbols import SYMBOLIC
 from devir.runtime.dtypes import DType
 
 

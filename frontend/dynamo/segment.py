@@ -15,9 +15,9 @@ from devir.dialect.module import Module
 from devir.dialect.registration import COMPILER_LOCK
 from devir.frontend.dynamo.calls import ProgramCall, strided
 from devir.frontend.dynamo.weights.watching import Watch, readable
+from devir.frontend.graph.symbols import SYMBOLIC, hint_of
 from devir.frontend.torch_internals import FakeTensorMode, pytree
 from devir.frontend.translate.importer import AtenGraph, ModelTensor, Refusals, import_graph
-from devir.frontend.translate.symbols import SYMBOLIC, hint_of
 from devir.runtime.device import Device
 from devir.runtime.errors import ArgumentError
 from devir.runtime.program import Program

@@ -20,7 +20,6 @@ from devir.dialect.diagnostics import CompileError
 from devir.frontend import torch_internals as internals
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.writes import is_write, mark_write, mark_writes
-from devir.frontend.capture.graphs import flattened
 from devir.frontend.dynamo.attention import restore_attention
 from devir.frontend.dynamo.calls import Inference
 from devir.frontend.dynamo.fallback import Function, announce, raising
@@ -39,8 +38,9 @@ from devir.frontend.dynamo.inputs import (
 )
 from devir.frontend.dynamo.partition import Partition, depends_on_data
 from devir.frontend.dynamo.segment import Compiler
+from devir.frontend.graph.editing import flattened
+from devir.frontend.graph.symbols import SYMBOLIC
 from devir.frontend.origins import position_of
-from devir.frontend.translate.symbols import SYMBOLIC
 from devir.runtime.errors import Error
 
 aten = torch.ops.aten

@@ -12,11 +12,11 @@ import torch
 
 from devir.dialect.diagnostics import Position
 from devir.frontend.aliasing.views import repeats, storages
-from devir.frontend.capture.tracer import Tracer
+from devir.frontend.graph.symbols import SYMBOLIC
 from devir.frontend.origins import refusal
 from devir.frontend.state.snapshot import Snapshot
 from devir.frontend.torch_internals import annotate, pytree, statically_known_true, sym_eq
-from devir.frontend.translate.symbols import SYMBOLIC
+from devir.frontend.tracing.tracer import Tracer
 
 # The key of the annotation on each write that stands for an assignment.
 ASSIGNMENT = "devir_assignment"

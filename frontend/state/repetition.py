@@ -14,8 +14,6 @@ from typing import Any
 import torch
 
 from devir.dialect.diagnostics import CompileError, Position
-from devir.frontend.capture.entries import Entry, with_dicts
-from devir.frontend.capture.tracer import Tracer
 from devir.frontend.origins import caller, raised_at, refusal
 from devir.frontend.state.changes import Changes
 from devir.frontend.state.sharing import identity, is_dense_data
@@ -23,6 +21,8 @@ from devir.frontend.state.snapshot import PLAIN, Snapshot
 from devir.frontend.state.terms import Dependence, Term, Terms
 from devir.frontend.state.unknown import Unknown, UnknownUsed, changing_value
 from devir.frontend.torch_internals import as_in_export, pytree
+from devir.frontend.tracing.entries import Entry, with_dicts
+from devir.frontend.tracing.tracer import Tracer
 
 _MOST_CALLS = 64  # of each entry
 _MOST_BRANCHES = 10_000  # in one call, which a loop on an unknown value would never leave

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from devir.dialect.diagnostics import Position
-from devir.frontend.capture.tracer import Tracer
 from devir.frontend.origins import refusal
 from devir.frontend.state.changes import Assignment
 from devir.frontend.state.snapshot import Snapshot
+from devir.frontend.tracing.tracer import Tracer
 from devir.runtime.memory.overlap import Place
 
 

@@ -11,10 +11,10 @@ import sympy
 import torch
 
 from devir.frontend.aliasing.views import storages
+from devir.frontend.graph.symbols import SYMBOLIC
 from devir.frontend.rules.registry import paired
 from devir.frontend.state.sharing import is_dense_data
 from devir.frontend.torch_internals import FakeTensor, TorchDispatchMode, pytree, untraced
-from devir.frontend.translate.symbols import SYMBOLIC
 
 
 class Dependence(enum.IntEnum):

@@ -21,7 +21,9 @@ from devir.dialect.ops.linear import ALLOWS_TF32
 from devir.dialect.types import ScalarType
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.writes import eager_target
-from devir.frontend.capture.graphs import fake_mode_of
+from devir.frontend.graph import decompositions
+from devir.frontend.graph.editing import fake_mode_of
+from devir.frontend.graph.symbols import SYMBOLIC, Symbols, settled
 from devir.frontend.origins import caller, module_path_of, position_of, refusal
 from devir.frontend.rules import registry
 from devir.frontend.rules.registry import Unsupported
@@ -29,9 +31,7 @@ from devir.frontend.torch_internals import (
     OpOverload,
     pytree,
 )
-from devir.frontend.translate import decompositions
 from devir.frontend.translate.devices import copies_operands, placement_of
-from devir.frontend.translate.symbols import SYMBOLIC, Symbols, settled
 from devir.frontend.translate.translator import Lacking, Translator
 from devir.runtime.call.pytree import LEAF, Tree
 from devir.runtime.device import CPU, Device

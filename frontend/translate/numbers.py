@@ -10,8 +10,8 @@ import torch
 
 from devir.dialect.builders.array import Array, Operand
 from devir.dialect.builders.op_builder import OpBuilder
+from devir.frontend.graph.symbols import SYMBOLIC, Symbols, folding
 from devir.frontend.rules.registry import Unsupported
-from devir.frontend.translate.symbols import SYMBOLIC, Symbols, folding
 from devir.runtime.device import CPU
 from devir.runtime.dtypes import DType
 

@@ -13,13 +13,13 @@ from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.symbolic import sizes
 from devir.dialect.types import TensorType
+from devir.frontend.graph import decompositions
+from devir.frontend.graph.symbols import SYMBOLIC, Symbols, settled
 from devir.frontend.rules import registry
 from devir.frontend.rules.data.indexing import DATA_DEPENDENT
 from devir.frontend.rules.registry import RANDOM, Call, Unsupported
 from devir.frontend.torch_internals import FakeTensorMode, OpOverload, is_mutable, pytree
-from devir.frontend.translate import decompositions
 from devir.frontend.translate.numbers import Numbers
-from devir.frontend.translate.symbols import SYMBOLIC, Symbols, settled
 from devir.runtime import interrupts
 from devir.runtime.dtypes import DType
 from devir.runtime.interop.libraries import host_array

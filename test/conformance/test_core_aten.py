@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 import devir
+from devir.frontend.graph.decompositions import definitions
 from devir.frontend.rules import registry
-from devir.frontend.translate.decompositions import definitions
 
 from support.eager import check
 

@@ -17,6 +17,7 @@ import devir
 from released import sources
 from released.sources import ramp, ramped
 from support import fake_cupy
+from support.gpu_kernels import assembled
 from support.saved_programs import check_lookup
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the files hold x86-64 code")
@@ -160,3 +161,11 @@ def test_pickles(folder):
 def test_ir(folder, suffix):
     program = devir.compile(folder / f"tally.{suffix}")
     assert [program(x=np.ones(2, np.float32)).tolist() for _ in range(2)] == [[3, 3], [6, 6]]
+
+
+def test_nvidias_assembler_takes_the_stored_ptx(folder):
+    stored = [devir.load(path) for path in sorted(folder.glob("*.devir"))]
+    on_gpus = [program for program in stored if "cuda" in program._executor.executable.code]
+    assert len(on_gpus) >= 8
+    for program in on_gpus:
+        assert assembled(program, "sm_80")

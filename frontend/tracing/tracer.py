@@ -19,8 +19,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from devir.dialect.diagnostics import Position
-from devir.frontend.capture.autocast import cast_to, cuda_autocast_dtype
-from devir.frontend.capture.rewrites import REWRITES, clamps_dynamic_size
 from devir.frontend.device_rules import (
     FOLLOWS_SELF,
     FROM_DATA,
@@ -32,7 +30,6 @@ from devir.frontend.device_rules import (
     tensors_in,
 )
 from devir.frontend.origins import Origin, caller, refusal
-from devir.frontend.state.values import READS, Values
 from devir.frontend.torch_internals import (
     FakeTensor,
     allowing_cuda_autocast,
@@ -44,6 +41,9 @@ from devir.frontend.torch_internals import (
     pytree,
     untraced,
 )
+from devir.frontend.tracing.autocast import cast_to, cuda_autocast_dtype
+from devir.frontend.tracing.rewrites import REWRITES, clamps_dynamic_size
+from devir.frontend.tracing.values import READS, Values
 from devir.runtime import interrupts
 from devir.runtime.device import CPU, Device
 from devir.runtime.errors import ArgumentError

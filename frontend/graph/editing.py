@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from devir.frontend.graph.decompositions import TRACED, record
 from devir.frontend.torch_internals import FakeTensor, FakeTensorMode, ShapeEnv, pytree
-from devir.frontend.translate.decompositions import TRACED, record
 
 higher_order = torch.ops.higher_order
 

@@ -9,7 +9,9 @@ import torch
 from torch import fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from devir.frontend.capture.graphs import autocast_of, evaluated, examples_of, inline, insert, replace
+from devir.frontend.graph.decompositions import record
+from devir.frontend.graph.editing import autocast_of, evaluated, examples_of, inline, insert, replace
+from devir.frontend.graph.symbols import hint_of
 from devir.frontend.origins import origin_of, position_of, refusal
 from devir.frontend.torch_internals import (
     FakeTensorMode,
@@ -20,8 +22,6 @@ from devir.frontend.torch_internals import (
     pytree,
     untraced,
 )
-from devir.frontend.translate.decompositions import record
-from devir.frontend.translate.symbols import hint_of
 
 aten = torch.ops.aten
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from devir.frontend.capture.guards import decides_layout
+from devir.frontend.graph.guards import decides_layout
+from devir.frontend.graph.symbols import SYMBOLIC
 from devir.frontend.rules.registry import Unsupported
 from devir.frontend.torch_internals import (
     FakeTensorMode,
@@ -25,7 +26,6 @@ from devir.frontend.torch_internals import (
     name_of,
     pytree,
 )
-from devir.frontend.translate.symbols import SYMBOLIC
 
 TRACED = (torch.Tensor, *SYMBOLIC)
 

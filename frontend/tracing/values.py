@@ -10,9 +10,9 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from devir.dialect.diagnostics import Position
+from devir.frontend.graph.symbols import SYMBOLIC
 from devir.frontend.origins import caller
 from devir.frontend.torch_internals import FakeTensor, pytree, untraced, version_of
-from devir.frontend.translate.symbols import SYMBOLIC
 
 Tensor: Any = torch.Tensor
 

@@ -18,9 +18,9 @@ from devir.dialect.function.signature import make_symbol
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Size
 from devir.dialect.types import Shape
+from devir.frontend.graph import floats
 from devir.frontend.rules.registry import Unsupported
 from devir.frontend.torch_internals import SymExprPrinter
-from devir.frontend.translate import floats
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from devir.frontend.capture.tracer import Tracer
 from devir.frontend.origins import refusal
 from devir.frontend.torch_internals import pytree
+from devir.frontend.tracing.tracer import Tracer
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import ArgumentError
