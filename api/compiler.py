@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import os
 import sys
@@ -36,6 +35,7 @@ from devir.runtime.cpu.threads import thread_count
 from devir.runtime.cuda import machines
 from devir.runtime.device import Device, DeviceType, get_default_device_ordinal
 from devir.runtime.errors import ArgumentError, DeviceError, install_hint
+from devir.runtime.memory.allocator import trim_heap
 from devir.runtime.program import Program
 from devir.runtime.saved.format import Contents
 
@@ -222,9 +222,7 @@ def _compiling() -> Iterator[None]:
         detail = f" ({error})" if str(error) else ""
         raise DeviceError(f"out of memory while compiling{detail}; use smaller constants") from None
     finally:
-        # The compiler's garbage lies scattered through the heap, where glibc would keep it.
-        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-            trim(0)
+        trim_heap()
 
 
 def _announced(passes: Sequence[Pass]) -> Iterator[Pass]:

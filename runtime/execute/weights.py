@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from devir.runtime.device import CPU, Device
-from devir.runtime.memory.allocator import Allocator, allocator_for
+from devir.runtime.memory.allocator import Allocator, allocator_for, trim_heap
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import ALIGNMENT, Plan, Weight
+
+_PART_BYTES = 1 << 20
+# The arrays that have been copied go back to the system once they add up to this.
+_TRIM_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -81,22 +85,38 @@ def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
     return -(-nbytes // alignment) * alignment
 
 
-def _dense(array: NDArray[Any]) -> NDArray[np.uint8]:
-    return np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+def _dense_parts(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
+    """Its bytes in row-major order. A packed weight is often a view, which would take a whole copy."""
+    if array.nbytes <= _PART_BYTES:
+        yield np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+    else:
+        for half in np.array_split(array.squeeze(), 2):
+            yield from _dense_parts(half)
+
+
+def _digest(array: NDArray[Any]) -> str:
+    digest = hashlib.sha256()
+    for part in _dense_parts(array):
+        digest.update(part.data)
+    return digest.hexdigest()
 
 
 def _resident(weights: dict[str, Any]) -> dict[str, Resident]:
     """It takes the arrays out of `weights`."""
-    digests = {
-        name: hashlib.sha256(_dense(each).data).hexdigest()
-        for name, each in weights.items()
-        if not isinstance(each, Resident)
-    }
+    digests = {name: _digest(each) for name, each in weights.items() if not isinstance(each, Resident)}
     sources = {digest: weights.pop(name) for name, digest in digests.items()}
     sizes = {digest: array.nbytes for digest, array in sources.items()}
 
+    freed = 0
+
     def fill(digest: str, target: Storage) -> None:
-        np.copyto(target.bytes(), _dense(sources.pop(digest)))
+        nonlocal freed
+        rest = target.bytes()
+        for part in _dense_parts(sources.pop(digest)):
+            rest[: len(part)], rest = part, rest[len(part) :]
+        if (freed := freed + target.nbytes) >= _TRIM_BYTES:
+            trim_heap()
+            freed = 0
 
     found = _gather(CPU, allocator_for(CPU), sizes, fill)
     return weights | {name: found[digest] for name, digest in digests.items()}

@@ -109,5 +109,11 @@ def _huge_block(nbytes: int) -> NDArray[Any]:
     return block[start:]
 
 
+def trim_heap() -> None:
+    """Return freed memory to the system. glibc keeps what lies scattered through the heap."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def allocator_for(device: Device) -> Allocator:
     return device.type.backend.allocator(device)

@@ -109,6 +109,11 @@ def test_weights_are_copied_once_and_the_original_is_dropped(cuda, device):
     assert run.profile().peak_bytes[str(device)] >= p.ALIGNMENT
 
 
+def test_a_large_view_is_copied_in_parts():
+    array = np.arange(3 * 701 * 499, dtype="f4").reshape(1, 3, 701, 499).transpose(0, 1, 3, 2)
+    np.testing.assert_array_equal(weight_reader(array)(), array.ravel())
+
+
 @pytest.mark.parametrize("kind", ["numpy", "torch", "devir"])
 def test_without_tensor_arguments_the_convention_gives_the_kind(kind):
     pytest.importorskip(kind)
