@@ -18,15 +18,15 @@ from devir.ext.plugins import load_entry_points
 from devir.files.kinds import kind_of
 from devir.lowering.backends.cpu.target import named_target, set_target
 from devir.lowering.backends.cuda.target import named_architecture, set_architecture
-from devir.lowering.budget.search import Search
+from devir.lowering.budget_search import Search
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.framework.options import user_passes
 from devir.lowering.framework.passes import Pass
 from devir.lowering.passes.prepare.quantize import Quantize
 from devir.lowering.pipeline import before_placement, has_host_functions, pipeline
-from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.request import AUTO, parse_budgets
 from devir.lowering.placement.solver.cost_model import stored_calibration
+from devir.lowering.placement_phase import placement_passes
 from devir.lowering.quantization.request import parse_precisions
 from devir.lowering.serialize import serialize
 from devir.progress import announce

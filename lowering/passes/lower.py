@@ -3,7 +3,7 @@ from __future__ import annotations
 from devir.dialect.module import Module
 from devir.lowering.framework.passes import Pass, Pipeline
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 
 
 class Lower(Pipeline, name="lower"):

@@ -21,7 +21,7 @@ from devir.dialect.symbolic import parse, sizes
 from devir.lowering.framework.manager import run_passes, verify_each
 from devir.lowering.framework.options import parse_pipeline
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime.device import Device
 from devir.runtime.units import parse_bytes
 

@@ -6,7 +6,7 @@ from devir.dialect.mlir import ir
 from devir.lowering.framework.manager import run_passes, verify_each
 from devir.lowering.framework.options import parse_pipeline, pipeline_text, user_passes
 from devir.lowering.framework.passes import Pass
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 
 
 class Spoil(Pass):

@@ -13,7 +13,7 @@ from devir.dialect.parse import reader
 from devir.lowering.framework.manager import run_passes, verify_each
 from devir.lowering.host.builder import is_lowered
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 
 from support.programs import random_program, run
 

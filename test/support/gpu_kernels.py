@@ -19,7 +19,7 @@ from devir.lowering.backends.cuda.ptx import compile_kernels
 from devir.lowering.codegen.function import Buffer
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime.cuda.driver.interface import Geometry
 from devir.runtime.cuda.driver.modules import architecture_of
 from devir.runtime.cuda.emulator import traffic

@@ -8,7 +8,7 @@ from devir.dialect.definition.codec import CODECS
 from devir.dialect.ops.structure import SCHEDULE
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime.dtypes import DType
 
 from support.programs import TOLERANCES, assert_same, random_array, run

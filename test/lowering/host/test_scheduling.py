@@ -9,7 +9,7 @@ import pytest
 import devir
 from devir.dialect.reference import evaluate
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime import plan as p
 from devir.runtime.device import CPU
 from devir.runtime.plan import stream_of

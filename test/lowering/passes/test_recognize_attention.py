@@ -10,7 +10,7 @@ from devir.dialect import reference
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.passes.prepare.recognize_attention import RecognizeAttention
 from devir.lowering.pipeline import before_placement
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime.interop.libraries import host_array
 from devir.runtime.interop.torch_adapter import to_torch
 

@@ -9,11 +9,11 @@ import pytest
 from devir.dialect.builders.builder import Builder
 from devir.lowering.passes.place.assign_devices import AssignDevices
 from devir.lowering.placement.flow import CREATIONS
-from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.solver.cost_model import CostModel
 from devir.lowering.placement.solver.min_cut import source_side
 from devir.lowering.placement.solver.problem import Problem
 from devir.lowering.placement.solver.workload import Workload
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime.device import Device
 
 from support.placed_programs import THREE, TWO, after, copies, placed, random_program, sites
@@ -102,7 +102,7 @@ def test_the_solver_is_imported_only_for_a_real_choice():
 import sys
 from devir.dialect.builders.builder import Builder
 from devir.lowering.framework.manager import run_passes
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 
 for options in {}, {"device": "cuda"}, {"device": "auto"}, {"device": "auto", "devices": ["cpu", "cuda"]}:
     b = Builder()

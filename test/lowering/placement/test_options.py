@@ -8,7 +8,7 @@ from devir.dialect.builders.builder import Builder, ModuleBuilder
 from devir.dialect.diagnostics import CompileError, Position, make_location
 from devir.dialect.mlir import ir
 from devir.dialect.types import TensorType
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime.device import CPU
 from devir.runtime.dtypes import DType
 

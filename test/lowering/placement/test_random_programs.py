@@ -9,8 +9,8 @@ from devir.lowering.passes.place.insert_device_copies import InsertDeviceCopies
 from devir.lowering.passes.place.verify_devices import VerifyDevices
 from devir.lowering.placement.copies.attributes import reason_of
 from devir.lowering.placement.flow import COPY, CREATIONS
-from devir.lowering.placement.phase import placement_passes
 from devir.lowering.placement.solver.workload import Workload
+from devir.lowering.placement_phase import placement_passes
 
 from support.placed_programs import THREE, after, random_program, sites
 

@@ -12,7 +12,7 @@ from devir.dialect.module import Module
 from devir.dialect.parse import reader
 from devir.lowering.framework.manager import run_passes, verify_each
 from devir.lowering.pipeline import pipeline
-from devir.lowering.placement.phase import placement_passes
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime import plan
 from devir.runtime.dtypes import DType
 
