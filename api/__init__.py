@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from devir.dialect.module import Module
     from devir.frontend.check.model.check import check
     from devir.frontend.check.session import checking
+    from devir.generator import compile_generator
+    from devir.runtime.generation.generator import Generator
     from devir.runtime.loading import load
     from devir.runtime.program import Program
     from devir.runtime.report.explanation import Explanation
@@ -46,6 +48,7 @@ __all__ = [
     "Error",
     "ExecutionError",
     "Explanation",
+    "Generator",
     "Module",
     "Profile",
     "Program",
@@ -53,6 +56,7 @@ __all__ = [
     "check",
     "checking",
     "compile",
+    "compile_generator",
     "default_device",
     "emulate_cuda",
     "ext",
@@ -75,10 +79,12 @@ _LAZY = {
     "checking": "devir.frontend.check.session",
     "CompileError": "devir.dialect.diagnostics",
     "Explanation": "devir.runtime.report.explanation",
+    "Generator": "devir.runtime.generation.generator",
     "Module": "devir.dialect.module",
     "Profile": "devir.runtime.report.profile",
     "Program": "devir.runtime.program",
     "compile": "devir.compiler",
+    "compile_generator": "devir.generator",
     "load": "devir.runtime.loading",
     "to_ir": "devir.compiler",
 }

@@ -10,6 +10,9 @@ from typing import Any
 from devir.runtime.device import Device, DeviceType
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import path_text
+from devir.runtime.generation.generator import Generator
+from devir.runtime.generation.settings import Settings
+from devir.runtime.generation.whisper import WhisperGenerator
 from devir.runtime.program import Program
 from devir.runtime.saved import format
 
@@ -50,7 +53,12 @@ def read_program(path: Any, device_map: Mapping[Any, Any] | None, threads: int |
         raise ArgumentError(
             f"device_map names {min(unused)}, which '{path}' does not use; it uses {', '.join(used) or 'cpu'}"
         )
-    return Program(contents if threads is None else replace(contents, threads=threads))
+    program = Program(contents if threads is None else replace(contents, threads=threads))
+    return program if contents.generator is None else generator_of(program, contents.generator)
+
+
+def generator_of(program: Program, settings: Settings) -> Generator:
+    return (Generator if settings.whisper is None else WhisperGenerator)(program, settings)
 
 
 def _moves(device_map: Mapping[Any, Any] | None) -> dict[str, Device]:

@@ -41,6 +41,10 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--weights", metavar="FILE", help="a safetensors file with the data of each devir.weight"
     )
+    add_compile_arguments(parser)
+
+
+def add_compile_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="where to compute, such as cpu or cuda:0")
     parser.add_argument(
         "--device-map",
@@ -72,6 +76,12 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def compile_options(options: argparse.Namespace) -> dict[str, Any]:
+    """Those that a saved program has settled."""
+    names = "device", "device_map", "memory_budget", "target", "gpu_target", "quantize"
+    return {name: getattr(options, name) for name in names}
+
+
 def check_output(options: argparse.Namespace, output: str, what: str, flag: str) -> None:
     for source in filter(None, (options.file, options.weights)):
         if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
@@ -92,9 +102,7 @@ def load_program(options: argparse.Namespace) -> Program:
 
 
 def _whole_program(options: argparse.Namespace) -> Program:
-    kind = kind_of(options.file)
-    names = "device", "device_map", "memory_budget", "target", "gpu_target", "quantize"
-    compiling = {name: getattr(options, name) for name in names}
+    kind, compiling = kind_of(options.file), compile_options(options)
     for name in {"ir": (), "exported": ("weights",), "saved": ("weights", *compiling)}[kind]:
         if getattr(options, name) is not None:
             raise ArgumentError(

@@ -17,6 +17,7 @@ from devir.runtime.call.convention import CallingConvention
 from devir.runtime.device import CPU, Device
 from devir.runtime.errors import ArgumentError
 from devir.runtime.execute.weights import Resident, padded
+from devir.runtime.generation.settings import Settings
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import ALIGNMENT, Executable, Weight
 from devir.runtime.plan.records import record
@@ -46,6 +47,7 @@ class Manifest:
     threads: int | None
     weights: dict[str, Extent]
     states: dict[str, Extent]
+    generator: Settings | None = None
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ class Contents:
     threads: int | None = None
     # The state that may differ from its first value.
     states: Mapping[str, Resident] = field(default_factory=dict)
+    generator: Settings | None = None
 
 
 def write(stream: BinaryIO, contents: Contents) -> None:
@@ -91,6 +94,7 @@ def _parts(contents: Contents) -> Iterator[Any]:
         contents.threads,
         stored(contents.executable.weights),
         stored(contents.states),
+        contents.generator,
     )
     encoded = json_codec.encode(manifest, lambda blob: [append(blob, len(blob)), len(blob)])
     text = json.dumps(encoded, separators=(",", ":")).encode()
@@ -126,7 +130,8 @@ def read(stream: BinaryIO, name: str, device: Callable[[str], Device] = Device.o
             if isinstance(binding, Weight) and binding.name not in manifest.weights:
                 raise json_codec.Mismatch(f"it lacks the weight '{binding.name}'")
         executable = replace(manifest.executable, weights=residents(manifest.weights))
-        return Contents(executable, manifest.conventions, manifest.threads, residents(manifest.states))
+        states = residents(manifest.states)
+        return Contents(executable, manifest.conventions, manifest.threads, states, manifest.generator)
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise ArgumentError(
             f"cannot read '{name}': {error}; upgrade devir, or compile the program again"

@@ -1,0 +1,1 @@
+"""Generating tokens with a compiled model. It needs neither PyTorch nor transformers."""
