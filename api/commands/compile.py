@@ -23,12 +23,12 @@ def run(options: argparse.Namespace) -> None:
     output = options.output or os.path.splitext(options.file)[0] + ".devir"
     if output == "-" and sys.stdout.isatty():
         raise ArgumentError("a saved program is not text, so it cannot go to a terminal; give -o a file")
+    check_output(options, output, "the saved program", "-o")
     if os.path.splitext(output)[1].lower() in (".mlir", ".mlirbc"):
         raise ArgumentError(
             f"a saved program is not IR, so it cannot be named '{output}'; give -o a .devir file, "
             "or write the IR with devir-opt"
         )
-    check_output(options, output, "the saved program", "-o")
     program = load_program(options)
     if output == "-":
         program._write(sys.stdout.buffer)
