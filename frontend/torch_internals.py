@@ -57,7 +57,11 @@ from torch.fx.traceback import annotate, preserve_node_meta
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
 
 __all__ = [
     "DataDependentOutputException",
@@ -80,6 +84,7 @@ __all__ = [
     "free_unbacked_symbols",
     "function_modes",
     "ignore_backend_decomps",
+    "is_traceable_wrapper_subclass",
     "make_fx",
     "preserve_node_meta",
     "pytree",

@@ -24,6 +24,7 @@ from devir.lowering.passes.normalize.unfuse import Unfuse
 from devir.lowering.passes.prepare.decompose import Decompose
 from devir.lowering.passes.prepare.fuse import Fuse
 from devir.lowering.passes.prepare.merge_products import MergeProducts
+from devir.lowering.passes.prepare.pack_quantized_weights import PackQuantizedWeights
 from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
 from devir.lowering.passes.prepare.recognize_attention import RecognizeAttention
 from devir.lowering.passes.prepare.schedule_kernels import ScheduleKernels
@@ -50,6 +51,7 @@ def before_placement() -> list[Pass]:
         ResolveSizes(),
         DedupConstants(),
         Simplify(),
+        PackQuantizedWeights(),
     ]
 
 

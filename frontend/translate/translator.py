@@ -18,7 +18,13 @@ from devir.frontend.graph.symbols import SYMBOLIC, Symbols, settled
 from devir.frontend.rules import registry
 from devir.frontend.rules.data.indexing import DATA_DEPENDENT
 from devir.frontend.rules.registry import RANDOM, Call, Unsupported
-from devir.frontend.torch_internals import FakeTensorMode, OpOverload, is_mutable, pytree
+from devir.frontend.torch_internals import (
+    FakeTensorMode,
+    OpOverload,
+    is_mutable,
+    is_traceable_wrapper_subclass,
+    pytree,
+)
 from devir.frontend.translate.numbers import Numbers
 from devir.runtime import interrupts
 from devir.runtime.dtypes import DType
@@ -52,6 +58,11 @@ class Translator:
             raise Unsupported("has complex numbers, which cannot be compiled; use pairs of real tensors")
         if example.layout is not torch.strided or example.is_nested:
             raise Unsupported("has a sparse or nested tensor, which cannot be compiled; make it dense")
+        if is_traceable_wrapper_subclass(example):
+            raise Unsupported(
+                f"reads a {type(example).__name__} as a whole, which cannot be compiled; compile the "
+                "module, not an export of it, with torchao's int8 or intx weights or else with quantize="
+            )
         name = str(example.dtype).removeprefix("torch.")
         if name not in DType.__members__:
             raise Unsupported(f"has the dtype {name}; use one of {', '.join(DType.__members__)}")

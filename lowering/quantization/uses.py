@@ -12,11 +12,11 @@ from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.constants import Data
 from devir.dialect.graph import Node
 from devir.dialect.ops.convolution import Convolution
-from devir.dialect.ops.creation import Weight
 from devir.dialect.ops.indexing import Gather
 from devir.dialect.ops.linear import Matmul
 from devir.dialect.ops.quantized.blocks import BlockFormat
 from devir.dialect.ops.quantized.weights import Dequantize, QuantizedConvolution, QuantizedMatmul
+from devir.dialect.symbolic import sizes
 from devir.runtime.dtypes import DType
 
 # Shorter rows would be mostly scales and padding, so they get bfloat16 in place of integers.
@@ -29,68 +29,79 @@ DEPTHWISE_CHANNELS = 8
 
 @dataclass(frozen=True)
 class Use:
-    """An op with its weight, which is the input at `position`."""
+    """An op, whose input at `position` may be a weight."""
 
     builder: OpBuilder
     node: Node
     position: int
-    key: str
-    data: Data
 
     # Whether the other input holds floats, rather than positions.
     multiplies: ClassVar[bool] = True
+    # The dimension of the weight that is cut into groups.
+    dim: ClassVar[int] = -1
 
     @property
-    def origin(self) -> str:
-        """The model's name for the weight, which its transpose has too."""
-        return self.key.partition("#")[0]
+    def weight(self) -> Array:
+        return self.builder.wrap(self.node.inputs[self.position])
 
     @property
-    def rows(self) -> Data:
-        """The weight, with the dimension that is cut into groups last."""
-        return self.data
+    def other(self) -> Array:
+        return self.builder.wrap(self.node.inputs[1 - self.position])
+
+    @property
+    def depth(self) -> int:
+        return self.weight.type.extents[self.dim]
 
     @property
     def takes_integers(self) -> bool:
-        return self.rows.shape[-1] >= MIN_DEPTH
+        return self.depth >= MIN_DEPTH
 
     @property
     def is_sensitive(self) -> bool:
         """Whether 4 bits would cost too much accuracy."""
         return True
 
+    def rows(self, weight: Data) -> Data:
+        return np.moveaxis(weight, self.dim, -1)
+
+    def constant(self, data: Data, name: str) -> Array:
+        """What is to stand for the weight, on its device."""
+        with self.builder.on(self.weight.device):
+            return self.builder.constant(data, name)
+
     def with_bfloat16(self, x: Array, weight: Array) -> Array:
         inputs = (x, weight) if self.position else (weight, x)
         return self.builder.emit(self.node.op, *inputs, dtype=DType.float32 if self.multiplies else None)
 
-    def with_blocks(self, x: Array, rows: Array, form: BlockFormat) -> Array:
+    def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
         raise NotImplementedError
 
 
 class _Product(Use):
-    @property
-    def rows(self) -> Data:
-        return self.data.T if self.position else self.data
+    dim = -2
 
     @property
     def takes_integers(self) -> bool:
-        return self.data.ndim == 2 and super().takes_integers
+        return self.weight.rank == 2 and super().takes_integers
 
     @property
     def is_sensitive(self) -> bool:
-        return len(self.rows) >= VOCABULARY_RATIO * self.rows.shape[-1]
+        return sizes.at_most(VOCABULARY_RATIO * self.depth**2, self.weight.type.numel)
 
-    def with_blocks(self, x: Array, rows: Array, form: BlockFormat) -> Array:
-        op = QuantizedMatmul(form.bits, form.group, rounds_input=True)
-        if self.position:
-            return self.builder.emit(op, x, rows, dtype=DType.float32)
-        return self.builder.emit(op, x.transpose(-1, -2), rows, dtype=DType.float32).transpose(-1, -2)
+    def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
+        op = QuantizedMatmul(form.bits, form.group, form.wide_scales, rounds_input)
+        return self.builder.emit(op, x, rows, dtype=DType.float32)
+
+
+class _LeftProduct(_Product):
+    dim = -1
+
+    def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
+        return super().with_blocks(x.transpose(-1, -2), rows, form, rounds_input).transpose(-1, -2)
 
 
 class _Convolution(Use):
-    @property
-    def rows(self) -> Data:
-        return np.moveaxis(self.data, 1, -1)
+    dim = 1
 
     @property
     def op(self) -> Convolution:
@@ -101,34 +112,34 @@ class _Convolution(Use):
     def takes_integers(self) -> bool:
         return self.op.groups == 1 and super().takes_integers
 
-    def with_blocks(self, x: Array, rows: Array, form: BlockFormat) -> Array:
+    def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
         windows = self.op.stride, self.op.padding, self.op.dilation
-        op = QuantizedConvolution(form.bits, form.group, form.wide_scales, True, *windows)
+        op = QuantizedConvolution(form.bits, form.group, form.wide_scales, rounds_input, *windows)
         return self.builder.emit(op, x, rows, dtype=DType.float32)
 
 
 class _Table(Use):
     multiplies = False
 
-    def with_blocks(self, x: Array, rows: Array, form: BlockFormat) -> Array:
-        op = Dequantize(form.bits, form.group, depth=self.data.shape[-1])
+    def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
+        op = Dequantize(form.bits, form.group, form.wide_scales, self.depth)
         return self.builder.emit(op, self.builder.emit(self.node.op, rows, x), dtype=self.node.type.dtype)
 
 
-def use_of(builder: OpBuilder, node: Node) -> Use | None:
-    op, graph = node.op, builder.graph
-    kinds: dict[int, type[Use]] = {}
+def uses_of(builder: OpBuilder, node: Node) -> list[Use]:
+    """One for each input that has the type of a weight."""
+    op, uses = node.op, list[Use]()
     if isinstance(op, Matmul):
-        kinds = {1: _Product, 0: _Product}
+        uses = [_Product(builder, node, 1), _LeftProduct(builder, node, 0)]
     elif isinstance(op, Convolution):
-        channels = graph.type_of(node.inputs[1]).extents[1]
-        kinds = {} if op.groups > 1 and channels <= DEPTHWISE_CHANNELS else {1: _Convolution}
+        is_depthwise = op.groups > 1 and sizes.at_most(
+            builder.wrap(node.inputs[1]).shape[1], DEPTHWISE_CHANNELS
+        )
+        uses = [] if is_depthwise else [_Convolution(builder, node, 1)]
     elif isinstance(op, Gather) and op.dim == 0:
-        kinds = {0: _Table}
-    for position, kind in kinds.items():
-        weight = graph.node(node.inputs[position])
-        if weight and isinstance(weight.op, Weight) and weight.type.dtype.is_float and weight.type.rank > 1:
-            data = builder.data_of(weight.result)
-            if data is not None and data.size and all(isinstance(size, int) for size in weight.type.shape):
-                return kind(builder, node, position, weight.op.key, data)
-    return None
+        uses = [_Table(builder, node, 0)]
+    return [use for use in uses if _could_be_weight(use.weight)]
+
+
+def _could_be_weight(x: Array) -> bool:
+    return x.dtype.is_float and x.rank > 1 and all(isinstance(size, int) and size for size in x.shape)

@@ -60,7 +60,7 @@ class Folder:
         if max(sizes.example(node.type.nbytes), given) > room:
             return None
         try:
-            data = _evaluate(builder, node)
+            data = evaluate(builder, node)
         except ExecutionError:
             return None  # It is an error only if the program is run.
         result = builder.derived_constant(data, *(weight.result for weight, _ in weights))
@@ -113,12 +113,15 @@ def _widens(node: Node, weight: TensorType) -> bool:
     return result.dtype.itemsize > weight.dtype.itemsize and is_larger and not saves_arithmetic
 
 
-def _evaluate(builder: OpBuilder, node: Node) -> Data:
+def evaluate(builder: OpBuilder, node: Node) -> Data:
+    """For an op that depends only on constants."""
     graph = builder.graph
+    if (data := builder.data_of(node.result)) is not None:
+        return data
 
     def data_of(value: ir.Value) -> Data:
         if (source := graph.node(value)) is None:
             return np.asarray(graph.constant(value), graph.type_of(value).dtype.numpy)
-        return _evaluate(builder, source) if (data := builder.data_of(value)) is None else data
+        return evaluate(builder, source)
 
     return reference.apply(node.op, node.type, list(map(data_of, node.inputs)))

@@ -9,6 +9,8 @@ import devir
 from devir.dialect.ops.quantized.blocks import BlockFormat
 from devir.lowering.quantization.rounding import format_for, rounded
 
+from support.quantized import error, weight_bytes
+
 BITS = {"bf16": 16, "int8": 8, "int4": 4}
 # Of the result's norm, after a few layers.
 ERRORS = {"bf16": 0.01, "int8": 0.02, "int4": 0.2}
@@ -17,9 +19,9 @@ ERRORS = {"bf16": 0.01, "int8": 0.02, "int4": 0.2}
 class Decoder(nn.Module):
     def __init__(self, width=96, tied=True):
         super().__init__()
-        self.table = nn.Embedding(200, width)
+        self.table = nn.Embedding(192, width)
         self.gate, self.up = nn.Linear(width, 192), nn.Linear(width, 192)
-        self.down, self.head = nn.Linear(192, width), nn.Linear(width, 200, bias=False)
+        self.down, self.head = nn.Linear(192, width), nn.Linear(width, 192, bias=False)
         if tied:
             self.head.weight = self.table.weight
 
@@ -28,7 +30,7 @@ class Decoder(nn.Module):
         return self.head(self.down(nn.functional.silu(self.gate(x)) * self.up(x)))
 
 
-TOKENS = torch.arange(0, 200, 19)[None]
+TOKENS = torch.arange(0, 192, 19)[None]
 
 
 @pytest.fixture(autouse=True)
@@ -38,26 +40,16 @@ def seeded():
         yield
 
 
-def error(found, expected):
-    return float((found.double() - expected.double()).norm() / expected.double().norm())
-
-
-def weight_bytes(program):
-    return sum(weight.nbytes for weight in program._executor.executable.weights)
-
-
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])
 @pytest.mark.parametrize("precision", BITS)
-def test_a_tied_table_is_narrow_and_stored_once(precision, device):
+def test_a_tied_table_is_narrow_and_stored_once(precision, device, tmp_path):
     model = Decoder().eval()
     with devir.emulate_cuda():
         program = devir.compile(model, (TOKENS,), quantize=precision, device=device)
         assert 1e-4 < error(program(TOKENS), model(TOKENS)) < ERRORS[precision]
-    table, layers, biases = 208 * 96, 3 * 96 * 192, 4 * (2 * 192 + 96)
-    assert (
-        weight_bytes(program)
-        <= 1.1 * (table * max(BITS[precision], 8) + layers * BITS[precision]) / 8 + biases
-    )
+    table, layers, biases = 192 * 96, 3 * 96 * 192, 4 * (2 * 192 + 96)
+    nominal = (table * max(BITS[precision], 8) + layers * BITS[precision]) / 8 + biases
+    assert 0.95 * nominal < weight_bytes(program, tmp_path) <= 1.1 * nominal
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])

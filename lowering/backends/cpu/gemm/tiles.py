@@ -22,10 +22,9 @@ from devir.runtime.dtypes import DType
 
 # Each row takes a general register for its address.
 MAX_ROWS = 8
-# A tile of so few rows only waits for memory. It reads its panel at several places at once, since the
-# hardware fetches ahead on each, and does better at that than prefetch instructions.
-FEW_ROWS, SPLITS = 2, 8
-# The steps of a taller tile between two looks at what is left to do and to prefetch.
+# A tile of so few rows only waits for memory, so it asks for its own panel, so many bytes ahead.
+FEW_ROWS, AHEAD = 2, 4096
+# The steps of a tile between two looks at what is left to do and to prefetch.
 UNROLL = 4
 
 
@@ -199,24 +198,27 @@ def _tile(
         starts = [Pointer.at(operands.left[segment * MAX_ROWS + row], left) for row in range(rows)]
         depth = code.integer(operands.depth)
         right = operands.right + segment * depth * operands.right_stride
-        if rows <= FEW_ROWS:
-            # An odd length keeps the splits in different cache sets.
-            length = ((depth // SPLITS - 1) | 1).greatest(0)
-            done = length * SPLITS
-            with code.loop(0, length) as k:
-                for split in range(SPLITS):
-                    step(starts, right, k + length * split)
-        else:
-            done = depth & -UNROLL
-            with code.loop(0, done, UNROLL) as k:
+        done = depth & -UNROLL
+        with code.loop(0, done, UNROLL) as k:
+            moved, panel = (
+                [start + k * operands.left_step for start in starts],
+                right + k * operands.right_stride,
+            )
+            if rows > FEW_ROWS:
                 _prefetch(operands, segment * depth + k)
-                moved = [start + k * operands.left_step for start in starts]
-                for ahead in range(UNROLL):
-                    step(moved, right + k * operands.right_stride, ahead)
+            for ahead in range(UNROLL):
+                if rows <= FEW_ROWS:
+                    fetch_ahead(panel + operands.right_stride * ahead, width)
+                step(moved, panel, ahead)
         with code.loop(done, depth) as k:
             step(starts, right, k)
     for result, total in zip(results, sums, strict=True):
         result.store(total.get())
+
+
+def fetch_ahead(row: Pointer, width: int) -> None:
+    for line in range(0, width * row.dtype.itemsize, 64):
+        (row.to(DType.uint8) + (AHEAD + line)).prefetch(locality=3)
 
 
 def _prefetch(operands: Operands, position: Value) -> None:

@@ -14,14 +14,12 @@ from devir.dialect.ops.quantized.blocks import BlockFormat
 from devir.dialect.ops.quantized.packed import BlockedInput
 from devir.lowering.backends.cpu.function import CpuFunctionBuilder
 from devir.lowering.backends.cpu.gemm.dots import Dot
-from devir.lowering.backends.cpu.gemm.tiles import FEW_ROWS, MAX_ROWS, Operands
+from devir.lowering.backends.cpu.gemm.tiles import FEW_ROWS, MAX_ROWS, Operands, fetch_ahead
 from devir.lowering.backends.cpu.target import Target
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
 from devir.runtime.dtypes import DType
 
-# How many bytes ahead a tile of few rows, which only waits for memory, asks for its weights.
-AHEAD = 2048
 _LOW_HALVES, _SIGN_BITS = 0x0F0F0F0F, -0x7F7F7F80
 
 
@@ -75,8 +73,8 @@ class BlockedTile:
         code, form, width = weights.code, self.weight, len(results[0]) * lanes
 
         def row_of(first: Pointer) -> list[Value]:
-            for line in range(0, 4 * width, 64) if len(inputs) <= FEW_ROWS else ():
-                (first.to(DType.uint8) + (AHEAD + line)).prefetch(locality=3)
+            if len(inputs) <= FEW_ROWS:
+                fetch_ahead(first, width)
             return [(first + column).load(lanes) for column in range(0, width, lanes)]
 
         zero = code.constant(0, DType.int32 if self.dot else DType.float32).spread(lanes)
