@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import operator
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -50,13 +51,15 @@ class Program:
         self._executor = executor = Executor(contents.executable, contents.states, self.threads, adapters)
         self._run = executor.run_in_turn if executor.takes_turns else executor.run
         self._chosen: str | None = None
-        self._views: dict[str, Program] = {}
+        self._whole: Program | None = None
+        self._shortcuts: dict[str | None, tuple[int | None, bool]] = {
+            name: (each.flat_count, each.result == LEAF) for name, each in self._conventions.items()
+        }
         self._turn_to(default_entry(self._plans))
 
     def _turn_to(self, name: str | None) -> None:
         self._name: Any = name
-        self._flat_count = None if name is None else self.convention.flat_count
-        self._is_bare = name is not None and self.convention.result == LEAF
+        self._flat_count, self._is_bare = self._shortcuts.get(name, (None, False))
 
     @property
     def entries(self) -> tuple[str, ...]:
@@ -68,12 +71,12 @@ class Program:
     def __getitem__(self, name: str) -> Program:
         if name not in self:
             raise UnknownEntry(f"the program has no entry {name!r}; it has {self._listed()}")
-        if name not in self._views:
-            view = object.__new__(type(self))
-            vars(view).update(vars(self), _chosen=name, _views={})
-            view._turn_to(name)
-            self._views[name] = view
-        return self._views[name]
+        # It is not kept, since a cycle would hold the program's memory until the next garbage collection.
+        entry = object.__new__(type(self))
+        entry.__dict__ = vars(self).copy()
+        entry._chosen, entry._whole = name, self._whole or self
+        entry._turn_to(name)
+        return entry
 
     def _listed(self) -> str:
         return ", ".join(map(repr, self._plans))
@@ -142,9 +145,11 @@ class Program:
         return flat if self._chosen is None else flat[self._chosen]
 
     def __reduce__(self) -> Any:
+        if self._whole is not None:  # Entries that are pickled together then still share their state.
+            return operator.getitem, (self._whole, self._chosen)
         stream = io.BytesIO()
         self._write(stream)
-        return _unpickle, (stream.getvalue(), self._chosen)
+        return _unpickle, (stream.getvalue(),)
 
     def _repr_html_(self) -> str | None:
         return self.explain()._repr_html_() if all(plan.examples for plan in self._plans.values()) else None
@@ -154,10 +159,9 @@ class Program:
         return f"<devir.Program {', '.join(shown)}>"
 
 
-def _unpickle(data: bytes, entry: str | None = None) -> Program:
+def _unpickle(data: bytes) -> Program:
     """Stored pickles name this function."""
-    program = Program(format.read(io.BytesIO(data), "<pickled program>"))
-    return program if entry is None else program[entry]
+    return Program(format.read(io.BytesIO(data), "<pickled program>"))
 
 
 def _check_convention(convention: CallingConvention, plan: Plan) -> None:

@@ -44,7 +44,7 @@ class Generator(Program):
     """A program that generates tokens, from `devir.compile_generator` or `devir.load`."""
 
     def __init__(self, program: Program, settings: Settings) -> None:
-        vars(self).update(vars(program), _views={})
+        vars(self).update(vars(program))
         self._settings, self._cache = settings, Cache(program, settings)
         self._defaults = json.loads(settings.defaults)
         self._busy = threading.Lock()

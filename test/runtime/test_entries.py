@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -81,6 +82,24 @@ def test_a_call_without_a_name_goes_to_forward_main_or_the_only_entry(program):
 def test_an_entry_pickles_as_itself(program):
     program["remember"](X)
     torch.testing.assert_close(pickle.loads(pickle.dumps(program["recall"]))(), program["recall"]())
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+def test_entries_that_are_copied_together_share_a_state_of_their_own(copied):
+    program = devir.compile(TALLY)
+    add, read, whole = copied((program["add"], program["add"]["read"], program))
+    add(ONE)
+    assert read().tolist() == whole["read"]().tolist() == [1, 1]
+    assert program["read"]().tolist() == [0, 0]
+
+
+def test_a_program_is_freed_with_the_last_of_its_entries():
+    program = devir.compile(TALLY)
+    read, alive = program["read"], weakref.ref(program)
+    del program
+    assert read().tolist() == [0, 0]
+    del read
+    assert alive() is None
 
 
 def test_one_report_explains_them_all(program):
