@@ -25,17 +25,17 @@ def replacing(path: str, durable: bool = True) -> Iterator[BinaryIO]:
     """A file that replaces `path` only if the block ends well, and if `durable` only once it is on disk."""
     try:
         if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe cannot be replaced
-            with open(path, "wb") as stream:
-                yield stream
+            with open(path, "wb") as file:
+                yield file
             return
         target = os.path.realpath(path)
         scratch = os.path.join(os.path.dirname(target), f".devir-{os.urandom(8).hex()}")
         try:
-            with open(scratch, "xb") as stream:
-                yield stream
-                stream.flush()
+            with open(scratch, "xb") as file:
+                yield file
+                file.flush()
                 if durable:
-                    os.fsync(stream.fileno())
+                    os.fsync(file.fileno())
             with contextlib.suppress(FileNotFoundError):
                 os.chmod(scratch, stat.S_IMODE(os.stat(target).st_mode))
             os.replace(scratch, target)

@@ -45,8 +45,8 @@ def read_program(path: Any, device_map: Mapping[Any, Any] | None, threads: int |
         return used[name]
 
     try:
-        with open(path, "rb") as stream:
-            contents = format.read(stream, path, device)
+        with open(path, "rb") as file:
+            contents = format.read(file, path, device)
     except OSError as error:
         raise ArgumentError(f"cannot read '{path}': {error.strerror or error}") from None
     if unused := moves.keys() - used.keys():

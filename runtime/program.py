@@ -126,13 +126,13 @@ class Program:
         cuda = self._executor.executable.code.get("cuda")
         if isinstance(cuda, CudaCode) and not cuda.ptx:
             raise Error(f"cannot save a program that has no code for real GPUs: {cuda.no_ptx}")
-        with replacing(path_text(path)) as stream:
-            self._write(stream)
+        with replacing(path_text(path)) as file:
+            self._write(file)
 
-    def _write(self, stream: BinaryIO) -> None:
+    def _write(self, file: BinaryIO) -> None:
         for convention in self._conventions.values():
             convention.result.check_savable()
-        format.write(stream, self._contents())
+        format.write(file, self._contents())
 
     def _contents(self) -> Contents:
         weights: Any = self._executor.weights.residents()
@@ -147,9 +147,9 @@ class Program:
     def __reduce__(self) -> Any:
         if self._whole is not None:  # Entries that are pickled together then still share their state.
             return operator.getitem, (self._whole, self._chosen)
-        stream = io.BytesIO()
-        self._write(stream)
-        return _unpickle, (stream.getvalue(),)
+        file = io.BytesIO()
+        self._write(file)
+        return _unpickle, (file.getvalue(),)
 
     def _repr_html_(self) -> str | None:
         return self.explain()._repr_html_() if all(plan.examples for plan in self._plans.values()) else None

@@ -51,12 +51,12 @@ def write_bundle(contents: Contents, folder: Path, name: str) -> None:
             f"{name}.h": header(name, tables, code).encode(),
         } | {path: Path(get_include(), path).read_bytes() for path in ("devir/shim.h", "devir/runner.h")}
         for path, content in files.items():
-            stream = create(path)
-            stream.write(content)
-            stream.flush()
+            file = create(path)
+            file.write(content)
+            file.flush()
 
 
-def _write_weights(stream: BinaryIO, weights: Iterable[Resident]) -> tuple[dict[str, int], list[int]]:
+def _write_weights(file: BinaryIO, weights: Iterable[Resident]) -> tuple[dict[str, int], list[int]]:
     """Each digest's offset; and the file's size, the sum of its words and the sum of those sums."""
     offsets, size, total, total_of_totals = {}, 0, 0, 0
     arrays = {each.digest: each.on_host() for each in weights}
@@ -66,9 +66,9 @@ def _write_weights(stream: BinaryIO, weights: Iterable[Resident]) -> tuple[dict[
         for start in range(0, len(array), 1 << 20):
             chunk = array[start : start + (1 << 20)]
             words = np.pad(chunk, (0, -len(chunk) % ALIGNMENT)).view(np.uint64)
-            stream.write(words.data)
+            file.write(words.data)
             running = np.cumsum(words) + np.uint64(total)
             size, total = size + words.nbytes, int(running[-1])
             total_of_totals = (total_of_totals + int(running.sum())) % 2**64
-    stream.flush()
+    file.flush()
     return offsets, [size, total, total_of_totals]

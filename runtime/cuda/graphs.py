@@ -9,7 +9,7 @@ from typing import Any
 
 from devir.runtime.cuda.driver.interface import CaptureInvalidated, Driver
 from devir.runtime.cuda.streams import OpenStream, Streams
-from devir.runtime.cuda.work import KernelWork, Work
+from devir.runtime.cuda.work import GpuWork, KernelWork
 
 # For how many sets of addresses a step's capture is kept. A caching allocator goes round a few.
 _KEPT_CAPTURES = 8
@@ -18,7 +18,7 @@ _KEPT_CAPTURES = 8
 class _Part:
     """Gives the node that a step is for the present words of one frame."""
 
-    def __init__(self, driver: Driver, work: Work, words: array[int], side: OpenStream) -> None:
+    def __init__(self, driver: Driver, work: GpuWork, words: array[int], side: OpenStream) -> None:
         self._driver, self.work, self._words, self._side = driver, work, words, side
         self._kernel: Any = None
         self._captures: dict[tuple[int, ...], Any] = {}
@@ -52,7 +52,7 @@ class Replay:
         streams: Streams,
         stream: OpenStream,
         side: OpenStream,
-        works: Sequence[Work],
+        works: Sequence[GpuWork],
         words: array[int],
     ) -> None:
         self._driver, self._streams, self._stream, self._side = driver, streams, stream, side

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from devir.runtime.cuda.driver.interface import DEFAULT_STREAM, Direction, Driver, Handle
 from devir.runtime.memory.allocator import Allocator, CpuAllocator
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 
 
 class _DriverAllocator(Allocator):
@@ -62,7 +62,7 @@ class DeviceAllocator(_DriverAllocator):
         with self._finishing():
             self._driver.copy(target, source, nbytes, Direction.DOWNLOAD, DEFAULT_STREAM)
 
-    def gather(self, target: int, source: int, view: View) -> None:
+    def gather(self, target: int, source: int, view: StridedView) -> None:
         with self._finishing():
             self._driver.gather(target, source, view, DEFAULT_STREAM)
 

@@ -11,7 +11,7 @@ from devir.runtime.cuda.driver.interface import Driver
 from devir.runtime.cuda.faults import Faults
 from devir.runtime.cuda.graphs import Replay
 from devir.runtime.cuda.streams import OpenStream, Streams
-from devir.runtime.cuda.work import CopyWork, KernelWork, LibraryWork, Work
+from devir.runtime.cuda.work import CopyWork, GpuWork, KernelWork, LibraryWork
 from devir.runtime.device import Device
 from devir.runtime.execute.backend import Action
 from devir.runtime.plan import (
@@ -65,7 +65,7 @@ class StepBinder:
         work = self._work(step, varying)
         return lambda words: functools.partial(_run, self._streams, stream, work.enqueue, words)
 
-    def _work(self, step: Copy | Launch | LibraryCall, varying: set[Slot]) -> Work:
+    def _work(self, step: Copy | Launch | LibraryCall, varying: set[Slot]) -> GpuWork:
         if isinstance(step, Launch):
             kernel = self._kernels[step.device][step.kernel]
             return KernelWork(self._driver, varying, step, kernel, self._faults.address(step))

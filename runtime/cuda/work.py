@@ -25,7 +25,7 @@ def reader(slots: Iterable[Slot]) -> Callable[[array[int]], tuple[int, ...]]:
             return operator.itemgetter(*several)
 
 
-class Work(abc.ABC):
+class GpuWork(abc.ABC):
     """`varying` are those of its slots that may change between two calls on one frame."""
 
     def __init__(self, driver: Driver, varying: set[Slot]) -> None:
@@ -35,7 +35,7 @@ class Work(abc.ABC):
     def enqueue(self, words: array[int], stream: int) -> None: ...
 
 
-class KernelWork(Work):
+class KernelWork(GpuWork):
     def __init__(
         self, driver: Driver, varying: set[Slot], step: Launch, kernel: Any, fault_word: int
     ) -> None:
@@ -71,7 +71,7 @@ class KernelWork(Work):
         return self._kernel, Geometry(*self._geometry(words)), self._pointers, extents
 
 
-class LibraryWork(Work):
+class LibraryWork(GpuWork):
     def __init__(self, driver: Driver, varying: set[Slot], step: LibraryCall, opened: Any) -> None:
         super().__init__(driver, varying.intersection(step.writes + step.reads))
         self._routine: Any = step.routine
@@ -81,7 +81,7 @@ class LibraryWork(Work):
         self._routine.mapped(words.__getitem__).enqueue(self._driver, self._opened, stream)
 
 
-class CopyWork(Work):
+class CopyWork(GpuWork):
     def __init__(self, driver: Driver, varying: set[Slot], step: Copy) -> None:
         super().__init__(driver, varying & {step.source, step.target})
         self._step = step

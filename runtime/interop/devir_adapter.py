@@ -61,7 +61,7 @@ class DevirAdapter(Adapter):
         on_host[...] = dense.numpy()
         if not view.device.is_cpu:
             # A device can gather but not scatter, so all that the view spans passes through the host.
-            start, nbytes = layout.View(view.shape, view.strides, view.dtype.itemsize).span()
+            start, nbytes = layout.StridedView(view.shape, view.strides, view.dtype.itemsize).span()
             copy_bytes(view.address + start, view.device, on_host.ctypes.data + start, CPU, nbytes)
 
 

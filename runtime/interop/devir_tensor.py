@@ -101,7 +101,7 @@ class Tensor:
         self.storage.check_current()
         copy = Tensor.empty(self.shape, self.dtype, self.device)
         if self.numel:
-            view = layout.View(self.shape, self.strides, self.dtype.itemsize)
+            view = layout.StridedView(self.shape, self.strides, self.dtype.itemsize)
             allocator_for(self.device).gather(copy.address, self.address, view)
         return copy
 
@@ -120,7 +120,7 @@ class Tensor:
         if self.numel == 0:
             return np.empty(self.shape, self.dtype.numpy)
         itemsize = self.dtype.itemsize
-        start, nbytes = layout.View(self.shape, self.strides, itemsize).span()
+        start, nbytes = layout.StridedView(self.shape, self.strides, itemsize).span()
         if self.device.is_cpu:
             span = Storage(
                 self.address + start, nbytes, CPU, owner=self.storage, readonly=self.storage.readonly

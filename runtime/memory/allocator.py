@@ -45,7 +45,7 @@ class Allocator(abc.ABC):
         """Copy this device's memory to the host."""
 
     @abc.abstractmethod
-    def gather(self, target: int, source: int, view: layout.View) -> None:
+    def gather(self, target: int, source: int, view: layout.StridedView) -> None:
         """Make a dense copy, within this device, of the elements of a view that is not empty."""
 
     def finish(self) -> None:  # noqa: B027
@@ -78,12 +78,12 @@ class CpuAllocator(Allocator):
 
     download = upload
 
-    def gather(self, target: int, source: int, view: layout.View) -> None:
-        dense = layout.View(view.shape, layout.dense_strides(view.shape), view.itemsize)
+    def gather(self, target: int, source: int, view: layout.StridedView) -> None:
+        dense = layout.StridedView(view.shape, layout.dense_strides(view.shape), view.itemsize)
         np.copyto(host_words(target, dense), host_words(source, view))
 
 
-def host_words(address: int, view: layout.View) -> NDArray[Any]:
+def host_words(address: int, view: layout.StridedView) -> NDArray[Any]:
     """Host memory as unsigned integers, for a view that is not empty."""
     start, nbytes = view.span()
     memory: Any = (ctypes.c_char * nbytes).from_address(address + start)

@@ -13,7 +13,7 @@ Sizes = tuple[int, ...]
 MAX_RANK = 64  # NumPy's
 
 
-class View(NamedTuple):
+class StridedView(NamedTuple):
     shape: Sizes
     strides: Sizes
     itemsize: int

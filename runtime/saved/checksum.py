@@ -37,13 +37,13 @@ def with_trailer(pieces: Iterable[Any]) -> Iterator[Any]:
     yield struct.pack(f"<{len(sums)}I", *sums)
 
 
-def trailer_of(stream: BinaryIO, nbytes: int, part: int = PART) -> bytes:
+def trailer_of(file: BinaryIO, nbytes: int, part: int = PART) -> bytes:
     """For the first `nbytes`. They are read, not mapped, so as not to count as this process's memory."""
 
     def read(start: int, count: int) -> bytes:
-        if isinstance(stream, io.BytesIO):
-            return stream.getvalue()[start : start + count]  # `getbuffer` would copy it all.
-        return os.pread(stream.fileno(), count, start)
+        if isinstance(file, io.BytesIO):
+            return file.getvalue()[start : start + count]  # `getbuffer` would copy it all.
+        return os.pread(file.fileno(), count, start)
 
     def sum_part(first: int) -> bytes:
         total, end = 0, min(first + part, nbytes)

@@ -63,10 +63,10 @@ class Contents:
     generator: Settings | None = None
 
 
-def write(stream: BinaryIO, contents: Contents) -> None:
+def write(file: BinaryIO, contents: Contents) -> None:
     """Write from front to back, holding one weight at a time on the host."""
     for part in checksum.with_trailer(_parts(contents)):
-        stream.write(part)
+        file.write(part)
 
 
 def _parts(contents: Contents) -> Iterator[Any]:
@@ -105,14 +105,14 @@ def _parts(contents: Contents) -> Iterator[Any]:
         yield piece.on_host().data if isinstance(piece, Resident) else piece
 
 
-def read(stream: BinaryIO, name: str, device: Callable[[str], Device] = Device.of) -> Contents:
+def read(file: BinaryIO, name: str, device: Callable[[str], Device] = Device.of) -> Contents:
     """Check all of a file, which errors call `name`. Its weights are mapped if it is on disk."""
-    if not stream.seekable():
-        stream = io.BytesIO(stream.read())
-    version, text_bytes, data_bytes = _verify(stream, name)
-    stream.seek(_HEADER.size)
-    text = stream.read(text_bytes)
-    data = _data(stream, _HEADER.size + text_bytes, data_bytes)
+    if not file.seekable():
+        file = io.BytesIO(file.read())
+    version, text_bytes, data_bytes = _verify(file, name)
+    file.seek(_HEADER.size)
+    text = file.read(text_bytes)
+    data = _data(file, _HEADER.size + text_bytes, data_bytes)
 
     def part(offset: int, nbytes: int) -> Storage:
         if offset % ALIGNMENT or not 0 <= offset <= offset + nbytes <= data_bytes:
@@ -138,11 +138,11 @@ def read(stream: BinaryIO, name: str, device: Callable[[str], Device] = Device.o
         ) from None
 
 
-def _verify(stream: BinaryIO, name: str) -> tuple[int, int, int]:
+def _verify(file: BinaryIO, name: str) -> tuple[int, int, int]:
     """The version, and the sizes of the manifest and the data."""
-    size, remedy = stream.seek(0, io.SEEK_END), "copy or save it again"
-    stream.seek(0)
-    header = stream.read(_HEADER.size)
+    size, remedy = file.seek(0, io.SEEK_END), "copy or save it again"
+    file.seek(0)
+    header = file.read(_HEADER.size)
     if not MAGIC.startswith(header[: len(MAGIC)]):
         raise ArgumentError(f"'{name}' is not a saved program; make one with program.save or devir compile")
     if len(header) < _HEADER.size:
@@ -158,21 +158,21 @@ def _verify(stream: BinaryIO, name: str) -> tuple[int, int, int]:
     if size != (expected := summed + checksum.trailer_bytes(summed, part)):
         problem = "cut short" if size < expected else "damaged"
         raise ArgumentError(f"'{name}' is {problem}: it has {size:,} bytes, not {expected:,}; {remedy}")
-    stream.seek(summed)
-    if stream.read() != checksum.trailer_of(stream, summed, part):
+    file.seek(summed)
+    if file.read() != checksum.trailer_of(file, summed, part):
         raise ArgumentError(f"'{name}' is damaged: its checksum does not match; {remedy}")
     return version, text_bytes, data_bytes
 
 
-def _data(stream: BinaryIO, start: int, nbytes: int) -> Storage:
-    if isinstance(stream, io.BytesIO):
+def _data(file: BinaryIO, start: int, nbytes: int) -> Storage:
+    if isinstance(file, io.BytesIO):
         storage = Storage.allocate(nbytes, CPU)
-        stream.readinto(storage.bytes().data)
+        file.readinto(storage.bytes().data)
         return storage
     # Python's own `mmap` would keep a file descriptor for as long as the program lives.
     system, length = ctypes.CDLL(None, use_errno=True), ctypes.c_size_t(start + nbytes)
     system.mmap.restype = ctypes.c_ssize_t
-    address = system.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, stream.fileno(), ctypes.c_long(0))
+    address = system.mmap(None, length, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), ctypes.c_long(0))
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     unmap = functools.partial(system.munmap, ctypes.c_void_p(address), length)

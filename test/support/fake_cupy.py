@@ -25,7 +25,7 @@ from devir.runtime.cuda.libraries import cublas, cublaslt
 from devir.runtime.device import Device
 from devir.runtime.dtypes import DType
 from devir.runtime.memory.allocator import CpuAllocator
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 from devir.runtime.memory.storage import Storage
 from devir.runtime.tensor import Tensor
 
@@ -416,7 +416,10 @@ def fake_cupy(gpus):
             return view.__dlpack__(max_version=max_version)
 
         def copy(self, order):
-            copy, view = ndarray(self.shape, self.dtype), View(self.shape, self._strides, self.dtype.itemsize)
+            copy, view = (
+                ndarray(self.shape, self.dtype),
+                StridedView(self.shape, self._strides, self.dtype.itemsize),
+            )
             emulator.gather(copy.data.ptr, self.data.ptr, view, get_current_stream().ptr)
             return copy
 

@@ -101,7 +101,7 @@ def _places(tensors: list[torch.Tensor]) -> list[list[Any]]:
 def _span(tensor: torch.Tensor) -> range:
     """The addresses from its first element to the end of its last."""
     start = internals.storage_address(tensor) + int(tensor.storage_offset()) * tensor.element_size()
-    view = layout.View(tuple(tensor.shape), tensor.stride(), tensor.element_size())
+    view = layout.StridedView(tuple(tensor.shape), tensor.stride(), tensor.element_size())
     return range(start, start + (view.span()[1] if tensor.numel() else 0))
 
 

@@ -25,7 +25,7 @@ from devir.runtime.cuda.driver.lifetimes import Lifetimes
 from devir.runtime.cuda.driver.modules import choose_modules
 from devir.runtime.cuda.driver.statuses import relaxed, reporting
 from devir.runtime.errors import DeviceError, install_hint
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 from devir.runtime.plan import CudaCode
 
 if TYPE_CHECKING:
@@ -196,7 +196,7 @@ class CupyDriver(Driver):
     def clear(self, address: int, nbytes: int, stream: int) -> None:
         self._runtime.memsetAsync(address, 0, nbytes, stream)
 
-    def gather(self, target: int, source: int, view: View, stream: int) -> None:
+    def gather(self, target: int, source: int, view: StridedView, stream: int) -> None:
         rank, word, parameters, geometry = gather.arguments(target, source, view)
         key = self.selection(), rank, word
         if key not in self._gathers:

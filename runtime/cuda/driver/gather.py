@@ -6,13 +6,13 @@ import math
 from array import array
 
 from devir.runtime.cuda.driver.interface import Geometry
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 
 NAME = "devir_gather"
 THREADS = 256
 
 
-def arguments(target: int, source: int, view: View) -> tuple[int, int, array[int], Geometry]:
+def arguments(target: int, source: int, view: StridedView) -> tuple[int, int, array[int], Geometry]:
     """The kernel's rank and word size, its parameters, and its geometry. Each thread moves one word."""
     dimensions = [
         (size, stride * view.itemsize)

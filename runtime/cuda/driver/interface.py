@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from devir.runtime.errors import DeviceError
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 from devir.runtime.plan import CudaCode
 
 if TYPE_CHECKING:
@@ -163,7 +163,7 @@ class Driver(abc.ABC):
     def clear(self, address: int, nbytes: int, stream: int) -> None: ...
 
     @abc.abstractmethod
-    def gather(self, target: int, source: int, view: View, stream: int) -> None:
+    def gather(self, target: int, source: int, view: StridedView, stream: int) -> None:
         """Make a dense copy of a view that is not empty."""
 
     @abc.abstractmethod

@@ -27,7 +27,7 @@ from devir.runtime.cuda.emulator.state import MAX_THREADS
 from devir.runtime.cuda.emulator.streams import Capture, Captured, Entry, Mark, Stream, Task, Timeline
 from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.memory.allocator import CpuAllocator
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 from devir.runtime.plan import GPU_ALIGNMENT, CudaCode
 
 if TYPE_CHECKING:
@@ -227,7 +227,7 @@ class EmulatedDriver(Driver):
         self._enqueue(stream, Task("a fill", accesses, functools.partial(ctypes.memset, address, 0, nbytes)))
 
     @_locked
-    def gather(self, target: int, source: int, view: View, stream: int) -> None:
+    def gather(self, target: int, source: int, view: StridedView, stream: int) -> None:
         what, ordinal, (start, nbytes) = "a dense copy", self._current(), view.span()
         accesses = self.memory.access(what, ordinal, source + start, nbytes)
         accesses += self.memory.access(

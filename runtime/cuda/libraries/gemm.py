@@ -14,7 +14,7 @@ from devir.runtime.cuda.libraries.routine import CudaRoutine
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import DeviceError
 from devir.runtime.memory.allocator import host_words
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 from devir.runtime.plan.records import record
 from devir.runtime.plan.routine import Input, Integer, Output, Span
 
@@ -25,7 +25,7 @@ class Matrices(NamedTuple):
     buffer: Span
     dtype: DType
     offset: int
-    view: View  # of the batch, the rows and the columns
+    view: StridedView  # of the batch, the rows and the columns
 
     @property
     def address(self) -> int:
@@ -81,7 +81,7 @@ class Gemm(CudaRoutine):
             buffer: Span, dtype: DType, shape: tuple[int, int], offset: int, leading: int, stride: int
         ) -> Matrices:
             return Matrices(
-                buffer, dtype, offset, View((self.batch, *shape), (stride, 1, leading), dtype.itemsize)
+                buffer, dtype, offset, StridedView((self.batch, *shape), (stride, 1, leading), dtype.itemsize)
             )
 
         m, n, k = self.m, self.n, self.k
@@ -181,7 +181,7 @@ def checked_span(name: str, matrices: Matrices) -> tuple[int, int]:
     return matrices.address, nbytes
 
 
-def _overlaps_itself(view: View) -> bool:
+def _overlaps_itself(view: StridedView) -> bool:
     (batch, rows, columns), (stride, _, leading) = view.shape, view.strides
     # Two matrices meet if the distance between them is some columns, give or take less than the rows.
     distances = np.arange(1, batch, dtype=np.int64) * stride

@@ -12,7 +12,7 @@ from devir.runtime.cuda.libraries.cublas import COMPUTE_TYPES, DATA_TYPES
 from devir.runtime.cuda.libraries.gemm import Gemm, Matrices, checked_span
 from devir.runtime.dtypes import DType
 from devir.runtime.errors import DeviceError
-from devir.runtime.memory.layout import View
+from devir.runtime.memory.layout import StridedView
 from devir.runtime.plan.records import record
 from devir.runtime.plan.routine import Input
 
@@ -35,7 +35,7 @@ class LtMatmul(Gemm):
 
     def _addends(self) -> dict[str, Matrices]:
         c = self.matrices()[2]
-        repeated = View(c.view.shape, (0, 1, 0), c.view.itemsize)
+        repeated = StridedView(c.view.shape, (0, 1, 0), c.view.itemsize)
         both = {
             "bias": Matrices(self.bias, c.dtype, 0, repeated),
             "residual": c._replace(buffer=self.residual),
@@ -71,7 +71,7 @@ class LtMatmul(Gemm):
         addends = self._addends()
         if "bias" in addends:
             addends["bias"] = addends["bias"]._replace(
-                view=View((1, self.m, 1), (0, 1, self.m), self.result_dtype.itemsize)
+                view=StridedView((1, self.m, 1), (0, 1, self.m), self.result_dtype.itemsize)
             )
         return [*((*checked_span(name, each), False) for name, each in addends.items()), *super().touched()]
 

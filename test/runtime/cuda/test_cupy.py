@@ -144,7 +144,7 @@ def test_the_gather_kernel(gpus, dtype):
 def test_the_gather_kernel_moves_unaligned_elements_in_parts():
     source, target = np.arange(20, dtype=np.uint8), np.zeros(8, np.uint8)
     rank, word, values, geometry = gather.arguments(
-        target.ctypes.data, source.ctypes.data + 2, gather.View((2,), (2,), 4)
+        target.ctypes.data, source.ctypes.data + 2, gather.StridedView((2,), (2,), 4)
     )
     names = ["target", "source", "count", "size0", "step0", "size1", "step1"]
     fake_cupy.interpret(gather.ptx(rank, word), dict(zip(names, values, strict=True)), *geometry[:2])
