@@ -50,7 +50,7 @@ def explain_conflict(
     elif record.call == "torch.load":
         fix = f"pass map_location={device} to torch.load"
     else:
-        fix = f"move it with .to({device}), and use the result"
+        fix = f"move the one on {stray.device} with .to({device}), and use the result"
     if anchor.name == "indices" and not holder:
         fix += ", or move the index with .cpu()"
     return f"{problem}; {fix}", [describe(tracker, stray.tensor, holder), describe(tracker, anchor.tensor)]

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing.process
 import os
 import sys
 import threading
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode, handle_torch_function
@@ -44,6 +46,17 @@ def install(patches: Patches, mode: TorchFunctionMode) -> None:
         machine.log.not_imitated("torch.compile is skipped, and the code is checked as eager runs it")
         return original(*args, backend="eager")
 
+    def trace_unchecked(name: str, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """A tracer that saw a GPU would make fake CUDA tensors, on which a CPU-only PyTorch aborts."""
+        machine.log.not_imitated(f"{name} traces on the CPU, and the code that it traces is not checked")
+        with mock.patch.object(machine, "is_running", False):
+            return original(*args, **kwargs)
+
+    def load_script(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if map_location is None or machine.device(map_location).is_cpu:
+            return original(f, map_location, *args, **kwargs)
+        return original(f, "cpu", *args, **kwargs).to(map_location)
+
     def run_script(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
         """TorchScript is one call to the mode, which follows the ops inside it."""
 
@@ -61,6 +74,9 @@ def install(patches: Patches, mode: TorchFunctionMode) -> None:
     patches.wrap(torch.distributed, "init_process_group", init_process_group)
     patches.wrap(torch, "compile", compile_eagerly)
     patches.enter_context(torch.compiler.set_stance("force_eager"))
+    for module, name in ((torch.export, "export"), (torch.jit, "trace"), (torch.jit, "trace_module")):
+        patches.wrap(module, name, functools.partial(trace_unchecked, f"{module.__name__}.{name}"))
+    patches.wrap(torch.jit, "load", load_script)
     for kind in (torch.ScriptFunction, torch.ScriptMethod):
         patches.wrap(kind, "__call__", run_script)
     # With a GPU, transformers would download CUDA kernels in place of its PyTorch code.

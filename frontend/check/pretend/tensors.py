@@ -24,7 +24,12 @@ def install(patches: Patches) -> None:
         machine.tracker.set(tensor, machine.costs.from_numpy(tensor, "torch.from_numpy"))
         return tensor
 
+    def new_shared(original: Any, storage: Any, size: int, device: Any = None) -> Any:
+        """A DataLoader's worker collates into shared memory on the samples' device."""
+        return original(storage, size, device="cpu")
+
     patches.wrap(torch, "from_numpy", from_numpy)
+    patches.wrap(torch.TypedStorage, "_new_shared", new_shared)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", functools.partial(_group, machine))
     patches.replace(comm, broadcast_coalesced=_broadcast, scatter=_scatter, gather=_gather)
     patches.replace(comm, reduce_add_coalesced=_reduce_add)

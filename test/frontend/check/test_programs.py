@@ -230,6 +230,25 @@ def test_torchscript():
     assert torch.jit.script(network().cuda())(torch.ones(4).cuda()).is_cuda
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_tracers_run_unchecked_and_say_so():
+    with devir.checking() as report:
+        model, x, file = nn.Linear(4, 2).cuda(), torch.ones(3, 4).cuda(), io.BytesIO()
+        assert "aten.linear" in str(torch.export.export(model, (x,)))
+        torch.jit.save(torch.jit.trace(model, x), file)
+        file.seek(0)
+        assert torch.jit.load(file, map_location="cuda:1")(x.cuda(1)).device == torch.device("cuda:1")
+    assert not report.errors
+    assert [each.kind for each in report.warnings] == ["not-imitated"] * 2
+
+
+def test_a_data_set_on_a_gpu_is_one_error_in_a_worker():
+    with devir.checking() as report:
+        loader = DataLoader(TensorDataset(torch.ones(4, 2).cuda()), batch_size=2, num_workers=1)
+        assert sum(batch.sum().item() for (batch,) in loader) == 8
+    assert ["forked process" in each.message for each in report.errors] == [True]
+
+
 @checked("wait", "round-trip", "upload")
 def test_hidden_costs():
     gpu, constant = torch.rand(4, device="cuda"), torch.ones(4)
