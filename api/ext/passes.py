@@ -30,6 +30,9 @@ class Pass(passes.Pass):
         super().__init_subclass__(name)
         cls.name = name or cls.__name__
 
+    def run_on(self, function: func.FuncOp, module: Module) -> None:
+        raise ArgumentError(f"the pass '{self.name}' lacks the method run or run_on; define one")
+
 
 class Node:
     """An op that a pattern is offered."""
@@ -63,7 +66,7 @@ class Pattern(Pass):
 
     def rewrite(self, node: Node) -> Array | None:
         """What replaces the op's result, or None to keep it."""
-        raise NotImplementedError
+        raise ArgumentError(f"the pattern '{self.name}' lacks the method rewrite; define it")
 
     def run_on(self, function: func.FuncOp, module: Module) -> None:
         rewrite_nodes(function, module, self._replacement)

@@ -109,8 +109,10 @@ class Driver:
         def generic(read: Module) -> str:
             return read.mlir.operation.get_asm(enable_debug_info=True, print_generic_op_form=True)
 
-        for form, written in (("text", module.text(locations=True)), ("bytecode", module.bytecode())):
-            if generic(self._read(written, f"<{form}>")) != generic(module):
+        # The text is generic, as in mlir-opt, since some custom forms drop their arguments' locations.
+        text = generic(module)
+        for form, written in (("text", text), ("bytecode", module.bytecode())):
+            if generic(self._read(written, f"<{form}>")) != text:
                 raise CompileError.at(
                     module.mlir.operation.location, f"the IR reads back differently from {form}"
                 )

@@ -320,3 +320,10 @@ def test_an_installed_package_is_loaded_by_its_entry_point(tmp_path):
 
     assert "acme.bias_silu" in started(tmp_path, EXAMPLE).stdout
     assert "cannot load the plugin 'bias_silu': ModuleNotFoundError" in started(tmp_path).stderr
+
+
+@pytest.mark.parametrize(("base", "method"), [(ext.Pattern, "rewrite"), (ext.Pass, "run or run_on")])
+def test_a_pass_without_its_method_is_told_so(base, method):
+    builder = devir.Builder()
+    with pytest.raises(devir.ArgumentError, match=f"'Empty' lacks the method {method}"):
+        devir.to_ir(builder.finish(-builder.input("x", (2,))), passes=[type("Empty", (base,), {})])

@@ -10,6 +10,8 @@
 // RUN:   -o %t 2>&1 | FileCheck %s --check-prefix=PIPELINE
 // PIPELINE: builtin.module(resolve-default-device{ordinal=1},func.func(cse),inline-calls,{{.*}},fuse,
 
+// RUN: devir-opt %t --verify-roundtrip -o %t.again
+
 // RUN: not devir-opt %s --cse --replace-mul-tensor-with-mul-and-full --dedup-constants --verify-devices \
 // RUN:   --mlir-print-ir-after-change 2>&1 | FileCheck %s --check-prefixes=CHANGE,FAILURE
 // RUN: not devir-opt %s --replace-mul-tensor-with-mul-and-full --verify-devices --mlir-print-ir-after-failure 2>&1 \
