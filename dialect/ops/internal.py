@@ -10,6 +10,7 @@ from devir.dialect.constants import Data, convert
 from devir.dialect.definition.op import Constraints, Op
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.indexing import Gather
 from devir.dialect.ops.linear import Contraction, Matmul, require_rank, wide_matmul
 from devir.dialect.ops.ordering import Argsort
 from devir.dialect.ops.views import Slice
@@ -23,14 +24,21 @@ class PackedMatmul(Contraction, name="packed_matmul"):
 
     The result has the first `columns` columns. A row of the left input lies in memory in `segments` equal
     pieces, as a convolution's windows do. The left input may have the right one's compute type.
+
+    A third input, as a mixture of experts has, says which of the right input's matrices each of the left
+    input's is multiplied by. Its elements must be in range.
     """
 
-    internal = True
+    internal, optional_input = True, True
     columns: Size
     segments: int = 1
 
-    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
+    def infer(self, need: Constraints, a: TensorType, b: TensorType, *chosen: TensorType) -> TensorType:
         require_rank(b, 3)
+        for index in chosen:
+            if (b.rank, index.rank) != (4, 1):
+                raise Invalid(f"needs a row of matrices and a row of indices, but has {b} and {index}")
+            b = Gather().infer(need, b, index)
         *batch, panels, depth, width = b.shape
         if not isinstance(width, int):
             raise Invalid("needs panels of a static width")
@@ -40,7 +48,8 @@ class PackedMatmul(Contraction, name="packed_matmul"):
         b = replace(b, dtype=a.dtype) if a.dtype is b.dtype.compute else b
         return Matmul().infer(need, a, b.with_shape(need.sizes((*batch, depth, self.columns))))
 
-    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
+    def reference(self, result: TensorType, a: Data, b: Data, *chosen: Data) -> Data:
+        b = b[chosen]
         *batch, panels, depth, width = b.shape
         whole = b.swapaxes(-3, -2).reshape(*batch, depth, panels * width)
         return wide_matmul(a, whole[..., : result.extents[-1]])
@@ -49,15 +58,15 @@ class PackedMatmul(Contraction, name="packed_matmul"):
 class PairedMatmul(PackedMatmul, name="paired_matmul"):
     """A `packed_matmul` of bfloat16, in whose panels each two rows are interleaved, for a dot product."""
 
-    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
-        result = super().infer(need, a, b)
+    def infer(self, need: Constraints, a: TensorType, b: TensorType, *chosen: TensorType) -> TensorType:
+        result = super().infer(need, a, b, *chosen)
         if {a.dtype, b.dtype} != {DType.bfloat16} or b.shape[-2] % (2 * self.segments) != 0:
             raise Invalid(f"needs bfloat16 inputs, and segments of an even length, but has {a} and {b}")
         return result
 
-    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
+    def reference(self, result: TensorType, a: Data, b: Data, *chosen: Data) -> Data:
         pairs = b.reshape(*b.shape[:-2], b.shape[-2] // 2, b.shape[-1], 2)
-        return super().reference(result, a, pairs.swapaxes(-1, -2).reshape(b.shape))
+        return super().reference(result, a, pairs.swapaxes(-1, -2).reshape(b.shape), *chosen)
 
 
 class DepthwiseConvolution(Op, name="depthwise_convolution"):

@@ -59,13 +59,14 @@ class BlockedInput(Op, name="blocked_input"):
 class BlockedMatmul(ReadsBlocks, PackedMatmul, name="blocked_matmul"):
     """A `packed_matmul` of a `blocked_input` by a quantized weight, whose words are cut into panels."""
 
+    optional_input = False
     is_rounded: bool = False
 
     @property
     def input(self) -> BlockedInput:
         return BlockedInput(self.group, self.is_rounded)
 
-    def infer(self, need: Constraints, a: TensorType, b: TensorType) -> TensorType:
+    def infer(self, need: Constraints, a: TensorType, b: TensorType, *_: TensorType) -> TensorType:
         self.format.check_fields()
         words, whole = a.shape[-1] if a.rank else 0, self.input.words * max(self.segments, 1)
         if (a.rank, a.dtype, b.rank) != (2, DType.int32, 3) or not isinstance(words, int) or words % whole:
@@ -73,7 +74,7 @@ class BlockedMatmul(ReadsBlocks, PackedMatmul, name="blocked_matmul"):
         self.format.check(b.with_shape(b.shape[:2]), words // self.input.words * self.group)
         return replace(super().infer(need, a.with_shape((a.shape[0], b.shape[1])), b), dtype=DType.float32)
 
-    def reference(self, result: TensorType, a: Data, b: Data) -> Data:
+    def reference(self, result: TensorType, a: Data, b: Data, *_: Data) -> Data:
         weight = self.format.unpack(b.swapaxes(1, 2).reshape(-1, b.shape[1]))[: result.extents[-1]]
         blocks = np.ascontiguousarray(a).reshape(len(a), a.shape[1] // self.input.words, self.input.words)
         codes = blocks[..., :-2].view(np.int8 if self.is_rounded else np.float32)

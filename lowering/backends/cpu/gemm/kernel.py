@@ -52,6 +52,8 @@ class GemmKernel(CpuKernel, name="gemm"):
 
     @staticmethod
     def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:
+        if position == 2:
+            return False
         at = GemmIndices(graph, anchor)
         *_, stored = graph.view_chain((at.left, at.right)[position], padded=True)
         # The other forms are read as whole words.
@@ -83,7 +85,7 @@ class GemmKernel(CpuKernel, name="gemm"):
         self.rows, self.columns = at.row.extent, at.column.extent // self.halves
         self.panels, self.depth = at.panel.extent // self.halves, at.depth.extent
         self.width, self.lanes = sizes.example(at.lane.extent), self.target.lanes(anchor.type.dtype)
-        self.left_dtype, self.dtype = (fusion.graph.type_of(value).dtype for value in anchor.inputs)
+        self.left_dtype, self.dtype = (fusion.graph.type_of(value).dtype for value in anchor.inputs[:2])
         self.left, self.right = fusion.stored(at.left), fusion.stored(at.right)
         self.root = fusion.root_access(at.result)
         self.tile = self.choose_tile()
@@ -174,6 +176,8 @@ class GemmKernel(CpuKernel, name="gemm"):
         """One chunk of the multiplication of a tile's rows with each panel of a group."""
         code, graph, at = emitter.code, emitter.graph, self.at
         rows, tile_count = emitter.integer(self.rows), emitter.integer(self.tiles)
+        if at.chosen:
+            emitter.element(at.chosen)  # The panels' addresses look it up.
         first = number * rows // tile_count
         count = (number + 1) * rows // tile_count - first
         # A chunk is some of the segments or, if there is only one, some of the steps in that.

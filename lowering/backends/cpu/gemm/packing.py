@@ -8,6 +8,7 @@ import math
 from devir.dialect.builders.array import Array
 from devir.dialect.definition.access import (
     Access,
+    Lookup,
     broadcast_index,
     counting,
     stride_of,
@@ -22,6 +23,7 @@ from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.backends.cpu.gemm import tiles
 from devir.lowering.backends.cpu.gemm.dots import dot_for
 from devir.lowering.backends.cpu.target import Target
+from devir.lowering.backends.experts import gathered_matrices
 from devir.runtime.dtypes import DType
 
 # A segment of a row shorter than this is not worth the loop around it.
@@ -41,6 +43,9 @@ def pack_matmul(target: Target, a: Array, b: Array) -> Array:
     (depth, columns), wide = b.shape[-2:], a.dtype.compute
     if not a.dtype.is_float:
         return pack(target, a, b)
+    if columns != 1 and (gathered := gathered_matrices(b)):
+        table, chosen = gathered
+        return pack(target, _widened(target, a, table, depth), table, chosen=chosen)
     is_transposed = b.builder.data_of(b.value) is None and _is_transposed(b)
     if columns == 1 or (rows == 1 and is_transposed):
         return (a.cast(wide).unsqueeze(-2) * b.cast(wide).transpose(-1, -2).unsqueeze(-3)).sum(-1)
@@ -60,8 +65,8 @@ def _is_transposed(matrix: Array) -> bool:
     return isinstance(depth, Counter) and stride_of(stored.offset(graph), depth) == 1
 
 
-def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
-    """`a @ b` as a `packed_matmul`, in the compute type."""
+def pack(target: Target, a: Array, b: Array, segments: int = 1, chosen: Array | None = None) -> Array:
+    """`a @ b`, or `a @ b[chosen]`, as a `packed_matmul` in the compute type."""
     if b.rank == 2 and a.rank > 2:
         rows = a.reshape(sizes.product(a.shape[:-1]), a.shape[-1])
         return pack(target, rows, b).reshape(*a.shape[:-1], b.shape[-1])
@@ -71,7 +76,7 @@ def pack(target: Target, a: Array, b: Array, segments: int = 1) -> Array:
         *outer, depth, width = panels.shape
         pairs = panels.reshape(*outer, sizes.floordiv(depth, 2), 2, width).transpose(-1, -2)
         op, panels = PairedMatmul(op.columns, segments), pairs.reshape(panels.shape)
-    return a.builder.emit(op, a, panels, dtype=a.dtype.compute)
+    return a.builder.emit(op, a, panels, *([] if chosen is None else [chosen]), dtype=a.dtype.compute)
 
 
 def panels_of(target: Target, b: Array) -> Array:
@@ -145,7 +150,7 @@ class GemmIndices:
     def __init__(self, graph: Graph, node: Node) -> None:
         assert isinstance(node.op, PackedMatmul)
         *batch, rows, columns = node.type.shape
-        left, right = (graph.type_of(value).shape for value in node.inputs)
+        left, right, *chosen = (graph.type_of(value).shape for value in node.inputs)
         self.batch, self.row = Counter("batch", sizes.product(batch)), Counter("row", rows)
         self.panel, self.column = Counter("panel", right[-3]), Counter("column", columns)
         self.segment = Counter("segment", node.op.segments)
@@ -158,4 +163,7 @@ class GemmIndices:
         self.left = Access(node.inputs[0], broadcast_index((*outer, self.row.expr, along_row), left))
         in_panel = (self.panel.expr, self.depth.expr, self.lane.expr)
         self.right = Access(node.inputs[1], broadcast_index((*outer, *in_panel), right))
+        self.chosen = Access(node.inputs[2], broadcast_index(outer, chosen[0])) if chosen else None
+        if self.chosen:
+            self.right = Access(node.inputs[1], (Lookup(self.chosen, right[0]).expr, *in_panel))
         self.result = (*outer, self.row.expr, self.column.expr)

@@ -45,7 +45,8 @@ class GemmKernel(Kernel, name="gemm"):
 
     @staticmethod
     def supports(graph: Graph, anchor: Node) -> bool:
-        return anchor.type.dtype.is_float and graph.type_of(anchor.inputs[1]).shape[-1] == 1
+        is_plain = anchor.type.dtype.is_float and len(anchor.inputs) == 2
+        return is_plain and graph.type_of(anchor.inputs[1]).shape[-1] == 1
 
     @staticmethod
     def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:

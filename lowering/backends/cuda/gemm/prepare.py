@@ -15,6 +15,7 @@ from devir.dialect.ops.views import Stored
 from devir.dialect.symbolic import sizes
 from devir.lowering.backends.cuda.gemm import library
 from devir.lowering.backends.cuda.gemm.operands import COPY_BYTES
+from devir.lowering.backends.experts import gathered_matrices
 from devir.runtime.dtypes import DType
 
 # A group with fewer outputs would leave most of a tile empty.
@@ -33,6 +34,8 @@ def prepare_matmul(a: Array, b: Array, dtype: DType) -> Array:
         return a.builder.full((*batch, m, n), 0, dtype)
     is_too_large = any(sizes.at_most(library.LIMIT + 1, size) for size in (m, n, k, sizes.product(batch)))
     if not a.dtype.is_float or (a.dtype is DType.float64 and is_too_large):
+        return _sum_of_products(a, b).cast(dtype)
+    if m == 1 and gathered_matrices(b):  # A reduction reads each chosen matrix where it lies.
         return _sum_of_products(a, b).cast(dtype)
     # Dimensions along which `b` is repeated are better taken as further rows of `a`.
     kept = len(batch) - len(list(itertools.takewhile(lambda size: size == 1, reversed(right))))

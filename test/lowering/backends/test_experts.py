@@ -1,0 +1,38 @@
+"""A product with matrices that are chosen from a weight."""
+
+import pytest
+import torch
+
+import devir
+
+EXPERTS, DEPTH, COLUMNS = 6, 96, 200
+
+
+class Experts(torch.nn.Module):
+    def __init__(self, dtype):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(EXPERTS, COLUMNS, DEPTH).to(dtype), requires_grad=False)
+
+    def forward(self, x, chosen):
+        return (x @ torch.index_select(self.weight.mT, 0, chosen)).relu()
+
+
+@pytest.mark.parametrize(
+    "device, dtype, rows",
+    [
+        ("cpu", torch.float32, 1),
+        ("cpu", torch.float32, 9),
+        ("cpu", torch.bfloat16, 9),
+        ("cuda:0", torch.float32, 1),
+    ],
+)
+def test_the_chosen_matrices_are_read_where_they_lie(device, dtype, rows):
+    torch.manual_seed(0)
+    model, x, chosen = Experts(dtype), torch.randn(3, rows, DEPTH).to(dtype), torch.tensor([5, 0, 5])
+    with devir.emulate_cuda():
+        program = devir.compile(model, (x, chosen), device=device)
+        expected = (x.double() @ model.weight.double().mT[chosen]).relu().to(dtype)
+        torch.testing.assert_close(program(x, chosen), expected, rtol=2 * torch.finfo(dtype).eps, atol=1e-4)
+        assert program.profile(x, chosen).peak_bytes[device] < 1.45 * model.weight.nbytes
+        with pytest.raises(devir.Error, match="out of range"):
+            program(x, chosen + 1)
