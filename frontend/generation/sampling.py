@@ -34,10 +34,11 @@ def _threshold(keys: Tensor, amounts: Tensor | float, needed: Tensor) -> Tensor:
 
     It is found a few bits at a time, which is several times faster than sorting a vocabulary.
     """
-    digits, found = torch.arange(1, 1 << _BITS_PER_ROUND, dtype=torch.int32), torch.zeros_like(keys[:, :1])
-    keys = keys[:, None]
+    found, keys = torch.zeros_like(keys[:, :1]), keys[:, None]
+    # With their digits in tensors, all the rounds share one kernel.
     for shift in reversed(range(0, _BITS, _BITS_PER_ROUND)):
-        candidates = found + digits * (1 << shift)
+        digits = [digit << shift for digit in range(1, 1 << _BITS_PER_ROUND)]
+        candidates = found + torch.tensor(digits, dtype=torch.int32)
         totals = torch.where(keys >= candidates[..., None], amounts, 0.0).sum(-1)
         found = torch.where(totals >= needed, candidates, found).amax(-1, keepdim=True)
     return found.clamp(max=_BITS_OF_ONE)
