@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from devir.dialect.definition.access import Access
+from devir.dialect.definition.access import Access, stride_of
 from devir.dialect.graph import Graph, Node
 from devir.dialect.ops.attention import ATTENTIONS
 from devir.dialect.symbolic import sizes
@@ -30,6 +30,7 @@ from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.dtypes import DType
 
 MAX_DEPTH = 512
+PREFETCH_KEYS, CACHE_LINE_BYTES = 16, 64
 # The stack space for a block of keys and values, and for a block of queries and their results.
 KEY_BYTES, QUERY_BYTES = 128 << 10, 96 << 10
 
@@ -181,9 +182,20 @@ class AttentionKernel(CpuKernel, name="attention"):
                 at = emitter.inner({self.indices.key: first + (column + row).least(count - 1)})
                 self._stage(at, self.indices.k, self.indices.d, rows + row * self.depth)
                 self._stage(at, self.indices.v, self.indices.e, self.values + (column + row) * self.breadth)
+                self._prefetch(emitter.inner({self.indices.key: first + column + row + PREFETCH_KEYS}))
             with code.loop(0, self.depth, self.lanes) as d:
                 target = self._keys_from(column) + d * self.score_width
                 tiles.transpose(self.module, self.lanes, rows + d, self.depth, target, self.score_width)
+
+    def _prefetch(self, emitter: Emitter) -> None:
+        """One key and its value. A cache that is read for a single token comes from main memory."""
+        for access, counter in (self.indices.k, self.indices.d), (self.indices.v, self.indices.e):
+            stored = self.fusion.stored(access)
+            if stride_of(stored.offset(emitter.graph), counter) == 1:
+                base, step = emitter.inputs[stored.value], CACHE_LINE_BYTES // self.indices.dtype.itemsize
+                row, _ = emitter.inner({counter: emitter.code.integer(0)}).locate(base, stored)
+                for element in range(0, sizes.example(counter.extent), step):
+                    (row + element).prefetch(locality=3)
 
     def _attend(
         self, emitter: Emitter, first: Value, row: Value, live: Value, first_key: Value, seen: Value
