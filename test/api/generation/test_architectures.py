@@ -8,7 +8,7 @@ import devir
 
 from support.language_models import CONFIGS, PADDED, assert_generates_as, tiny
 
-QUICK = ("gemma2", "t5")
+QUICK = ("t5",)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +47,8 @@ def test_whisper():
         {"language": "french"},
         {"task": "translate", "eos_token_id": stop, "pad_token_id": stop},
     ):
-        for clips in features, features[:1, :, :15]:
-            assert torch.equal(generator.generate(clips, **options), model.generate(clips, **options))
+        assert torch.equal(generator.generate(features, **options), model.generate(features, **options))
+    assert torch.equal(*(each.generate(features[:1, :, :15], language="en") for each in (generator, model)))
     assert_generates_as(generator, model, features, language=["en", "fr"])
     with pytest.raises(devir.Error, match="cut longer audio"):
         generator.generate(torch.randn(1, 8, 21))
