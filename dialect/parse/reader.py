@@ -80,7 +80,15 @@ def _parse_text(text: str, name: str, context: ir.Context) -> ir.Module:
     except ir.MLIRError as error:
         found = CompileError.from_mlir(error).diagnostics
         explained = None if error.error_diagnostics else _custom_form_error(text, name)
-        raise explained or CompileError(*(_named(diagnostic, name) for diagnostic in found)) from None
+        raise explained or CompileError(*(_named(_with_plugin_hint(each), name) for each in found)) from None
+
+
+def _with_plugin_hint(diagnostic: Diagnostic) -> Diagnostic:
+    """MLIR's own advice is a flag that only devir-opt has, and that leaves the op without a meaning."""
+    if "unregistered dialect" not in diagnostic.message:
+        return diagnostic
+    hint = "if a plugin declares the op, install that plugin, or give devir-opt --load-pass-plugin"
+    return replace(diagnostic, message=f"{diagnostic.message}; {hint}")
 
 
 def _custom_form_error(text: str, name: str) -> CompileError | None:

@@ -7,7 +7,7 @@
 // CHECK: {{^// -{5}$}}
 // CHECK: {{^// -{5}$}}
 // CHECK: @last
-// STRICT: error: operation being parsed with an unregistered dialect
+// STRICT: error: operation being parsed with an unregistered dialect{{.*}}; if a plugin declares the op
 "other.op"() : () -> ()
 
 // -----
