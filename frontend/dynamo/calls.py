@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from devir.frontend.dynamo.fallback import announce
+from devir.frontend.dynamo.fallback import Function, announce
 from devir.frontend.dynamo.results import OwningAdapter
 from devir.frontend.dynamo.weights.packing import PackedPrograms
 from devir.frontend.dynamo.weights.watching import Watch
@@ -56,10 +56,14 @@ class Inference:
     is_whole: bool  # No op runs in PyTorch.
 
     def run(self, *inputs: Any) -> Any:
-        try:
-            return self.compiled.forward(*inputs)
-        except ArgumentError as error:
-            # Dynamo does not always compile again when inputs begin to overlap, or a weight gets another
-            # shape. A program refuses its arguments before it writes to any.
-            announce("some calls", str(error))
-        return self.original.forward(*inputs)
+        return run_or_fall_back(self.compiled.forward, self.original, *inputs)
+
+
+def run_or_fall_back(compiled: Function, original: fx.GraphModule, *inputs: Any) -> Any:
+    try:
+        return compiled(*inputs)
+    except ArgumentError as error:
+        # Dynamo does not always compile again when inputs begin to overlap, or a weight gets another
+        # shape. A program refuses its arguments before it writes to any.
+        announce("some calls", str(error))
+    return original.forward(*inputs)

@@ -21,7 +21,7 @@ from devir.frontend import torch_internals as internals
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.writes import is_write, mark_write, mark_writes
 from devir.frontend.dynamo.attention import restore_attention
-from devir.frontend.dynamo.calls import Inference
+from devir.frontend.dynamo.calls import Inference, run_or_fall_back
 from devir.frontend.dynamo.fallback import Function, announce, raising
 from devir.frontend.dynamo.functionalization import (
     rebinds,
@@ -90,7 +90,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) 
 
     training = functools.partial(_compile_functional, compiler)
     with _without_gpu_libraries(inputs):
-        return internals.compile_with_autograd(
+        compiled_with_autograd = internals.compile_with_autograd(
             module,
             inputs,
             fw_compiler=training,
@@ -98,6 +98,7 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) 
             inference_compiler=inference,
             keep_inference_input_mutations=True,
         )
+    return functools.partial(run_or_fall_back, compiled_with_autograd, module)
 
 
 @contextlib.contextmanager

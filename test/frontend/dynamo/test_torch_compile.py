@@ -162,6 +162,16 @@ def test_inputs_that_begin_to_overlap_run_in_pytorch():
     assert_close((got, ours), (model(theirs[:3], theirs[1:]), theirs))
 
 
+def test_inputs_that_overlap_unknown_to_pytorch_run_there():
+    def model(a, b):
+        return a.add_(1) * b
+
+    ours, theirs = torch.arange(4.0), torch.arange(4.0)
+    with pytest.warns(UserWarning, match="overlap"):
+        got = compiled(model)(ours, torch.from_numpy(ours.numpy()))
+    assert_close((got, ours), (model(theirs, theirs), theirs))
+
+
 @pytest.mark.parametrize("idle", [nn.Dropout().eval(), nn.Dropout(0.0), nn.Dropout1d().eval()], ids=repr)
 def test_an_idle_dropout_is_its_input_with_gradients_too(programs, idle):
     def model(x):
