@@ -143,6 +143,26 @@ def answering_fake_devices(answer: Callable[[torch.Tensor], torch.device | None]
 
 
 @contextlib.contextmanager
+def converting_through_data(is_suspended: Callable[[], bool]) -> Iterator[None]:
+    """`module.to(...)` and its kin assign to `.data`, as in eager. PyTorch would swap fake parameters."""
+    original: Any = torch.nn.Module._apply
+
+    def apply(module: Any, fn: Any, recurse: bool = True) -> Any:
+        if is_suspended():
+            return original(module, fn, recurse)
+        for child in module.children() if recurse else ():
+            child._apply(fn)
+        for parameter in module.parameters(recurse=False):
+            if (converted := fn(parameter)) is not parameter:
+                parameter.data = converted
+        module._buffers |= {name: fn(each) for name, each in module._buffers.items() if each is not None}
+        return module
+
+    with _replacing(torch.nn.Module, "_apply", apply):
+        yield
+
+
+@contextlib.contextmanager
 def allowing_cuda_autocast() -> Iterator[None]:
     """Without a GPU, `torch.autocast("cuda")` would turn itself off."""
     with (

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from devir.frontend.aliasing.views import DROPOUTS, is_idle
+from devir.frontend.aliasing.views import DROPOUTS, is_idle, storages
 
 Tensor: Any = torch.Tensor
 
@@ -50,6 +50,24 @@ def _new(x: torch.Tensor, *args: Any, **options: Any) -> torch.Tensor:
     if isinstance(args[0], torch.Size):
         return x.new_empty(args[0], **options)
     return args[0].detach() if torch.is_tensor(args[0]) else x.new_tensor(args[0], **options)
+
+
+@_rewrite(Tensor.__deepcopy__)
+def _deep_copy(x: torch.Tensor, memo: dict[Any, Any]) -> Any:
+    """The copies of tensors that share memory would share theirs, which clones do not."""
+    if storages(x) & memo.keys():
+        return NotImplemented
+    memo |= dict.fromkeys(storages(x))
+    return x.clone()
+
+
+@_rewrite(Tensor.fill_diagonal_)
+def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
+    """Export would fix a matrix's sizes."""
+    if wrap or x.dim() != 2:
+        return NotImplemented
+    x.diagonal().fill_(fill_value)
+    return x
 
 
 @_rewrite(torch.lstm)

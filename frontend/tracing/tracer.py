@@ -37,7 +37,9 @@ from devir.frontend.torch_internals import (
     annotate,
     answering_fake_devices,
     clamping_symbolically,
+    converting_through_data,
     function_modes,
+    parse_to,
     pytree,
     untraced,
 )
@@ -68,7 +70,12 @@ class Tracer(TorchFunctionMode):
         def device(tensor: torch.Tensor) -> torch.device | None:
             return None if self.is_suspended() else self._answer(self.device_of(self.current(tensor)))
 
-        with answering_fake_devices(device), allowing_cuda_autocast(), self:
+        with (
+            answering_fake_devices(device),
+            converting_through_data(self.is_suspended),
+            allowing_cuda_autocast(),
+            self,
+        ):
             yield
 
     def is_suspended(self) -> bool:
@@ -149,6 +156,10 @@ class Tracer(TorchFunctionMode):
             return func(*args) if args[0].is_meta else self._answer(self.device_of(args[0]))
         if func is torch.device and args and id(args[0]) in self._answers:
             return args[0]
+        if func is parse_to and (move := read_move(Tensor.to, CPU, args, kwargs)):
+            # The device stays as it was given, since a new object would count as one that the user named.
+            target = self._answer(self.device_of(tensors[0])) if tensors else move.target
+            return target, *func(*args, **kwargs)[1:]
         if func in QUESTIONS:
             return QUESTIONS[func](self.device_of(args[0]))
         if func == Tensor.data.__set__:

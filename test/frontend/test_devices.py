@@ -222,3 +222,15 @@ def test_device_map_may_name_a_weight():
     assert "cuda:1" in str(program.explain())
     with pytest.raises(devir.Error, match=r"did you mean '1\.weight'"):
         devir.compile(model, (X,), device_map={"1.weights": 1})
+
+
+@pytest.mark.parametrize("target", [lambda x: x, lambda x: x.device], ids=["tensor", "device"])
+def test_a_module_that_moves_to_its_input_names_no_device(target):
+    layer = nn.Linear(3, 3)
+
+    def model(x):
+        return layer.to(target(x))(x)
+
+    assert len(devices_of(import_model(model, (X,), open_devices=True)[0], "copy")) == 1
+    there_and_back = ["cuda:1", "cuda:1", "cpu", "cpu"]  # The moved weights are state.
+    assert devices_of(import_model(model, (example_on("cuda:1"),))[0], "copy") == there_and_back

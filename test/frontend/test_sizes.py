@@ -28,6 +28,7 @@ def scaled(factor, mode, **options):
     "model",
     [
         in_blocks,
+        lambda x: (x @ x.T).fill_diagonal_(0),
         lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4)).unflatten(0, (-1, 4)).softmax(1),
         lambda x: (
             (x[1:] - x[:-1]).T.reshape(-1),
