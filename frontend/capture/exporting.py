@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from devir.frontend.graph.guards import Guards, converting_symbolically
+from devir.frontend.graph.guards import Guards
 from devir.frontend.origins import raised_at, refusal
 from devir.frontend.state.changes import Changes, Watch
 from devir.frontend.state.sharing import is_dense_data
@@ -28,6 +28,7 @@ from devir.frontend.torch_internals import (
     pytree,
     saved_guards,
 )
+from devir.frontend.tracing.conversions import converting_symbolically
 from devir.frontend.tracing.entries import Entry, with_dicts
 from devir.frontend.tracing.tracer import Tracer
 from devir.runtime.errors import Error

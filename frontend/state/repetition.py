@@ -19,8 +19,9 @@ from devir.frontend.state.changes import Changes
 from devir.frontend.state.sharing import identity, is_dense_data
 from devir.frontend.state.snapshot import PLAIN, Snapshot
 from devir.frontend.state.terms import Dependence, Term, Terms
-from devir.frontend.state.unknown import Unknown, UnknownUsed, changing_value
+from devir.frontend.state.unknown import BUILTINS, Unknown, UnknownUsed, changing_value
 from devir.frontend.torch_internals import as_in_export, pytree
+from devir.frontend.tracing.conversions import replacing_builtins
 from devir.frontend.tracing.entries import Entry, with_dicts
 from devir.frontend.tracing.tracer import Tracer
 
@@ -37,7 +38,7 @@ def check_repetition(
 ) -> None:
     """`state` has the identities of the tensors that a program keeps."""
     if any(each.others for each in changes):
-        with model.again() as start, as_in_export():
+        with replacing_builtins(model.functions(), BUILTINS), model.again() as start, as_in_export():
             _Repetition(start, changes, state, tracer).check(list(entries))
 
 

@@ -69,6 +69,8 @@ def stores_of(value: Any) -> Iterator[Store]:
         yield _dict_store(ITEM, value)
     elif isinstance(value, list | collections.deque):
         yield Store(ITEM, lambda: dict(enumerate(value)), lambda items: _refill(value, items.values()))
+    elif type(value) is np.ndarray and value.dtype == object:
+        yield Store(ITEM, lambda: dict(enumerate(value.flat)), lambda items: _put(value, items))
     elif isinstance(value, tuple):
         fields = getattr(value, "_fields", None)
         yield Store(
@@ -132,6 +134,11 @@ def is_users_function(value: Any) -> bool:
 def _refill(sequence: Any, items: Iterable[Any]) -> None:
     sequence.clear()
     sequence.extend(items)
+
+
+def _put(objects: np.ndarray, items: Items) -> None:
+    for at, item in items.items():
+        objects[np.unravel_index(at, objects.shape)] = item
 
 
 def _dict_store(label: str, mapping: Items, hidden: Iterable[str] = ()) -> Store:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dis
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -34,7 +36,14 @@ class Unknown:
         return repr(self)
 
     def __repr__(self) -> str:
-        return f"<{self._path}>"
+        return _Text(self)
+
+    def __index__(self) -> int:
+        """For `"%d" % value`, as in `logging`, it is a number that no name of the model's would contain."""
+        frame = sys._getframe(1)
+        running = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
+        is_formatting = running.opname == "BINARY_OP" and running.argrepr == "%"
+        return sys.maxsize if is_formatting else self._refuse()
 
     def _same(self, *_: Any, **__: Any) -> Unknown:
         return self
@@ -46,6 +55,36 @@ class Unknown:
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))
         return next(leaf for leaf in leaves if type(leaf) is Unknown)._refuse()
+
+
+class _Text(str):
+    """An unknown value as text. It may be shown, but not compared or looked up."""
+
+    _unknown: Unknown
+
+    def __new__(cls, unknown: Unknown) -> _Text:
+        text = super().__new__(cls, f"<{unknown._path}>")
+        text._unknown = unknown
+        return text
+
+    def __eq__(self, _: object) -> Any:
+        return self._unknown
+
+    __ne__ = __eq__
+
+    def __hash__(self) -> int:
+        return self._unknown._refuse()
+
+
+def _passing_unknown(builtin: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return args[0] if len(args) == 1 and type(args[0]) is Unknown else builtin(*args, **kwargs)
+
+    return call
+
+
+# Python's own would need the value, or its items.
+BUILTINS = {each.__name__: _passing_unknown(each) for each in (len, int, float, sum, min, max)}
 
 
 class UnknownUsed(BaseException):
@@ -86,5 +125,5 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "round", "call",
     setattr(Unknown, f"__{_name}__", Unknown._same)
 for _name in ("getitem", "setitem", "delitem", "setattr"):
     setattr(Unknown, f"__{_name}__", Unknown._same)
-for _name in ("index", "int", "float", "len", "iter", "hash", "array"):
+for _name in ("len", "iter", "hash", "array"):
     setattr(Unknown, f"__{_name}__", Unknown._refuse)
