@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -56,9 +57,8 @@ class Use:
     def takes_integers(self) -> bool:
         return self.depth >= MIN_DEPTH
 
-    @property
-    def is_sensitive(self) -> bool:
-        """Whether 4 bits would cost too much accuracy."""
+    def is_sensitive(self, siblings: Sequence[Use]) -> bool:
+        """Whether 4 bits would cost too much accuracy. `siblings` have its other input, and include it."""
         return True
 
     def rows(self, weight: Data) -> Data:
@@ -84,9 +84,11 @@ class _Product(Use):
     def takes_integers(self) -> bool:
         return self.weight.rank == 2 and super().takes_integers
 
-    @property
-    def is_sensitive(self) -> bool:
-        return sizes.at_most(VOCABULARY_RATIO * self.depth**2, self.weight.type.numel)
+    def is_sensitive(self, siblings: Sequence[Use]) -> bool:
+        """A vocabulary's logits are, and so are keys and values that several heads of queries share."""
+        own, largest = self.weight.type.numel, max(sizes.example(use.weight.type.numel) for use in siblings)
+        is_shared = len(siblings) >= 3 and sizes.at_most(2 * own, largest)
+        return is_shared or sizes.at_most(VOCABULARY_RATIO * self.depth**2, own)
 
     def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
         op = QuantizedMatmul(form.bits, form.group, form.wide_scales, rounds_input)

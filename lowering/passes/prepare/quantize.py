@@ -35,9 +35,11 @@ class Quantize(Pass, name="quantize"):
         check_paths("quantize", parse_precisions(self.precisions), known, "a single precision")
         builders = [OpBuilder(Graph(function), module.weights) for function in module.functions()]
         found = (_weight_of(builder, node) for builder in builders for node in builder.graph.nodes())
-        uses, wanted = list(filter(None, found)), defaultdict(list)
+        uses, siblings, wanted = list(filter(None, found)), defaultdict(list), defaultdict(list)
+        for use, _ in uses:
+            siblings[use.other.value].append(use)
         for use, key in uses:
-            wanted[_origin(key)].append(self._precision(use, _origin(key)))
+            wanted[_origin(key)].append(self._precision(use, _origin(key), siblings[use.other.value]))
         narrowing = _Narrowing()
         for use, key in uses:
             use.builder.move_to(use.node)
@@ -48,14 +50,14 @@ class Quantize(Pass, name="quantize"):
             builder.finish()
         drop_unused_weights(module)
 
-    def _precision(self, use: Use, weight: str) -> str:
+    def _precision(self, use: Use, weight: str, siblings: list[Use]) -> str:
         submodule = module_path_of(use.node.location)
         path = next((path for path in (weight, *prefixes(submodule)) if path in self.precisions), None)
         precision = NONE if path is None else self.precisions[path]
         if precision in ("int8", "int4") and not use.takes_integers:
             return "bf16"
         is_named = bool(path) and path in (weight, submodule)
-        return "int8" if precision == "int4" and use.is_sensitive and not is_named else precision
+        return "int8" if precision == "int4" and use.is_sensitive(siblings) and not is_named else precision
 
 
 def _weight_of(builder: OpBuilder, node: Node) -> tuple[Use, str] | None:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import devir
+from devir.cli import main
 from devir.dialect.ops.quantized.blocks import BlockFormat
 from devir.lowering.quantization.rounding import format_for, rounded
 
@@ -87,6 +88,19 @@ def test_a_mapping_chooses_for_each_submodule():
         assert key in text
 
 
+def test_int4_keeps_shared_keys_and_values_wider():
+    class Projections(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v = (nn.Linear(96, outputs) for outputs in (96, 32, 32))
+
+        def forward(self, x):
+            return self.q(x), self.k(x), self.v(x)
+
+    text = str(devir.to_ir(Projections(), (torch.ones(1, 96),), quantize="int4"))
+    assert all(key in text for key in ("q.weight#int4", "k.weight#int8", "v.weight#int8"))
+
+
 def test_naming_a_sensitive_layer_overrides_its_protection():
     assert "table.weight#int4" in str(devir.to_ir(Decoder(tied=False), (TOKENS,), quantize={"table": "int4"}))
 
@@ -134,3 +148,28 @@ def test_scales_and_padding_add_at_most_a_tenth(bits):
     for depth in [*range(80, 4200, 16), 1000, 11008]:
         form = format_for(bits, depth)
         assert form.blocks(depth) * form.words * 32 <= 1.1 * bits * depth, depth
+
+
+def test_a_budget_sees_the_narrow_bytes():
+    model, x = nn.Sequential(*(nn.Linear(256, 256) for _ in range(6))).eval(), torch.randn(1, 256)
+    with devir.emulate_cuda():
+        # One layer alone takes 256 KiB in float32.
+        options = {"device": "cuda:0", "memory_budget": {"cuda:0": "240KiB"}}
+        assert error(devir.compile(model, (x,), quantize="int8", **options)(x), model(x)) < ERRORS["int8"]
+
+
+def test_the_command_line(tmp_path):
+    model, path = Decoder(tied=False).eval(), tmp_path / "decoder.pt2"
+    torch.export.save(torch.export.export(model, (TOKENS,)), path)
+    flags = ["--quantize", "int4", "--quantize", "up=none"]
+    assert main(["compile", str(path), "-o", str(tmp_path / "decoder.devir"), *flags]) == 0
+    expected = devir.compile(model, (TOKENS,), quantize={"": "int4", "up": None})(TOKENS)
+    assert torch.equal(torch.as_tensor(devir.load(tmp_path / "decoder.devir")(TOKENS)), expected)
+
+
+def test_quantized_ir_can_be_copied_and_compiled_for_any_length():
+    model, shapes = Decoder().eval(), ({1: torch.export.Dim("length", max=64)},)
+    module = devir.to_ir(model, (TOKENS,), dynamic_shapes=shapes, quantize="int8")
+    program = devir.compile(module.clone())
+    for tokens in (TOKENS[:, :2], TOKENS):
+        assert error(program(tokens), model(tokens)) < ERRORS["int8"]
