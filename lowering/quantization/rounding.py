@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Iterator, Sequence
+
 import numpy as np
 
 from devir.dialect.constants import Data, convert
@@ -15,6 +18,8 @@ GROUPS = {8: (64, *range(40, 257, GROUP_STEP)), 4: tuple(range(80, 257, GROUP_ST
 CHUNK = 1 << 16
 # Beyond this, the span of a group could overflow.
 LARGEST = 1e37
+# It keeps a scaled float16 input from underflowing.
+LEAST_COLUMN_SCALE = 2.0**-8
 
 
 def format_for(bits: int, depth: int) -> BlockFormat:
@@ -25,14 +30,35 @@ def format_for(bits: int, depth: int) -> BlockFormat:
     return min(formats, key=lambda form: max(form.blocks(depth) * form.words * 320, depth * bits * 11))
 
 
-def rounded(weight: Data, form: BlockFormat) -> Data | None:
-    """Its last dimension as rows of blocks, or None if it has an element that no scale can reach."""
-    depth, blocks = weight.shape[-1], form.blocks(weight.shape[-1])
-    rows = np.empty((*weight.shape[:-1], blocks * form.words), np.int32)
+def column_scales(weights: Sequence[Data]) -> Data:
+    """How large each column of these matrices is against the rest of its rows, up to 1, in bfloat16.
+
+    A column of small weights often meets large inputs. Dividing it by its scale keeps it from rounding away.
+    """
+    squares = np.zeros(weights[0].shape[-1])
+    for _, part in itertools.chain.from_iterable(map(_chunks, weights)):
+        with np.errstate(all="ignore"):
+            part = part * part
+            squares += np.nan_to_num(part / part.mean(1, keepdims=True), posinf=0).sum(0)
+    return convert(
+        np.sqrt((squares + 1e-30) / (squares.max() + 1e-30)).clip(LEAST_COLUMN_SCALE), DType.bfloat16
+    )
+
+
+def _chunks(weight: Data) -> Iterator[tuple[slice, Data]]:
     step = max(CHUNK // weight[0].size, 1)
     for start in range(0, len(weight), step):
         interrupts.poll()
-        part = convert(weight[start : start + step], DType.float32)
+        yield slice(start, start + step), convert(weight[start : start + step], DType.float32)
+
+
+def rounded(weight: Data, form: BlockFormat, columns: Data | None = None) -> Data | None:
+    """Its last dimension, divided by `columns`, as rows of blocks. None if no scale can reach an element."""
+    depth, blocks = weight.shape[-1], form.blocks(weight.shape[-1])
+    rows = np.empty((*weight.shape[:-1], blocks * form.words), np.int32)
+    for place, part in _chunks(weight):
+        with np.errstate(over="ignore"):
+            part = part if columns is None else part / convert(columns, DType.float32)
         if missing := blocks * form.group - depth:
             part = np.pad(part, [*[(0, 0)] * (part.ndim - 1), (0, missing)], "edge")
         groups = part.reshape(*part.shape[:-1], blocks, form.group)
@@ -43,7 +69,7 @@ def rounded(weight: Data, form: BlockFormat) -> Data | None:
         offsets = _bfloat16(least, upwards=False)
         scales = _bfloat16(np.maximum((greatest - offsets) / top, np.finfo(np.float32).tiny), upwards=True)
         codes = np.rint((groups - offsets[..., None]) / scales[..., None])
-        rows[start : start + step] = form.pack(codes.astype(np.uint8), scales, offsets)
+        rows[place] = form.pack(codes.astype(np.uint8), scales, offsets)
     return rows
 
 

@@ -38,6 +38,8 @@ class Use:
 
     # Whether the other input holds floats, rather than positions.
     multiplies: ClassVar[bool] = True
+    # Whether scaling the other input's last dimension makes up for scaling the weight's columns.
+    takes_column_scales: ClassVar[bool] = False
     # The dimension of the weight that is cut into groups.
     dim: ClassVar[int] = -1
 
@@ -78,7 +80,7 @@ class Use:
 
 
 class _Product(Use):
-    dim = -2
+    dim, takes_column_scales = -2, True
 
     @property
     def takes_integers(self) -> bool:
@@ -96,7 +98,7 @@ class _Product(Use):
 
 
 class _LeftProduct(_Product):
-    dim = -1
+    dim, takes_column_scales = -1, False
 
     def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
         return super().with_blocks(x.transpose(-1, -2), rows, form, rounds_input).transpose(-1, -2)

@@ -101,6 +101,13 @@ def test_int4_keeps_shared_keys_and_values_wider():
     assert all(key in text for key in ("q.weight#int4", "k.weight#int8", "v.weight#int8"))
 
 
+def test_int4_keeps_the_small_weights_that_meet_large_inputs():
+    model, x = nn.Linear(96, 64, bias=False), torch.randn(4, 96)
+    model.weight[:, :8] /= 50
+    x[:, :8] *= 50
+    assert error(devir.compile(model, (x,), quantize="int4")(x), model(x)) < 0.1
+
+
 def test_naming_a_sensitive_layer_overrides_its_protection():
     assert "table.weight#int4" in str(devir.to_ir(Decoder(tied=False), (TOKENS,), quantize={"table": "int4"}))
 

@@ -1,0 +1,80 @@
+"""Rewrites the uses of weights at the precisions that have been chosen for them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from devir.dialect.builders.array import Array
+from devir.dialect.constants import Data, convert
+from devir.lowering.quantization.request import NONE
+from devir.lowering.quantization.rounding import column_scales, format_for, rounded
+from devir.lowering.quantization.uses import Use
+from devir.runtime.dtypes import DType
+
+
+@dataclass(eq=False)
+class Choice:
+    """A use of the weight `key`."""
+
+    use: Use
+    key: str
+    precision: str = NONE
+    # Whether the weight's columns may be scaled, which a table's may not.
+    may_equalize: bool = False
+
+    @property
+    def origin(self) -> str:
+        """The model's name for the weight, which its transpose has too."""
+        return self.key.partition("#")[0]
+
+    @property
+    def data(self) -> Data:
+        data = self.use.builder.data_of(self.use.weight.value)
+        assert data is not None
+        return data
+
+
+class Narrowing:
+    """Rounds each weight once, and prepares each input once, so that products of one input can merge."""
+
+    def __init__(self) -> None:
+        self._weights: dict[tuple[str, int], Data | None] = {}
+        self._scales: dict[str, Data] = {}
+        self._inputs: dict[Hashable, Array] = {}
+
+    def of(self, choice: Choice, siblings: Sequence[Choice]) -> Array | None:
+        """The use's new result, if it changes. `siblings` have its other input, and include it."""
+        use, precision = choice.use, choice.precision
+        if precision == NONE or (precision == "bf16" and use.weight.dtype.itemsize == 2):
+            return None
+        form = None if precision == "bf16" else format_for(int(precision[-1]), use.depth)
+        scales = self._column_scales(choice, siblings) if choice.may_equalize else None
+        if (key := (choice.key, use.dim)) not in self._weights:
+            data = choice.data
+            self._weights[key] = (
+                rounded(use.rows(data), form, scales) if form else convert(data, DType.bfloat16)
+            )
+        if (narrow := self._weights[key]) is None:
+            return None
+        weight = use.constant(narrow, f"{choice.origin}#{precision}")
+        x = self._input(choice, scales) if use.multiplies else use.other
+        return use.with_blocks(x, weight, form, rounds_input=True) if form else use.with_bfloat16(x, weight)
+
+    def _column_scales(self, choice: Choice, siblings: Sequence[Choice]) -> Data:
+        if choice.key not in self._scales:
+            sharing = [each for each in siblings if each.may_equalize and each.key not in self._scales]
+            scales = column_scales([each.use.rows(each.data) for each in sharing])
+            self._scales |= {each.key: scales for each in sharing}
+        return self._scales[choice.key]
+
+    def _input(self, choice: Choice, scales: Data | None) -> Array:
+        x = choice.use.other
+        widest = DType.float32 if x.dtype is DType.float64 else x.dtype
+        dtype = DType.bfloat16 if choice.precision == "bf16" else widest
+        if (key := (x.value, dtype, x.builder.device, id(scales))) not in self._inputs:
+            x = x.cast(dtype)
+            if scales is not None:
+                x = x * x.builder.constant(scales, f"{choice.origin}#columns").cast(dtype)
+            self._inputs[key] = x
+        return self._inputs[key]
