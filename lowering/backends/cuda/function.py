@@ -46,6 +46,7 @@ class GpuFunctionBuilder(FunctionBuilder):
     shared_bytes = 0
     _calls_subroutines = False
     _pretended: tuple[Value, Value] | None = None
+    _thread: Value | None = None
 
     def function(self, name: str, *operands: Value) -> Value:
         dtype = operands[0].dtype
@@ -131,7 +132,15 @@ class GpuFunctionBuilder(FunctionBuilder):
 
     def thread(self) -> Value:
         """Its number within its block."""
-        return self._register(gpu.thread_id)
+        return self._thread or self._register(gpu.thread_id)
+
+    @contextlib.contextmanager
+    def without_hoisting(self) -> Iterator[None]:
+        """Keeps what depends on `thread` inside the enclosing loop, where it holds registers only briefly."""
+        before, shuffled = self._thread, self.exchange(self.thread().cast(DType.int32), 0)
+        self._thread = (shuffled % self.threads).cast(DType.int64)
+        yield
+        self._thread = before
 
     def block_number(self) -> Value:
         return self._pretended[0] if self._pretended else self._register(gpu.block_id)

@@ -32,6 +32,8 @@ from devir.runtime.dtypes import DType
 _PERIOD_ROWS, _PERIOD_BYTES = 8, 128
 # The most asynchronous copies that a thread makes for one tile, since each is written out.
 _MAX_COPIES = 32
+# Of each float32 key, for one trip of the loop that sums the scores.
+_TRIP_BYTES = 2 * MMA_DEPTH
 
 
 class _Staged:
@@ -82,8 +84,7 @@ class Block:
         rows = [(row + each.cast(DType.int64)).least(last) for each in self.rows]
         self.visibility = Visibility(emitter, indices, tile, rows, (row + (tile.rows - 1)).least(last))
         self.softmax = RunningSoftmax(code, scale_left(indices))
-        zero = code.constant(0, DType.float32).spread(4)
-        self.sums = [code.variable(zero) for _ in range(0, tile.columns, MMA_COLUMNS)]
+        self.sums = self._new_sums(tile.columns)
         shared = code.shared(DType.uint8, tile.starts[-1])
         counters = (indices.row, indices.d), (indices.key, indices.d), (indices.key, indices.e)
         self.queries, self.keys, self.values = (
@@ -109,16 +110,17 @@ class Block:
         advance(part * self.tile.keys)
         fetch_keys()
         self._await_copies()
-        held = self._query_fragments() if self.tile.holds_queries else None
+        held = self._query_fragments(0, self.tile.depth_bytes) if self.tile.holds_queries else []
         with code.repeat_while(lambda: current.get() < visibility.end):
             first = current.get()
             self.values.fetch(first, self.first_column)
-            scores = self._scores(held or self._query_fragments())
+            scores = self._scores(held)
             weights, factors = self.softmax.add(visibility.apply(scores, first))
             advance(first + stride)
             self._await_copies()
             fetch_keys()
-            self._add_values(weights, factors)
+            self.sums.scale(factors)
+            self._add_values(weights, first)
             self._await_copies()
 
     def _await_copies(self) -> None:
@@ -129,38 +131,51 @@ class Block:
         shape = 1, columns // MMA_COLUMNS
         return sums_for(self.code, self.tile.dtype, shape, allows_tf32(self.emitter.graph.function))
 
-    def _query_fragments(self) -> list[Value]:
-        own = self.warp_row + self.lane % 16, self.lane // 16 * VECTOR_BYTES
-        depth = range(0, self.tile.depth * self.tile.dtype.itemsize, MMA_DEPTH)
-        return [instructions.load_matrices(self.queries.at(own, 0, byte), 4) for byte in depth]
+    def _query_fragments(self, start: Value | int, nbytes: int) -> list[Value]:
+        own = self.warp_row + self.lane % 16, self.lane // 16 * VECTOR_BYTES + start
+        rows = (self.queries.at(own, 0, byte) for byte in range(0, nbytes, MMA_DEPTH))
+        return [instructions.load_matrices(row, 4) for row in rows]
 
-    def _scores(self, queries: Sequence[Value]) -> list[Value]:
-        lane, sums = self.lane, self._new_sums(self.tile.keys)
-        own = lane % 8 + lane // 16 * 8, lane // 8 % 2 * VECTOR_BYTES
+    def _scores(self, held: Sequence[Value]) -> list[Value]:
+        tile, sums = self.tile, self._new_sums(self.tile.keys)
+        if tile.dtype is DType.float32 and not held:
+            # Written out, this loop makes ptxas split so many inputs ahead that it spills.
+            with self.code.loop(0, tile.depth_bytes, _TRIP_BYTES) as number:
+                start = number.cast(DType.int32)
+                self._add_keys(sums, self._query_fragments(start, _TRIP_BYTES), start)
+        else:
+            self._add_keys(sums, held or self._query_fragments(0, tile.depth_bytes), 0)
+        return list(sums.totals().values())
+
+    def _add_keys(self, sums: Sums, queries: Sequence[Value], start: Value | int) -> None:
+        own = self.lane % 8 + self.lane // 16 * 8, self.lane // 8 % 2 * VECTOR_BYTES + start
         for number, fragment in enumerate(queries):
             pairs = [
                 instructions.load_matrices(self.keys.at(own, key, number * MMA_DEPTH), 4)
                 for key in range(0, self.tile.keys, PAIR_COLUMNS)
             ]
             sums.add([fragment], [half for pair in pairs for half in _halves(pair)])
-        return list(sums.totals().values())
 
-    def _add_values(self, weights: Sequence[Value], factors: Value) -> None:
-        dtype = self.tile.dtype
-        if dtype is DType.float32:
-            # Both inputs take a fragment's keys in the order 0, 2, 4, 6, 1, 3, 5, 7.
-            lefts = [instructions.as_words(each.shuffle(each, (0, 2, 1, 3))) for each in weights]
-        else:
-            pairs = zip(weights[::2], weights[1::2], strict=True)
-            lefts = [instructions.pack(low.shuffle(high, range(8)), dtype) for low, high in pairs]
-        for column in range(0, self.tile.columns, PAIR_COLUMNS):
-            kept, sums = self.sums[column // MMA_COLUMNS :][:2], self._new_sums(PAIR_COLUMNS)
-            for variable, start in zip(kept, sums.sums.values(), strict=True):
-                start.set(variable.get() * factors)
-            for number, left in enumerate(lefts):
-                sums.add([left], self._value_fragments(number * MMA_DEPTH // dtype.itemsize, column))
-            for variable, total in zip(kept, sums.totals().values(), strict=True):
-                variable.set(total)
+    def _add_values(self, weights: Sequence[Value], first: Value) -> None:
+        tile, code = self.tile, self.code
+        left = (self.visibility.end - first).least(tile.keys).cast(DType.int32)
+        for key, low, high in zip(
+            range(0, tile.keys, PAIR_COLUMNS), weights[::2], weights[1::2], strict=True
+        ):
+            if tile.dtype is not DType.float32:
+                self._add_weighted(instructions.pack(low.shuffle(high, range(8)), tile.dtype), key)
+                continue
+            for at, each in ((key, low), (key + MMA_COLUMNS, high)):
+                # Without the branch, ptxas splits so many inputs ahead that it spills.
+                with code.when(left > at):
+                    # Both inputs take a fragment's keys in the order 0, 2, 4, 6, 1, 3, 5, 7.
+                    self._add_weighted(instructions.as_words(each.shuffle(each, (0, 2, 1, 3))), at)
+
+    def _add_weighted(self, weights: Value, key: int) -> None:
+        columns = range(0, self.tile.columns, PAIR_COLUMNS)
+        values = [each for column in columns for each in self._value_fragments(key, column)]
+        # A weight that is NaN reaches the result through its row's total.
+        self.sums.add([weights], values, rows_are_small=True)
 
     def _value_fragments(self, key: int, column: int) -> list[Value]:
         lane, itemsize = self.lane, self.tile.dtype.itemsize

@@ -53,9 +53,10 @@ class _Tiled(GpuKernel):
             # The last rows start first, since with `causal` they take longest.
             row = emitter.integer(self.grid[0] - 1) - row
             at = emitter.inner({self.indices.batch: batch})
-            block = Block(at, self.indices, tile, row * tile.rows, column * tile.columns)
-            block.attend(part, emitter.integer(self.parts))
-            self._finish(block, part)
+            with code.without_hoisting():
+                block = Block(at, self.indices, tile, row * tile.rows, column * tile.columns)
+                block.attend(part, emitter.integer(self.parts))
+                self._finish(block, part)
 
     def _finish(self, block: Block, part: Value) -> None:
         raise NotImplementedError
@@ -164,6 +165,6 @@ class SplitKernel(_Tiled):
 
 def _pairs(block: Block, half: int, factors: Value | float) -> Iterator[tuple[int, Value]]:
     """The lane's sums in one of its rows, two at a time, with their distance from its first column."""
-    for number, variable in enumerate(block.sums):
-        sums = variable.get() * factors
+    for number, total in enumerate(block.sums.totals().values()):
+        sums = total * factors
         yield number * MMA_COLUMNS, sums.shuffle(sums, (2 * half, 2 * half + 1))

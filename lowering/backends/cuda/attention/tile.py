@@ -43,7 +43,11 @@ class Tile:
 
     @property
     def holds_queries(self) -> bool:
-        return self.depth * self.dtype.itemsize <= _HELD_BYTES
+        return self.depth_bytes <= _HELD_BYTES
+
+    @property
+    def depth_bytes(self) -> int:
+        return self.depth * self.dtype.itemsize
 
     @property
     def inputs(self) -> tuple[SharedTile, SharedTile, SharedTile]:
@@ -67,7 +71,9 @@ def choose_tile(indices: AttentionIndices) -> Tile:
     depth = _multiple(sizes.example(indices.d.extent), MMA_DEPTH // dtype.itemsize)
     columns = min(_multiple(sizes.example(indices.e.extent), PAIR_COLUMNS), _VALUE_BYTES // dtype.itemsize)
     warps = (2,) if sizes.at_most(rows, 2 * MMA_ROWS) else (4, 2)
-    steps = (64, 32, 16) if max(depth, columns) * dtype.itemsize <= _SHORT_BYTES else (32, 16)
+    is_demanding = dtype is DType.float32 and indices.masks
+    is_short = max(depth, columns) * dtype.itemsize <= _SHORT_BYTES and not is_demanding
+    steps = (64, 32, 16) if is_short else (32, 16)
     tiles = (Tile(dtype, *choice, depth, columns) for choice in itertools.product(warps, steps))
     # With a mask, each warp has a word to say whether it sees a key.
     return next(

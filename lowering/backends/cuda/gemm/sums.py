@@ -29,10 +29,13 @@ class Sums:
             place: code.variable(self.zero) for place in itertools.product(range(shape[0]), range(shape[1]))
         }
 
-    def add(self, rows: Sequence[Value], columns: Sequence[Value]) -> None:
-        """The product of each fragment of the left input with each of the right one."""
+    def add(self, rows: Sequence[Value], columns: Sequence[Value], rows_are_small: bool = False) -> None:
+        """The product of each fragment of the left input with each of the right one.
+
+        `rows_are_small` saves instructions, but a NaN or one of the largest numbers in them may be lost.
+        """
         if self.dtype is DType.float32:
-            rows, columns = list(map(_rounded, rows)), list(map(_rounded, columns))
+            rows, columns = [_rounded(row, rows_are_small) for row in rows], list(map(_rounded, columns))
         for (down, across), total in self.sums.items():
             total.set(instructions.mma(rows[down], columns[across], total.get(), self.dtype))
 
@@ -41,6 +44,11 @@ class Sums:
         for (down, across), total in self.sums.items():
             pairs = enumerate(itertools.product(rows[down], columns[across]))
             total.set(joined([dot(row, column, lane_of(total.get(), at)) for at, (row, column) in pairs]))
+
+    def scale(self, factors: Value) -> None:
+        """Multiplies each fragment by this one."""
+        for total in self.sums.values():
+            total.set(total.get() * factors)
 
     def totals(self) -> dict[tuple[int, int], Value]:
         return {place: total.get() for place, total in self.sums.items()}
@@ -56,8 +64,8 @@ class SplitSums(Sums):
         super().__init__(code, dtype, shape)
         self.corrections = {place: code.variable(self.zero) for place in self.sums}
 
-    def add(self, rows: Sequence[Value], columns: Sequence[Value]) -> None:
-        lefts, rights = list(map(_split, rows)), list(map(_split, columns))
+    def add(self, rows: Sequence[Value], columns: Sequence[Value], rows_are_small: bool = False) -> None:
+        lefts, rights = [_split(row, rows_are_small) for row in rows], list(map(_split, columns))
         for (down, across), total in self.sums.items():
             (left, left_rest), (right, right_rest) = lefts[down], rights[across]
             correction = self.corrections[down, across]
@@ -65,6 +73,11 @@ class SplitSums(Sums):
             correction.set(instructions.mma(left, right_rest, correction.get(), self.dtype))
             # A tensor core truncates its sums, an error that would grow with k.
             total.set(total.get() + instructions.mma(left, right, self.zero, self.dtype))
+
+    def scale(self, factors: Value) -> None:
+        super().scale(factors)
+        for correction in self.corrections.values():
+            correction.set(correction.get() * factors)
 
     def totals(self) -> dict[tuple[int, int], Value]:
         """An infinite input makes the correction NaN, where the plain sum is right already."""
@@ -87,12 +100,14 @@ def dot(left: Value, right: Value, total: Value) -> Value:
     return total
 
 
-def _rounded(words: Value) -> Value:
+def _rounded(words: Value, are_small: bool = False) -> Value:
     """To TF32. The largest numbers and NaNs are truncated, since they would carry into another kind."""
+    if are_small:
+        return (words + _HALF_STEP) & _KEPT_BITS
     can_round = words.bitcast(DType.float32).call("absf") < _LARGEST_TF32
     return can_round.where(words + _HALF_STEP, words) & _KEPT_BITS
 
 
-def _split(words: Value) -> tuple[Value, Value]:
-    rounded = _rounded(words)
+def _split(words: Value, are_small: bool = False) -> tuple[Value, Value]:
+    rounded = _rounded(words, are_small)
     return rounded, (words.bitcast(DType.float32) - rounded.bitcast(DType.float32)).bitcast(DType.int32)
