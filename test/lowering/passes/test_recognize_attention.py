@@ -125,12 +125,17 @@ def check(got, function, inputs):
     assert_same(got, function(*inputs), atol=tolerance, rtol=tolerance)
 
 
-def is_recognized(function, inputs):
-    """It also compares the rewritten function with eager."""
+def rewritten(function, inputs):
+    """The module after the pass, whose results are compared with eager's."""
     module = devir.to_ir(function, inputs)
     run_passes(module, [*before_placement(), *placement_passes(), RecognizeAttention()])
     first, *others = (to_torch(x.copy()) for x in reference.evaluate(module, *map(host_array, inputs)))
     check((first, *others) if others else first, function, inputs)
+    return module
+
+
+def is_recognized(function, inputs):
+    module = rewritten(function, inputs)
     return operations(module).keys().isdisjoint({"devir.matmul", "devir.softmax"})
 
 
@@ -194,3 +199,20 @@ def test_no_keys_give_zeros(device):
         result = (q.to(device) @ k.to(device).T).softmax(1) @ k.to(device)
     program = devir.compile(builder.finish(result.to("cpu")))
     assert not program(torch.ones(5, 8), torch.ones(0, 8)).any()
+
+
+@pytest.mark.parametrize(
+    ("repeat", "groups"),
+    [
+        (lambda x: x[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2), "2x3x1x7x8"),
+        (lambda x: x[:, None].expand(-1, 2, -1, -1, -1).flatten(1, 2), "2x6x7x8"),
+    ],
+    ids=["neighbours", "apart"],
+)
+def test_neighbouring_heads_that_repeat_their_keys_become_a_group(repeat, groups):
+    def model(q, k, v, hidden, bias):
+        return chosen_and_added(torch.cat([q, -q], 1), repeat(k), repeat(v), hidden, torch.cat([bias, -bias]))
+
+    module = rewritten(model, arguments(torch.float32))
+    (attention,) = operations(module)["devir.twice_masked_attention"]
+    assert groups in str(attention.operands[1].type)
