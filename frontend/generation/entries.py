@@ -52,7 +52,7 @@ class Decoder:
         return self.last_logits.clone()
 
     def choose(self, seen: Tensor, penalty: Tensor, banned: Tensor) -> Tensor:
-        return self._scores(seen, penalty, banned).argmax(-1)
+        return sampling.likeliest(self._scores(seen, penalty, banned))
 
     def sample(
         self,
@@ -72,7 +72,7 @@ class Decoder:
     def entries(self, chunk: int) -> dict[str, dict[str, Any]]:
         """Gives the model a method for each, so that its submodules keep their paths."""
         # Tracing finds state only through the model.
-        self.model.generator, entries = self._state(), {}
+        self.model.generator_state, entries = self._state(), {}
         for name, (method, examples) in self._examples(chunk).items():
             setattr(self.model, name, method)
             entries[name] = {

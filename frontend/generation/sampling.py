@@ -17,6 +17,11 @@ def penalized(logits: Tensor, seen: Tensor, penalty: Tensor, banned: Tensor) -> 
     return torch.where(banned, -math.inf, torch.where(seen, lowered, logits))
 
 
+def likeliest(scores: Tensor) -> Tensor:
+    """The token with the greatest score in each row, or -1 if the row has a NaN."""
+    return torch.where(scores.amax(-1).isnan(), -1, scores.argmax(-1))
+
+
 def sampled(scores: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, uniform: Tensor) -> Tensor:
     """The token at the quantile `uniform` in each row, or -1 if the row is no distribution."""
     weights = ((scores - scores.amax(-1, keepdim=True)) / temperature).exp()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devir.runtime.errors import ArgumentError
+from devir.runtime.errors import ArgumentError, ExecutionError
 from devir.runtime.generation.cache import Cache
 from devir.runtime.generation.inputs import converter_like, read_mask, read_tokens
 from devir.runtime.generation.options import Options, read_options
@@ -88,7 +88,11 @@ class Generator(Program):
             if self._busy.locked():
                 raise ArgumentError("generate was called while it was running; let the first call end")
             with self._busy:
-                yield
+                try:
+                    yield
+                except ExecutionError:
+                    self._empty_cache()  # A NaN that stayed there would spoil later calls, even if masked.
+                    raise
 
     def _begin(self, inputs: Any, attention_mask: Any, given: dict[str, Any]) -> Request:
         """Reads the call, and runs the encoder if there is one."""
@@ -171,8 +175,11 @@ class Generator(Program):
     def reset(self) -> None:
         """Empty the cache, so that the next prompt is computed from its start."""
         with self._taking_turn():
-            self._cache.forget()
-            super().reset()
+            self._empty_cache()
+
+    def _empty_cache(self) -> None:
+        self._cache.forget()
+        super().reset()
 
     def _contents(self) -> Contents:
         """A file gets no cache, which is large and would tell of the last prompt."""

@@ -44,7 +44,8 @@ class Sampler:
         tokens = self._entry(*arguments)
         if tokens.min() < 0:
             raise ExecutionError(
-                "no token can be sampled: the logits have a NaN or an infinity, or every token is banned"
+                "no token can be chosen: the logits have a NaN or an infinity, or every token is banned; "
+                "check the options, or load the model in float32"
             )
         self._seen[np.arange(rows), tokens] = True
         return tokens

@@ -22,7 +22,11 @@ PROMPT = PADDED[1:]
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny("llama")
+    """It takes one more token than it can make, whose embedding is NaN."""
+    model = tiny("llama")
+    table = torch.cat([model.get_input_embeddings().weight, torch.full((1, 32), torch.nan)])
+    model.set_input_embeddings(torch.nn.Embedding.from_pretrained(table))
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -113,11 +117,18 @@ def test_a_streamer_gets_what_eager_gives_it(generator, model):
 def test_a_failed_call_ends_its_streamer_and_spoils_no_other(generator, model):
     streamer = Recorder()
     with pytest.raises(devir.Error, match="out of range"):
-        generator.generate([[*PROMPT[0, :3].tolist(), VOCABULARY, 5]], streamer=streamer)
+        generator.generate([[*PROMPT[0, :3].tolist(), VOCABULARY + 1, 5]], streamer=streamer)
     assert streamer[-1] == "end"
     streamer.put = lambda tokens: generator.generate(PROMPT)
     with pytest.raises(devir.Error, match="while it was running"):
         generator.generate(PROMPT, streamer=streamer)
+    assert_generates_as(generator, model, PROMPT)
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_nan_is_an_error_and_spoils_no_other_call(generator, model, do_sample):
+    with pytest.raises(devir.Error, match="NaN"):
+        generator.generate([[5] * 9 + [VOCABULARY]], do_sample=do_sample)
     assert_generates_as(generator, model, PROMPT)
 
 
@@ -193,7 +204,9 @@ def test_the_model_is_unchanged(generator, model):
     fresh = tiny("llama")
     assert vars(model).keys() >= vars(fresh).keys() and not hasattr(model, "prefill")
     assert model.config._attn_implementation == fresh.config._attn_implementation
-    torch.testing.assert_close(model.state_dict(), fresh.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        model.model.layers.state_dict(), fresh.model.layers.state_dict(), rtol=0, atol=0
+    )
 
 
 def test_a_saved_generator_needs_neither_pytorch_nor_mlir(generator, tmp_path):
