@@ -27,20 +27,15 @@ class _Trial:
     module: Module
     demands: dict[Device, Demand]
 
-    def kept_bytes(self, device: Device, is_state: bool) -> int:
-        """Of the layers with state, or of those without, that `--place-layers` chose to keep on `device`."""
-        kept: dict[str, int] = {}
-        for forecast in filter(None, map(read_forecast, self.module.entries())):
-            for group in forecast.groups:
-                if (group.device, group.is_streamed, group.is_state) == (device, False, is_state):
-                    kept |= group.nbytes
-        return sum(kept.values())
-
-    def streams_to(self, device: Device) -> bool:
-        forecasts = filter(None, map(read_forecast, self.module.entries()))
-        return any(
-            group.is_streamed and group.device == device for each in forecasts for group in each.groups
-        )
+    def layers(self, device: Device, is_streamed: bool = False, is_state: bool = False) -> dict[str, int]:
+        """The bytes of each layer that `--place-layers` chose to run on `device` in this way."""
+        return {
+            name: nbytes
+            for forecast in filter(None, map(read_forecast, self.module.entries()))
+            for group in forecast.groups
+            if (group.device, group.is_streamed, group.is_state) == (device, is_streamed, is_state)
+            for name, nbytes in group.nbytes.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -96,13 +91,15 @@ class Search:
 
     def _next_room(self, trial: _Trial, device: Device, room: int) -> int | None:
         demand, budget = trial.demands[device], self.budgets[device]
-        weights, state = trial.kept_bytes(device, is_state=False), trial.kept_bytes(device, is_state=True)
-        need = demand.whole
-        if need > budget and trial.streams_to(device):
-            need = min(need, max(demand.streaming_overhead(budget) + weights, demand.least))
+        weights, state = sum(trial.layers(device).values()), sum(trial.layers(device, is_state=True).values())
+        need, streamed = demand.whole, trial.layers(device, is_streamed=True)
+        if need > budget and streamed:
+            need = min(need, max(demand.streaming_overhead(budget, streamed) + weights, demand.least))
         if need <= budget:
             return room
-        return max(weights + state - (need - budget), 0) if weights + state else None
+        if weights + state:
+            return max(weights + state - (need - budget), 0)
+        return room if streamed and demand.least <= budget else None
 
     def _with_rooms(self, module: Module, rooms: Mapping[Device, int]) -> _Trial:
         return self._placed(module, self.placement(devices=[*rooms, CPU], rooms=rooms), settled=rooms)
@@ -145,7 +142,9 @@ class _Tables:
         with module.editing():
             nodes = [(graph, node) for graph in map(Graph, module.entries()) for node in graph.nodes()]
             self._have_tables = {node.type.device for graph, node in nodes if table_of(graph, node)}
-            self._weights = {(node.op.key, node.type) for _, node in nodes if isinstance(node.op, Weight)}
+            self._weights = {
+                (node.op.key.partition("#")[0], node.type) for _, node in nodes if isinstance(node.op, Weight)
+            }
 
     def best(self, devices: Sequence[Device]) -> _Trial:
         """A GPU that cannot hold everything leaves its tables on the host, unless that takes more memory."""

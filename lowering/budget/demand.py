@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from devir.dialect.constants import Data, Weights
 from devir.dialect.diagnostics import CompileError, Invalid
@@ -68,11 +68,13 @@ class Demand:
         """The smallest budget that works."""
         return min(self.whole, self.fixed + staging.tightest(self.all_uses).nbytes())
 
-    def streaming_overhead(self, budget: int) -> int:
-        """About how much of `budget` is not left for resident matrices, if any weight is streamed."""
+    def streaming_overhead(self, budget: int, streamed: Collection[str]) -> int:
+        """About how much of `budget` is not left for resident matrices, if these weights are streamed."""
         vectors = sum(padded(data.nbytes) for data in self.data.values() if data.size in (1, *data.shape))
         room = max(budget - self.fixed, 0)
-        return self.fixed + vectors + 2 * staging.usual_piece(room) + room // WORKSPACE_SHARE
+        uncut = (key for key in self.data if key not in self.channels and key.partition("#")[0] in streamed)
+        slot = max([staging.usual_piece(room), *(self.data[key].nbytes for key in uncut)])
+        return self.fixed + vectors + 2 * slot + room // WORKSPACE_SHARE
 
     def _readers(
         self, graph: Graph, weights: Weights, layouts: dict[str, set[Channels | None]]

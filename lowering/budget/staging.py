@@ -94,7 +94,9 @@ class Staging:
 
         Among equals it picks evenly from the whole program, so that uploads have other work to hide behind.
         """
-        reads = Counter(piece for step in self.steps for piece in step)
+        # What the step before has read is still in its slot.
+        pairs = itertools.pairwise([[], *self.steps])
+        reads = Counter(piece for previous, step in pairs for piece in step if piece not in previous)
         spread = {piece: f"{position:032b}"[::-1] for position, piece in enumerate(reads)}
         waiting = sorted(reads, key=lambda piece: (-reads[piece], piece.room, spread[piece]))
         before = None

@@ -231,3 +231,10 @@ def test_any_room_from_the_tightest_up_is_kept(data):
     chosen = staging.choose(uses, room)
     assert chosen.nbytes() <= room
     assert all(piece.room > room - chosen.nbytes() for step in chosen.streamed() for piece in step)
+
+
+def test_a_weight_that_two_entries_read_stays_before_one_that_is_read_twice_in_a_row():
+    shared, repeated, other = (staging.Held(name, 4096 - 64 * at) for at, name in enumerate("abc"))
+    chosen = staging.Staging.of([[shared], [other], [shared], [repeated], [repeated]], 4096, 1)
+    chosen.fill(2 * 4096)
+    assert [piece.weight for piece in chosen.resident] == [shared]
