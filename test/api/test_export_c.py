@@ -106,6 +106,19 @@ def test_any_size_and_strides(exported, ids):
     check_lookup(exported, ids, -0.5)
 
 
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_a_quantized_program_checks_for_its_instructions(precision, tmp_path):
+    b, data = devir.Builder(), np.random.default_rng(0).normal(size=(64, 64)).astype(np.float32)
+    module = b.finish(b.input("x", [2, 64]) @ b.constant(data, name="w"))
+    program = devir.compile(module, quantize=precision)
+    np.testing.assert_array_equal(Exported(program._contents(), tmp_path)(data[:2])[0], program(data[:2]))
+    write_bundle(
+        devir.compile(module, quantize=precision, target="armv8-a+dotprod+bf16")._contents(), tmp_path, "a"
+    )
+    required = re.findall(r'devir_require\("(\w+)"', (tmp_path / "a.h").read_text())
+    assert required == [{"bf16": "bf16", "int8": "dotprod"}[precision]]
+
+
 def test_threads_call_at_once(exported):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda count: check_lookup(exported, np.arange(count * 50) % 20), range(100)))
