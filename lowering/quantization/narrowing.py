@@ -75,6 +75,6 @@ class Narrowing:
         if (key := (x.value, dtype, x.builder.device, id(scales))) not in self._inputs:
             x = x.cast(dtype)
             if scales is not None:
-                x = x * x.builder.constant(scales, f"{choice.origin}#columns").cast(dtype)
+                x = x * x.builder.constant(scales, f"{choice.origin}.column_scales").cast(dtype)
             self._inputs[key] = x
         return self._inputs[key]

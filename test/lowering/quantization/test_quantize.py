@@ -75,6 +75,12 @@ def test_the_results_keep_the_models_dtype(dtype):
     assert found.dtype == dtype and error(found, model(TOKENS)) < ERRORS["int8"]
 
 
+@pytest.mark.parametrize("precision", BITS)
+def test_products_of_one_input_still_merge(precision):
+    launches = devir.compile(Decoder().eval(), (TOKENS,), quantize=precision).profile(TOKENS).kernels
+    assert sum("matmul" in launch.kernel for launch in launches) == 3
+
+
 def test_a_mapping_chooses_for_each_submodule():
     precisions = {"": "int4", "gate": None, "up": "bf16", "head": "int8"}
     text = str(devir.to_ir(Decoder(tied=False), (TOKENS,), quantize=precisions))
