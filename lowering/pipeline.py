@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from devir.dialect.module import Module
-from devir.lowering.framework.passes import Pass
+from devir.lowering.framework.passes import Pass, Pipeline
 from devir.lowering.host.builder import is_lowered
 from devir.lowering.passes.host.check_faults import CheckFaults
 from devir.lowering.passes.host.form_graphs import FormGraphs
@@ -29,7 +29,15 @@ from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
 from devir.lowering.passes.prepare.recognize_attention import RecognizeAttention
 from devir.lowering.passes.prepare.schedule_kernels import ScheduleKernels
 from devir.lowering.passes.prepare.share_packed_weights import SharePackedWeights
+from devir.lowering.placement_phase import placement_passes
 from devir.runtime.device import Device
+
+
+class Lower(Pipeline, name="lower"):
+    """Runs the passes of `devir.compile`, which leave the host function and its kernels."""
+
+    def passes(self, module: Module) -> list[Pass]:
+        return pipeline(module, placement_passes())
 
 
 def pipeline(module: Module, placement: Sequence[Pass]) -> list[Pass]:

@@ -11,10 +11,10 @@ from devir.runtime.device import Device, DeviceType
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import path_text
 from devir.runtime.generation.generator import Generator
-from devir.runtime.generation.settings import Settings
 from devir.runtime.generation.whisper import WhisperGenerator
 from devir.runtime.program import Program
 from devir.runtime.saved import format
+from devir.runtime.saved.generation import Settings
 
 
 def load(

@@ -15,7 +15,7 @@ from devir.frontend.generation.model import check_generates, use_traceable_atten
 from devir.frontend.generation.whisper import whisper_settings
 from devir.frontend.origins import raised_at, refusal
 from devir.runtime.errors import Error
-from devir.runtime.generation.settings import Settings
+from devir.runtime.saved.generation import Settings
 
 DEFAULT_MAX_LENGTH = 2048
 # It bounds the memory that a prompt needs, and is long enough for products to run at full speed.

@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 
 from devir.frontend.origins import refusal
-from devir.runtime.generation.settings import Whisper
+from devir.runtime.saved.generation import Whisper
 
 # Each turns on a part of that method which a generator lacks.
 _LACKING = ("no_speech_threshold", "logprob_threshold", "compression_ratio_threshold", "return_timestamps")

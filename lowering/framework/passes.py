@@ -50,4 +50,5 @@ def all_passes() -> dict[str, type[Pass]]:
     package = importlib.import_module("devir.lowering.passes")
     for found in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
         importlib.import_module(found.name)
+    importlib.import_module("devir.lowering.pipeline")  # It declares --lower.
     return dict(sorted(_PASSES.items()))

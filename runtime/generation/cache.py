@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from devir.runtime.generation.settings import Settings
 from devir.runtime.program import Program
+from devir.runtime.saved.generation import Settings
 
 # Attention reads the cache up to a multiple of this, so that most steps have the sizes of the step before,
 # and reuse its frame and its CUDA graph.

@@ -16,9 +16,9 @@ from devir.runtime.generation.cache import Cache
 from devir.runtime.generation.inputs import converter_like, read_mask, read_tokens
 from devir.runtime.generation.options import Options, read_options
 from devir.runtime.generation.sampler import Sampler, token_array
-from devir.runtime.generation.settings import Settings
 from devir.runtime.program import Program
 from devir.runtime.saved.format import Contents
+from devir.runtime.saved.generation import Settings
 
 DEFAULT_NEW_TOKENS = 20
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from devir.runtime.errors import ArgumentError
-from devir.runtime.generation.settings import Settings
+from devir.runtime.saved.generation import Settings
 from devir.runtime.tensor import Tensor
 
 

@@ -12,7 +12,7 @@ from devir.runtime.generation.generator import Generator, Request
 from devir.runtime.generation.inputs import as_array, check_batch
 from devir.runtime.generation.options import read_options
 from devir.runtime.generation.sampler import token_array
-from devir.runtime.generation.settings import Whisper
+from devir.runtime.saved.generation import Whisper
 
 
 class WhisperGenerator(Generator):

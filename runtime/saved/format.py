@@ -17,11 +17,11 @@ from devir.runtime.call.convention import CallingConvention
 from devir.runtime.device import CPU, Device
 from devir.runtime.errors import ArgumentError
 from devir.runtime.execute.weights import Resident, padded
-from devir.runtime.generation.settings import Settings
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import ALIGNMENT, Executable, Weight
 from devir.runtime.plan.records import record
 from devir.runtime.saved import checksum, json_codec, version_1
+from devir.runtime.saved.generation import Settings
 
 MAGIC = b"\x89DEVIR\r\n"
 VERSION = 2

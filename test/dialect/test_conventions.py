@@ -40,4 +40,5 @@ def test_every_op_is_registered_with_mlir():
 def test_pass(name):
     declaration = all_passes()[name]
     assert_documented(declaration.__doc__)
-    assert re.fullmatch(rf"devir\.lowering\.passes\.(\w+\.)?{name.replace('-', '_')}", declaration.__module__)
+    module = "pipeline" if name == "lower" else rf"passes\.(\w+\.)?{name.replace('-', '_')}"
+    assert re.fullmatch(rf"devir\.lowering\.{module}", declaration.__module__)
