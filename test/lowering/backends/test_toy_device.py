@@ -44,7 +44,7 @@ class ToySession(Session):
     def __init__(self, kernels):
         self.kernels = kernels
 
-    def prepare(self, steps):
+    def prepare(self, plan, steps):
         return [Batch([step], functools.partial(functools.partial, self.launch, step)) for step in steps]
 
     def launch(self, step, words):
