@@ -22,7 +22,7 @@ from devir.lowering.budget_search import Search
 from devir.lowering.framework.manager import run_passes
 from devir.lowering.framework.options import user_passes
 from devir.lowering.framework.passes import Pass
-from devir.lowering.passes.prepare.quantize import Quantize
+from devir.lowering.passes.precision.quantize import Quantize
 from devir.lowering.pipeline import before_placement, has_host_functions, pipeline
 from devir.lowering.placement.request import AUTO, parse_budgets
 from devir.lowering.placement.solver.cost_model import stored_calibration

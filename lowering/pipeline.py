@@ -21,10 +21,10 @@ from devir.lowering.passes.normalize.replace_mul_tensor_with_mul_and_full import
 from devir.lowering.passes.normalize.resolve_sizes import ResolveSizes
 from devir.lowering.passes.normalize.simplify import Simplify
 from devir.lowering.passes.normalize.unfuse import Unfuse
+from devir.lowering.passes.precision.pack_quantized_weights import PackQuantizedWeights
 from devir.lowering.passes.prepare.decompose import Decompose
 from devir.lowering.passes.prepare.fuse import Fuse
 from devir.lowering.passes.prepare.merge_products import MergeProducts
-from devir.lowering.passes.prepare.pack_quantized_weights import PackQuantizedWeights
 from devir.lowering.passes.prepare.prepare_layouts import PrepareLayouts
 from devir.lowering.passes.prepare.recognize_attention import RecognizeAttention
 from devir.lowering.passes.prepare.schedule_kernels import ScheduleKernels

@@ -1,0 +1,1 @@
+"""The passes that store weights in fewer bits, before placement."""
