@@ -103,6 +103,7 @@ class Trace:
         signature, devices = (facts.entry.signature, facts.entry.devices) if facts else (None, {})
         guards = facts.guards if facts else Guards()
         parameters, names = parameters_of(program, signature, [leaf_of(node) for node in self._inputs])
+        deciding = [node for source, calls in self.deciding.items() for node in (source, *calls)]
         aten = AtenGraph(
             self.graph,
             {name: (self._inputs[at], devices.get(at)) for at, name in names.items()},
@@ -116,7 +117,7 @@ class Trace:
             },
             name=name,
             tensors=[spec.target for spec in program.graph_signature.input_specs if spec.target],
-            assumptions=guards.needed + (guards.of_layouts if self.deciding else []),
+            assumptions=guards.needed + guards.of_layouts_of(node.meta.get("val") for node in deciding),
         )
         outputs: Any = self.graph.output_node().args[0]
         result = tree_of(program.call_spec.out_spec, map(leaf_of, outputs))

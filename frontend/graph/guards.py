@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
+import torch
 
 from devir.frontend.origins import library_calls
 from devir.frontend.torch_internals import (
@@ -33,6 +34,16 @@ class Guards:
         # Export would refuse a `Dim` for which it cannot prove these. The program checks them itself.
         self.needed += [guard.expr for guard in shape_env.guards if not _is_polynomial(guard.expr)]
         shape_env.guards[:] = [guard for guard in shape_env.guards if _is_polynomial(guard.expr)]
+
+    def of_layouts_of(self, values: Iterable[Any]) -> list[Any]:
+        """Those of layouts that are about the sizes of the tensors among `values`."""
+        sizes = (size for each in filter(torch.is_tensor, values) for size in (*each.shape, *each.stride()))
+        nodes = [size.node for size in sizes if isinstance(size, torch.SymInt)]
+        return [
+            condition
+            for condition in self.of_layouts
+            if any(node.expr.free_symbols & node.shape_env.replace(condition).free_symbols for node in nodes)
+        ]
 
     def _takes(self, condition: Any) -> bool:
         takes = decides_layout(condition) or (
