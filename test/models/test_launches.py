@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 import transformers as hf
-from generate import Decoder
 
 import devir
 
@@ -54,11 +53,13 @@ def test_launches_of_a_layer(config, example, most):
 
 def test_launches_of_a_layer_that_decodes():
     model = hf.LlamaForCausalLM(hf.LlamaConfig(**LLAMA, num_hidden_layers=3)).eval().bfloat16()
-    decoder, tokens = Decoder(model, capacity=512, device=GPU), list(range(20))
-    decoder.logits(tokens[:-1], 0)
-    found = torch.as_tensor(decoder.program(torch.tensor(tokens[-1:]), torch.tensor([19])))
-    assert_as_accurate_as_eager(found, model, lambda model: model(torch.tensor([tokens])).logits[0, -1])
-    assert per_layer(decoder.program) <= 7
+    generator, tokens = devir.compile_generator(model, max_length=512, device=GPU), torch.arange(20)[None]
+    generator.generate(tokens[:, :-1], max_new_tokens=1)
+    (found,) = generator.generate(
+        tokens, max_new_tokens=1, return_dict_in_generate=True, output_logits=True
+    ).logits
+    assert_as_accurate_as_eager(found, model, lambda model: model(tokens).logits[:, -1])
+    assert per_layer(generator["step"]) <= 7
 
 
 def test_memory_of_a_layer_at_8192_tokens():
