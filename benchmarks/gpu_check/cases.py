@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,8 +82,7 @@ def resnet(**sizes: object) -> nn.Module:
 
 def decoder(layers: int, width: int, heads: int, vocabulary: int, capacity: int) -> nn.Module:
     """A Llama in the proportions of SmolLM2, with its cache as state."""
-    sys.path.append(str(ROOT / "examples"))
-    from generate import Step
+    from llama_step import Step
 
     model = from_config(
         "LlamaForCausalLM",
