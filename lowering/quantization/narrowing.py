@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
@@ -34,13 +35,19 @@ class Choice:
         assert data is not None
         return data
 
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        """Equal for one view of a weight, to which each function gives a key of its own."""
+        data = self.data
+        return self.origin, data.ctypes.data, data.dtype, data.shape, data.strides
+
 
 class Narrowing:
     """Rounds each weight once, and prepares each input once, so that products of one input can merge."""
 
     def __init__(self) -> None:
-        self._weights: dict[tuple[str, int], Data | None] = {}
-        self._scales: dict[str, Data] = {}
+        self._weights: dict[Hashable, Data | None] = {}
+        self._scales: dict[Hashable, Data] = {}
         self._inputs: dict[Hashable, Array] = {}
 
     def of(self, choice: Choice, siblings: Sequence[Choice]) -> Array | None:
@@ -50,7 +57,7 @@ class Narrowing:
             return None
         form = None if precision == "bf16" else format_for(int(precision[-1]), use.depth)
         scales = self._column_scales(choice, siblings) if choice.may_equalize else None
-        if (key := (choice.key, use.dim)) not in self._weights:
+        if (key := (choice.identity, use.dim)) not in self._weights:
             data = choice.data
             self._weights[key] = (
                 rounded(use.rows(data), form, scales) if form else convert(data, DType.bfloat16)
@@ -62,11 +69,11 @@ class Narrowing:
         return use.with_blocks(x, weight, form, rounds_input=True) if form else use.with_bfloat16(x, weight)
 
     def _column_scales(self, choice: Choice, siblings: Sequence[Choice]) -> Data:
-        if choice.key not in self._scales:
-            sharing = [each for each in siblings if each.may_equalize and each.key not in self._scales]
+        if choice.identity not in self._scales:
+            sharing = [each for each in siblings if each.may_equalize and each.identity not in self._scales]
             scales = column_scales([each.use.rows(each.data) for each in sharing])
-            self._scales |= {each.key: scales for each in sharing}
-        return self._scales[choice.key]
+            self._scales |= {each.identity: scales for each in sharing}
+        return self._scales[choice.identity]
 
     def _input(self, choice: Choice, scales: Data | None) -> Array:
         x = choice.use.other
