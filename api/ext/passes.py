@@ -24,6 +24,8 @@ class Pass(passes.Pass):
     Its annotated fields are its options. With a `name`, it is also a flag of `devir-opt`.
     """
 
+    name = "Pass"
+
     def __init_subclass__(cls, name: str | None = None) -> None:
         if (other := passes.all_passes().get(name or "")) and not issubclass(other, Pass):
             raise ArgumentError(f"devir has a pass named '{name}'; choose another name")

@@ -21,7 +21,7 @@ from devir.files.kinds import kind_of
 from devir.files.weights import read_weights, write_weights
 from devir.lowering.framework.manager import Hook, PrintIR, Timing, expanded, run_passes, verify_each
 from devir.lowering.framework.options import pipeline_text
-from devir.lowering.framework.passes import Pass
+from devir.lowering.framework.passes import Pass, Pipeline
 from devir.opt.expectations import mismatches
 from devir.runtime.errors import ArgumentError
 
@@ -87,7 +87,7 @@ class Driver:
                 with module.editing():
                     print(pipeline_text(expanded(options.passes, module)), file=sys.stderr)
             with _collecting(module, diagnostics.append):
-                run_passes(module, options.passes, self._hooks())
+                self._run_passes(module)
         except CompileError as error:
             module = None
             diagnostics += error.diagnostics
@@ -117,20 +117,29 @@ class Driver:
                     module.mlir.operation.location, f"the IR reads back differently from {form}"
                 )
 
-    def _hooks(self) -> list[Hook]:
+    def _run_passes(self, module: Module) -> None:
         options = self.options
         changed, failed = bool(options.mlir_print_ir_after_change), bool(options.mlir_print_ir_after_failure)
         after_all = options.mlir_print_ir_after_all or (
             (changed or failed) and not options.mlir_print_ir_after
         )
-        printer = PrintIR(
-            lambda title, module: print(title, self._text(module), sep="\n", file=sys.stderr),
-            _chosen(options.mlir_print_ir_before_all, options.mlir_print_ir_before),
-            _chosen(after_all, options.mlir_print_ir_after),
-            changed,
-            failed,
-        )
-        return [printer, *([self._verify] if options.verify_each else []), self.timing]
+
+        def printer(before_all: bool, after_all: bool) -> PrintIR:
+            return PrintIR(
+                lambda title, module: print(title, self._text(module), sep="\n", file=sys.stderr),
+                _chosen(before_all, options.mlir_print_ir_before),
+                _chosen(after_all, options.mlir_print_ir_after),
+                changed,
+                failed,
+            )
+
+        hooks: list[Hook] = [printer(options.mlir_print_ir_before_all, after_all)]
+        hooks += [*([self._verify] if options.verify_each else []), self.timing]
+        # The hooks see the passes of a pipeline. It is printed as a whole only if it is named.
+        named_only = printer(before_all=False, after_all=False)
+        for step in options.passes:
+            with named_only(step, module) if isinstance(step, Pipeline) else contextlib.nullcontext():
+                run_passes(module, [step], hooks)
 
     @contextlib.contextmanager
     def _verify(self, step: Pass, module: Module) -> Iterator[None]:

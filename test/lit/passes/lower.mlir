@@ -1,6 +1,7 @@
 // RUN: devir-opt %s --lower | FileCheck %s
 // RUN: devir-opt %s --lower | devir-opt --lower | FileCheck %s
 // RUN: devir-opt %s --lower --mlir-print-ir-after-all --mlir-timing -o %t 2>&1 | FileCheck %s --check-prefix=STEPS
+// RUN: devir-opt %s --lower --mlir-print-ir-after=lower -o %t 2>&1 | FileCheck %s
 
 // CHECK: devir.lowered
 // CHECK: devir_host.launch
