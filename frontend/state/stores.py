@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import collections
 import contextlib
+import contextvars
 import dis
 import functools
 import os
@@ -45,6 +46,7 @@ _HOLDERS = (
     "_local",
     "Queue",
     "LifoQueue",
+    "Event",
 )
 
 
@@ -75,6 +77,12 @@ def stores_of(value: Any) -> Iterator[Store]:
         fields = getattr(value, "_fields", None)
         yield Store(
             ATTRIBUTE if fields else ITEM, lambda: dict(zip(fields or range(len(value)), value, strict=True))
+        )
+    elif isinstance(value, contextvars.ContextVar):
+        yield Store(
+            "{path}.get()",
+            lambda: _filled({"value": value}, contextvars.ContextVar.get),
+            lambda items: [value.set(item) for item in items.values()],
         )
     elif isinstance(value, types.FunctionType):
         yield from _function_stores(value)
@@ -197,7 +205,7 @@ def _slot_members(cls: type) -> Items:
 def _filled(places: Items, read: Callable[[Any], Any]) -> Items:
     items = {}
     for name, place in places.items():
-        with contextlib.suppress(AttributeError, ValueError):  # It is empty.
+        with contextlib.suppress(AttributeError, LookupError, ValueError):  # It is empty.
             items[name] = read(place)
     return items
 

@@ -107,6 +107,16 @@ REFUSED = {
     "array": ("s.a = np.zeros(1)", "s.a += 1; return x * float(s.a[0])", "'a'"),
     "global": ("global n; n = 0", "global n; n += 1; return x * n", "'n'"),
     "set": ("s.seen = set()", "y = x * len(s.seen); s.seen.add(1); return y", "'seen'"),
+    "event": (
+        "import threading; s.e = threading.Event()",
+        "y = x * (2 if s.e.is_set() else 3); s.e.set(); return y",
+        "'e",
+    ),
+    "context variable": (
+        "import contextvars; s.v = contextvars.ContextVar('v', default=0)",
+        "s.v.set(s.v.get() + 1); return x * s.v.get()",
+        "'v",
+    ),
     "iterator": ("s.c = count()", "return x * next(s.c)", "'c'"),
     "random": ("", "return x * 2 if random.random() < 1e-9 else x", "'random'"),
     "queue": ("s.q = []", "s.q.append(x); return s.q.pop(0) if len(s.q) > 5 else x", "'q"),
