@@ -3,9 +3,14 @@
 A launch is cut into tasks, and each thread is dealt a range of them. A thread takes tasks from the front of
 its own range, and then from the back of the others'. So threads keep to the same data from one launch to
 the next, and no launch waits for a thread that is asleep or descheduled unless that thread holds a task.
+
+A thread that waits spins for a while and then sleeps. It never yields: on a busy core that gives up the rest
+of its time slice, whereas a sleeper keeps its share and is woken when the others can use it.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 from devir.dialect.mlir import func, ir, llvm
 from devir.lowering.backends.cpu.function import CpuFunctionBuilder, KernelModule
@@ -17,15 +22,18 @@ from devir.runtime.plan import FAULT_SLOT
 
 # The pool is an array of words. What different threads write lies 128 bytes apart.
 _LINE = 16
-_THREADS, _OWNED, _DONE, _SLEEPERS, _SEMAPHORE, _SEATS = (line * _LINE for line in range(6))
+_THREADS, _OWNED, _PENDING, _SLEEPERS, _WAKE_WORKERS, _WAKE_CALLER, _SEATS = (
+    line * _LINE for line in range(7)
+)
 _IS_ENDING = _THREADS + 1
 # A thread's seat. Its range holds the first task in the low half, and the end in the high half.
 _RANGE, _KERNEL, _FRAME, _SLOTS, _ITEMS, _GRAIN, _POOL, _NUMBER, _HANDLE = range(9)
 
 _MAX_TASKS = 1 << 20
+# It is added to the count of pending tasks.
+_CALLER_SLEEPS = 1 << 32
 _SPINS_PER_LOOK = 256
-# An idle thread yields its core after the first, and sleeps after the second, or the third during a call.
-_YIELD_NS, _SLEEP_NS, _SLEEP_IN_CALL_NS = 30_000, 300_000, 5_000_000
+_SPIN_NS = 300_000
 
 _WORD, _WORDS = DType.int64, Buffer(DType.int64, exclusive=False)
 _ORDER = llvm.AtomicOrdering.seq_cst
@@ -65,14 +73,34 @@ def _pause(code: CpuFunctionBuilder) -> None:
         code.call("llvm.aarch64.hint", code.constant(1, DType.int32))
 
 
-def _yield(code: CpuFunctionBuilder) -> None:
-    code.call("sched_yield", result=DType.int32)
-
-
 def _now(code: CpuFunctionBuilder) -> Value:
     time, monotonic = code.stack(_WORD, 2), code.constant(1, DType.int32)
     code.call("clock_gettime", monotonic, time, result=DType.int32)
     return time[0] * 1_000_000_000 + time[1]
+
+
+def _spin_while(code: CpuFunctionBuilder, is_waiting: Callable[[], Value]) -> Value:
+    """Whether it gave up, which it does after about `_SPIN_NS`. A short wait never reads the clock."""
+    spins, start, waited = code.variable(0), code.variable(0), code.variable(0)
+    with code.repeat_while(lambda: is_waiting() & (waited.get() < _SPIN_NS)):
+        _pause(code)
+        spins.set(spins.get() + 1)
+        with code.when((spins.get() % _SPINS_PER_LOOK).eq(0)):
+            now = _now(code)
+            start.set(spins.get().eq(_SPINS_PER_LOOK).where(now, start.get()))
+            waited.set(now - start.get())
+    return waited.get() >= _SPIN_NS
+
+
+def _sleep(semaphore: Pointer) -> None:
+    code = semaphore.code
+    # A signal interrupts the wait.
+    with code.repeat_while(lambda: code.call("sem_wait", semaphore, result=DType.int32).ne(0)):
+        pass
+
+
+def _wake(semaphore: Pointer) -> None:
+    semaphore.code.call("sem_post", semaphore, result=DType.int32)
 
 
 def _seat(pool: Pointer, number: Value) -> Pointer:
@@ -111,37 +139,30 @@ def _define_work(module: KernelModule) -> None:
                     finished.set(finished.get() + count)
                 seen.set(_read(seat + _RANGE))
         with code.when(finished.get() > 0):
-            _update(pool + _DONE, llvm.AtomicBinOp.add, finished.get())
+            pending = _update(pool + _PENDING, llvm.AtomicBinOp.sub, finished.get()) - finished.get()
+            with code.when(pending.eq(_CALLER_SLEEPS)):
+                _wake(pool + _WAKE_CALLER)
 
 
 def _define_worker(module: KernelModule) -> None:
     with module.function("worker", [_WORDS], result=_WORD) as code:
         (seat,) = code.arguments
         pool = Pointer.at(seat[_POOL], _WORD)
-        spins, idle_since = code.variable(0), code.variable(0)
+
+        def has_tasks() -> Value:
+            return _remaining(_read(seat + _RANGE)) > 0
 
         def work_if_any() -> None:
-            with code.when(_remaining(_read(seat + _RANGE)) > 0):
+            with code.when(has_tasks()):
                 code.call("work", pool, seat[_NUMBER])
-                spins.set(0)
 
         with code.repeat_while(lambda: _read(pool + _IS_ENDING).eq(0)):
+            with code.when(_spin_while(code, lambda: ~has_tasks())):
+                _update(pool + _SLEEPERS, llvm.AtomicBinOp.add, 1)
+                # A launch may have come too early to see this sleeper.
+                work_if_any()
+                _sleep(pool + _WAKE_WORKERS)
             work_if_any()
-            _pause(code)
-            spins.set(spins.get() + 1)
-            with code.when((spins.get() % _SPINS_PER_LOOK).eq(0)):
-                now = _now(code)
-                idle_since.set(spins.get().eq(_SPINS_PER_LOOK).where(now, idle_since.get()))
-                idle = now - idle_since.get()
-                with code.when(idle > _YIELD_NS):
-                    _yield(code)
-                with code.when(
-                    idle > _read(pool + _OWNED).eq(0).where(code.integer(_SLEEP_NS), _SLEEP_IN_CALL_NS)
-                ):
-                    _update(pool + _SLEEPERS, llvm.AtomicBinOp.add, 1)
-                    work_if_any()
-                    code.call("sem_wait", pool + _SEMAPHORE, result=DType.int32)
-                    spins.set(0)
         code.returned = code.integer(0)
 
 
@@ -150,7 +171,7 @@ def _define_destroy(module: KernelModule) -> None:
         (pool,) = code.arguments
         _write(pool + _IS_ENDING, 1)
         with code.loop(1, pool[_THREADS]):
-            code.call("sem_post", pool + _SEMAPHORE, result=DType.int32)
+            _wake(pool + _WAKE_WORKERS)
         with code.loop(1, pool[_THREADS]) as number:
             code.call("pthread_join", _seat(pool, number)[_HANDLE], 0, result=DType.int32)
         code.call("free", pool)
@@ -166,7 +187,8 @@ def _define_create(module: KernelModule) -> None:
             with code.loop(0, words) as word:
                 pool[word] = 0
             pool[_THREADS] = 1
-            code.call("sem_init", pool + _SEMAPHORE, zero, zero, result=DType.int32)
+            for semaphore in (_WAKE_WORKERS, _WAKE_CALLER):
+                code.call("sem_init", pool + semaphore, zero, zero, result=DType.int32)
             signature = ir.FunctionType.get([vector_type(POINTER)], [vector_type("i64")])
             worker = emit(
                 "builtin.unrealized_conversion_cast", vector_type(POINTER), func.constant(signature, "worker")
@@ -191,7 +213,7 @@ def _define_share(module: KernelModule) -> None:
         pool, kernel, frame, slots, items, grain = code.arguments
         grain = grain.greatest(items // _MAX_TASKS + 1)
         tasks, threads = (items + grain - 1) // grain, pool[_THREADS]
-        _write(pool + _DONE, 0)
+        _write(pool + _PENDING, tasks)
         with code.loop(0, threads) as number:
             seat = _seat(pool, number)
             seat[_KERNEL], seat[_FRAME], seat[_SLOTS], seat[_ITEMS], seat[_GRAIN] = (
@@ -208,14 +230,13 @@ def _define_share(module: KernelModule) -> None:
             code.when(_read(pool + _SLEEPERS) > 0),
             code.loop(0, _update(pool + _SLEEPERS, llvm.AtomicBinOp.xchg, 0)),
         ):
-            code.call("sem_post", pool + _SEMAPHORE, result=DType.int32)
+            _wake(pool + _WAKE_WORKERS)
         code.call("work", pool, 0)
-        spins = code.variable(0)
-        with code.repeat_while(lambda: _read(pool + _DONE) < tasks):
-            _pause(code)
-            spins.set(spins.get() + 1)
-            with code.when((spins.get() % (8 * _SPINS_PER_LOOK)).eq(0)):
-                _yield(code)
+        with (
+            code.when(_spin_while(code, lambda: _read(pool + _PENDING) > 0)),
+            code.when(_update(pool + _PENDING, llvm.AtomicBinOp.add, _CALLER_SLEEPS) > 0),
+        ):
+            _sleep(pool + _WAKE_CALLER)
 
 
 def _define_run(module: KernelModule) -> None:
