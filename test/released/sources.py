@@ -78,6 +78,16 @@ def cache(**options):
     return program
 
 
+class Entries(Cache):
+    def recall(self):
+        return self.total + self.rows.sum(0)
+
+
+def entries(**options):
+    examples = {"forward": {"args": (ramp(80), torch.tensor([1]))}, "recall": {}}
+    return compiled(Entries(), entries=examples, **options)
+
+
 def write_input(x, y):
     x[1] = y
     y.mul_(2)
@@ -161,4 +171,8 @@ PROGRAMS = {
     "nested": lambda: compiled(nested, (ramp(2, 3), {"bias": [ramp(3)]})),
     "scalars": scalars,
     "no-result": no_result,
+    # From version 2 on.
+    "entries": entries,
+    "entries-cuda": lambda: entries(device="cuda:0"),
+    "int8": lambda: encoder(64, quantize="int8"),
 }

@@ -23,10 +23,11 @@ from support.saved_programs import check_lookup
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the files hold x86-64 code")
 
 HERE = Path(__file__).parent
+FOLDERS = sorted(folder.name for folder in HERE.glob("version-*"))
 IDS = torch.tensor([3, 0, 19, 7, 7])
 
 
-@pytest.fixture(params=sorted(folder.name for folder in HERE.glob("version-*")))
+@pytest.fixture(params=FOLDERS)
 def folder(request):
     return HERE / request.param
 
@@ -120,6 +121,20 @@ def test_state_goes_on_from_where_it_was_saved(load, gpus, name):
         assert_close(program(x * at, torch.tensor([at])), model(x * at, torch.tensor([at])))
     program.reset()
     assert_close(program(x, torch.tensor([3])), sources.Cache()(x, torch.tensor([3])))
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], indirect=True)
+@pytest.mark.parametrize("name", ["entries", "entries-cuda"])
+def test_entries_share_their_state(load, gpus, name):
+    program, model, inputs = load(name), sources.Entries(), (ramp(80), torch.tensor([2]))
+    assert_close(program(*inputs), model(*inputs))
+    assert_close(torch.as_tensor(program["recall"]()), model.recall())
+
+
+@pytest.mark.parametrize("folder", FOLDERS[1:], indirect=True)
+def test_narrow_weights(load):
+    expected = ramped(sources.Encoder(64))(IDS)
+    assert (load("int8")(IDS) - expected).norm() < 0.05 * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["written", "written-cuda"])
