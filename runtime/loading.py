@@ -5,16 +5,17 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from devir.runtime.device import Device, DeviceType
 from devir.runtime.errors import ArgumentError
 from devir.runtime.files import path_text
-from devir.runtime.generation.generator import Generator
-from devir.runtime.generation.whisper import WhisperGenerator
 from devir.runtime.program import Program
 from devir.runtime.saved import format
 from devir.runtime.saved.generation import Settings
+
+if TYPE_CHECKING:
+    from devir.runtime.generation.generator import Generator
 
 
 def load(
@@ -58,6 +59,10 @@ def read_program(path: Any, device_map: Mapping[Any, Any] | None, threads: int |
 
 
 def generator_of(program: Program, settings: Settings) -> Generator:
+    # Other programs start sooner without these.
+    from devir.runtime.generation.generator import Generator
+    from devir.runtime.generation.whisper import WhisperGenerator
+
     return (Generator if settings.whisper is None else WhisperGenerator)(program, settings)
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from devir.runtime.cuda import machines
 from devir.runtime.cuda.libraries import gemm, matmul  # noqa: F401  A file names a routine by its tag.
-from devir.runtime.cuda.session import CudaSession
 from devir.runtime.device import Device
 from devir.runtime.execute.backend import Backend, Session
 from devir.runtime.memory.allocator import Allocator
@@ -33,4 +32,6 @@ class CudaBackend(Backend):
         return kernels
 
     def session(self, executable: Executable, kernels: Any, threads: int) -> Session:
+        from devir.runtime.cuda.session import CudaSession  # A CPU program starts sooner without it.
+
         return CudaSession(machines.machine(), executable, kernels)
