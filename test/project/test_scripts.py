@@ -34,6 +34,8 @@ def test_the_demo_shows_both_forms_and_checks_its_answer(capsys):
 @pytest.fixture
 def gpu_check(monkeypatch):
     monkeypatch.syspath_prepend(CHECK)
+    # Importing PyTorch's test helpers, as the conformance tests do, forbids setting its flags.
+    monkeypatch.setitem(torch.backends.ContextProp.__set__.__globals__, "flags_frozen", lambda: False)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
     return types.SimpleNamespace(**runpy.run_path(str(CHECK / "run.py")))
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 
 import numpy as np
 
@@ -18,7 +19,10 @@ def test_programs_share_a_pool_which_ends_with_the_last(tmp_path):
     programs = [devir.load(tmp_path / "scorer.devir", threads=13) for _ in range(2)]
     for position in range(2):
         programs[position](FEATURES)
-    workers = thread_ids() - before
+    # The threads that checked the file have been joined, but may still be listed.
+    deadline = time.monotonic() + 10
+    while len(workers := thread_ids() - before) > 12 and time.monotonic() < deadline:
+        os.sched_yield()
     assert len(workers) == 12
     del programs[0]
     gc.collect()

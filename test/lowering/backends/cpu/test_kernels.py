@@ -44,7 +44,7 @@ def assembly(build, *arrays, target=None):
         module = b.finish(
             build(b, *(b.input(f"x{at}", x.shape, x.dtype, "cpu") for at, x in enumerate(arrays)))
         )
-    chosen = TARGETS[target] if target else targets.host_target()
+    chosen = targets.named_target(target) if target else targets.host_target()
     with module.editing():
         if target:
             targets.set_target(module.functions()[0], chosen)
