@@ -54,6 +54,7 @@ assert os.wait()[1] == 0""")
 INTERRUPTS = """
 import devir, itertools, signal
 from support.saved_programs import check_lookup, lookup
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts ignoring it.
 module = lookup()
 program = devir.compile(module)
 

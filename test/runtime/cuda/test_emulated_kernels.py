@@ -47,14 +47,16 @@ def test_a_pointer_from_the_wrong_device():
 
 def test_an_overrun_into_the_next_buffer_of_an_arena():
     def chain(x):
-        first = (x @ x).relu()
+        first = x.scan(0).exp()
         return (first @ x) @ first
 
     host, kernels = str(lowered(build(chain, (8, 8)))).split("gpu.module")
-    kernels, count = re.subn(r"constant 16 : i64", "constant 17 : i64", kernels)
+    before, name, kernel = re.split(r"(gpu.func @k\d+_exp)", kernels)
+    kernel, count = re.subn(r"constant 16 : i64", "constant 17 : i64", kernel)
+    kernels = before + name + kernel
     assert count and "devir_host.view" in host
     with pytest.raises(
-        devir.Error, match=r"k0_relu.* read of 16 bytes at 0x\w+ is out of bounds.* 256 of its input 0"
+        devir.Error, match=r"k\d+_exp.* read of 16 bytes at 0x\w+ is out of bounds.* 256 of its input 0"
     ):
         answer(devir.compile(f"{host}gpu.module{kernels}"), np.ones((8, 8), np.float32))
 
