@@ -57,7 +57,7 @@ def test_the_gpu_check_reports_no_emulated_time_and_fails_on_a_wrong_result(gpu_
     with devir.emulate_cuda(1):
         assert gpu_check.main(["--only=released", "--only=two_gpus", "--only=softmax"]) == 0
         output = capsys.readouterr().out
-        assert output.endswith("9 passed, 0 failed, 1 skipped, on emulated GPUs\n") and " ms" not in output
+        assert output.endswith("17 passed, 0 failed, 1 skipped, on emulated GPUs\n") and " ms" not in output
 
         compiled = devir.compile
         wrong = gpu_check.cases.Function(lambda x: x.softmax(1) * 1.001)
