@@ -94,6 +94,11 @@ def _as_int16(attribute: ir.Attribute) -> ir.Attribute:
         return keep.operands[0].owner.attributes["value"]
 
 
+def weight_origin(key: str) -> str:
+    """The model's name for a weight. The key of what is made from it has that name before a #."""
+    return key.partition("#")[0]
+
+
 class Weights(Mapping[str, Data]):
     """The constants that `devir.weight` refers to by name."""
 

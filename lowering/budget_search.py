@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from devir.dialect.constants import weight_origin
 from devir.dialect.graph import Graph
 from devir.dialect.module import Module
 from devir.dialect.ops.creation import Weight
@@ -143,7 +144,7 @@ class _Tables:
             nodes = [(graph, node) for graph in map(Graph, module.entries()) for node in graph.nodes()]
             self._have_tables = {node.type.device for graph, node in nodes if table_of(graph, node)}
             self._weights = {
-                (node.op.key.partition("#")[0], node.type) for _, node in nodes if isinstance(node.op, Weight)
+                (weight_origin(node.op.key), node.type) for _, node in nodes if isinstance(node.op, Weight)
             }
 
     def best(self, devices: Sequence[Device]) -> _Trial:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from devir.dialect.builders.array import Array, Operand
-from devir.dialect.constants import INLINE_LIMIT, Data, Weights
+from devir.dialect.constants import INLINE_LIMIT, Data, Weights, weight_origin
 from devir.dialect.definition import codec
 from devir.dialect.definition.op import OPS, Constraints, Op, Requirement
 from devir.dialect.definition.structural import STRUCTURAL_OPS
@@ -131,9 +131,14 @@ class OpBuilder:
 
     def derived_constant(self, data: Data, *sources: ir.Value) -> Array:
         """What is made from a weight stays outside the IR, and what is not stays inside."""
+        key = self.derived_key(sources, "folded")
+        return self.constant(data, key and self.weights.unused_name(key))
+
+    def derived_key(self, sources: Sequence[ir.Value], how: str) -> str | None:
+        """For data that is made from `sources`, after the first of them that is a weight."""
         ops = (node.op for node in map(self.graph.node, sources) if node)
         key = next((op.key for op in ops if isinstance(op, creation.Weight)), None)
-        return self.constant(data, key and self.weights.unused_name(key.partition("#")[0] + "#folded"))
+        return key and f"{weight_origin(key)}#{how}"
 
     def data_of(self, value: ir.Value) -> Data | None:
         """The data of a constant or weight."""

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from devir.dialect.constants import Data, Weights
+from devir.dialect.constants import Data, Weights, weight_origin
 from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.function.state import state_names
 from devir.dialect.graph import Graph
@@ -72,7 +72,7 @@ class Demand:
         """About how much of `budget` is not left for resident matrices, if these weights are streamed."""
         vectors = sum(padded(data.nbytes) for data in self.data.values() if data.size in (1, *data.shape))
         room = max(budget - self.fixed, 0)
-        uncut = (key for key in self.data if key not in self.channels and key.partition("#")[0] in streamed)
+        uncut = (key for key in self.data if key not in self.channels and weight_origin(key) in streamed)
         slot = max([staging.usual_piece(room), *(self.data[key].nbytes for key in uncut)])
         return self.fixed + vectors + 2 * slot + room // WORKSPACE_SHARE
 

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from devir.dialect.constants import weight_origin
 from devir.dialect.diagnostics import module_path_of
 from devir.dialect.mlir import func, ir
 from devir.dialect.traversal import nested_operations
@@ -89,8 +90,7 @@ def paths_of(function: func.FuncOp) -> list[str]:
 
 
 def weight_name(operation: ir.Operation) -> str:
-    """What has been folded from a weight has its name before a #."""
-    return operation.attributes["key"].value.partition("#")[0] if operation.name == "devir.weight" else ""
+    return weight_origin(operation.attributes["key"].value) if operation.name == "devir.weight" else ""
 
 
 def check_paths(option: str, named: Iterable[str], paths: Iterable[str], instead: str) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from devir.dialect.builders.array import Array
-from devir.dialect.constants import Data, convert
+from devir.dialect.constants import Data, convert, weight_origin
 from devir.lowering.quantization.request import NONE
 from devir.lowering.quantization.rounding import column_scales, format_for, rounded
 from devir.lowering.quantization.uses import Use
@@ -27,7 +27,7 @@ class Choice:
     @property
     def origin(self) -> str:
         """The model's name for the weight, which its transpose has too."""
-        return self.key.partition("#")[0]
+        return weight_origin(self.key)
 
     @property
     def data(self) -> Data:

@@ -13,7 +13,6 @@ from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.constants import Data, convert
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
-from devir.dialect.ops.creation import Weight
 from devir.dialect.ops.linear import Matmul
 from devir.dialect.ops.pointwise.arithmetic import Add, Div, Mul
 from devir.dialect.ops.pointwise.conversions import Cast
@@ -71,9 +70,7 @@ def _data(builder: OpBuilder, value: ir.Value) -> Data:
 
 def _constant(builder: OpBuilder, data: Data, sources: Sequence[ir.Value]) -> Array:
     """Equal data gets one key, so entries and repeated layers share it."""
-    ops = (node.op for node in map(builder.graph.node, sources) if node)
-    key = next((op.key for op in ops if isinstance(op, Weight)), None)
-    return builder.constant(data, key and key.partition("#")[0] + "#merged")
+    return builder.constant(data, builder.derived_key(sources, "merged"))
 
 
 def _next_op(graph: Graph, head: Node, merged: Array) -> Node | None:

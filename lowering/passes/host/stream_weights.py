@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from devir.dialect.constants import weight_origin
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.graph import Graph
 from devir.dialect.host import ops
@@ -167,7 +168,7 @@ class _Uploader:
         host.position = slot.free_from
         view = host.buffer(ops.View(arena, host.index(slot.offset)), self._device)
         describe_view(view, piece.nbytes)
-        name = piece.weight.key.partition("#")[0]
+        name = weight_origin(piece.weight.key)
         what = f"the weight {name}" if name else "a constant"
         if piece.channels < piece.weight.channels:
             what = f"part {piece.start}:{piece.start + piece.channels} of {what}"

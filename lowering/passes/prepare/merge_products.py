@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 
 from devir.dialect.builders.op_builder import OpBuilder
+from devir.dialect.constants import weight_origin
 from devir.dialect.definition.op import Role
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
@@ -51,7 +52,7 @@ class MergeProducts(Pass, name="merge-products"):
 def _origin(graph: Graph, value: ir.Value) -> Hashable:
     """For a weight, the name of the one that it was folded from, as a tied table's transpose is."""
     node = graph.node(value)
-    return node.op.key.partition("#")[0] if node and isinstance(node.op, Weight) else value
+    return weight_origin(node.op.key) if node and isinstance(node.op, Weight) else value
 
 
 def _runs(builder: OpBuilder) -> list[list[Node]]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from devir.dialect.constants import weight_origin
 from devir.dialect.definition.op import OPS
 from devir.dialect.function.state import state_names
 from devir.dialect.mlir import func
@@ -75,9 +76,8 @@ class Entry:
                 if site.value in states:
                     self.holders[site] = Stored(states[site.value], True)
                 elif _is_a(site, Weight):
-                    # What has been folded from a weight has its name before a #.
                     key = site.value.owner.attributes["key"].value
-                    self.holders[site] = Stored(key.partition("#")[0], False)
+                    self.holders[site] = Stored(weight_origin(key), False)
 
     def takes_rows(self, reader: Site) -> bool:
         """Whether it gathers less than the whole of a weight, which the host can do for a GPU."""
