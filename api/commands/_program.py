@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -82,6 +83,15 @@ def compile_options(options: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names}
 
 
+def refuse_settled(options: argparse.Namespace, names: Iterable[str]) -> None:
+    """`names` are the options that the file has settled."""
+    for name in names:
+        if getattr(options, name) is not None:
+            raise ArgumentError(
+                f"'{options.file}' already has its {name}; leave out --{name.replace('_', '-')}"
+            )
+
+
 def check_output(options: argparse.Namespace, output: str, what: str, flag: str) -> None:
     for source in filter(None, (options.file, options.weights)):
         if os.path.exists(source) and os.path.exists(output) and os.path.samefile(source, output):
@@ -103,11 +113,7 @@ def load_program(options: argparse.Namespace) -> Program:
 
 def _whole_program(options: argparse.Namespace) -> Program:
     kind, compiling = kind_of(options.file), compile_options(options)
-    for name in {"ir": (), "exported": ("weights",), "saved": ("weights", *compiling)}[kind]:
-        if getattr(options, name) is not None:
-            raise ArgumentError(
-                f"'{options.file}' already has its {name}; leave out --{name.replace('_', '-')}"
-            )
+    refuse_settled(options, {"ir": (), "exported": ("weights",), "saved": ("weights", *compiling)}[kind])
     if kind == "saved":
         return read_program(options.file, None, options.threads)
     # Nothing is drawn over a terminal at which the program is being typed.

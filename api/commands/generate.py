@@ -15,10 +15,9 @@ from typing import Any
 
 import devir
 from devir import progress
-from devir.commands._program import add_compile_arguments, compile_options, note_emulation
+from devir.commands._program import add_compile_arguments, compile_options, note_emulation, refuse_settled
 from devir.files.kinds import kind_of
 from devir.runtime.errors import ArgumentError, Error, NotInstalledError, install_hint
-from devir.runtime.generation.generator import Generator
 
 DEFAULT_NEW_TOKENS = 256
 _SAMPLING = {"temperature": float, "top_k": int, "top_p": float}
@@ -73,7 +72,7 @@ def run(options: argparse.Namespace) -> None:
     print(streamer.summary(len(tokens)), file=sys.stderr)
 
 
-def _generate_options(options: argparse.Namespace, generator: Generator, length: int) -> dict[str, Any]:
+def _generate_options(options: argparse.Namespace, generator: devir.Generator, length: int) -> dict[str, Any]:
     names = *_SAMPLING, "repetition_penalty", "seed", "do_sample", "max_new_tokens"
     given = {name: getattr(options, name) for name in names if getattr(options, name) is not None}
     if given.keys() & _SAMPLING:
@@ -82,21 +81,17 @@ def _generate_options(options: argparse.Namespace, generator: Generator, length:
     return {"max_new_tokens": max(1, min(DEFAULT_NEW_TOKENS, room)), **given}
 
 
-def _load(options: argparse.Namespace) -> Generator:
-    for name, value in (compile_options(options) | {"max_length": options.max_length}).items():
-        if value is not None:
-            raise ArgumentError(
-                f"'{options.file}' already has its {name}; leave out --{name.replace('_', '-')}"
-            )
+def _load(options: argparse.Namespace) -> devir.Generator:
+    refuse_settled(options, [*compile_options(options), "max_length"])
     loaded = devir.load(options.file, threads=options.threads) if kind_of(options.file) == "saved" else None
-    if not isinstance(loaded, Generator):
+    if not isinstance(loaded, devir.Generator):
         raise ArgumentError(
             f"'{options.file}' is not a generator; make one with devir generate MODEL PROMPT -o FILE"
         )
     return loaded
 
 
-def _compile(options: argparse.Namespace, transformers: Any) -> Generator:
+def _compile(options: argparse.Namespace, transformers: Any) -> devir.Generator:
     with _loading(f"the model '{options.file}'"):
         has_encoder = transformers.AutoConfig.from_pretrained(options.file).is_encoder_decoder
         auto = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM

@@ -7,6 +7,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+from devir.runtime.report.wording import counted
+
 ERROR, WAIT, ROUND_TRIP, UPLOAD, NOT_IMITATED = "error", "wait", "round-trip", "upload", "not-imitated"
 
 
@@ -26,7 +28,7 @@ class Finding:
     def message(self) -> str:
         if self.kind in (ERROR, NOT_IMITATED):
             return self.text
-        return f"{self.text} ({_counted(self.count, 'time')}, {_counted(self.bytes, 'byte')})"
+        return f"{self.text} ({counted(self.count, 'time')}, {counted(self.bytes, 'byte')})"
 
     def __str__(self) -> str:
         severity = "error" if self.kind == ERROR else "warning"
@@ -60,7 +62,7 @@ class Report:
 
     def __str__(self) -> str:
         errors, warnings = self.errors, self.warnings
-        summary = f"{_counted(len(errors), 'error')}, {_counted(len(warnings), 'warning')}"
+        summary = f"{counted(len(errors), 'error')}, {counted(len(warnings), 'warning')}"
         return "\n".join([*map(str, errors), *map(str, warnings), summary])
 
     __repr__ = __str__
@@ -68,7 +70,3 @@ class Report:
 
 def short_path(file: str) -> str:
     return file.removeprefix(os.getcwd() + os.sep)
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

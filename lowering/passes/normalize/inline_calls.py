@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from devir.dialect.diagnostics import CompileError
 from devir.dialect.mlir import func, ir
-from devir.dialect.module import Module
+from devir.dialect.module import Module, is_private
 from devir.dialect.traversal import nested_operations
 from devir.lowering.framework.passes import Pass
 
@@ -42,7 +42,7 @@ class InlineCalls(Pass, name="inline-calls"):
             for operation in nested_operations(module.mlir.operation)
             if operation.name == "func.constant"
         }
-        spent = {name for name in called - referred - {"main"} if _is_private(functions[name])}
+        spent = {name for name in called - referred - {"main"} if is_private(functions[name])}
         for name, function in functions.items():
             if name not in spent:
                 for call in _calls(function):
@@ -89,10 +89,6 @@ def _calls(function: func.FuncOp) -> list[ir.Operation]:
 
 def _callee(call: ir.Operation) -> str:
     return call.attributes["callee"].value
-
-
-def _is_private(function: func.FuncOp) -> bool:
-    return "sym_visibility" in function.attributes and function.visibility.value == "private"
 
 
 def _checked_callees(functions: dict[str, func.FuncOp]) -> set[str]:
