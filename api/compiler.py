@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -216,13 +217,24 @@ def _run(module: Module, passes: Sequence[Pass]) -> None:
 def _compiling() -> Iterator[None]:
     try:
         # torch.export patches PyTorch and the model while it traces, and MLIR registers our dialect globally.
-        with interrupts.deferred(), COMPILER_LOCK:
+        with interrupts.deferred(), COMPILER_LOCK, _without_full_collections():
             yield
     except MemoryError as error:
         detail = f" ({error})" if str(error) else ""
         raise DeviceError(f"out of memory while compiling{detail}; use smaller constants") from None
     finally:
         trim_heap()
+
+
+@contextlib.contextmanager
+def _without_full_collections() -> Iterator[None]:
+    """Each would walk all of PyTorch's objects and find little. Together they take a tenth of a compile."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _announced(passes: Sequence[Pass]) -> Iterator[Pass]:

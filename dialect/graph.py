@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from devir.dialect.definition import codec
 from devir.dialect.definition.access import Access, Input
-from devir.dialect.definition.op import OPS, Constraints, Op, Requirement
+from devir.dialect.definition.op import OPS, Constraints, Op, Requirement, fields_of
 from devir.dialect.diagnostics import CompileError, Invalid
 from devir.dialect.function.signature import Signature
 from devir.dialect.mlir import func, ir
@@ -59,6 +59,7 @@ class Graph:
         self._types: dict[ir.Value, TensorType] = {}
         self._sizes: dict[ir.Value, Size] = {}
         self._nodes: dict[ir.Value, Node] = {}
+        self._analysed: dict[Hashable, Node] = {}
         # Integers that are not a polynomial of the arguments' sizes, each with the value that holds it.
         self.opaque: dict[Atom, ir.Value] = {}
         try:
@@ -128,10 +129,7 @@ class Graph:
         name = operation.name
         try:
             if name in OPS:
-                op, inputs = codec.decode(operation, self.size_of)
-                need = Constraints()
-                tensor = codec.result_type(op, [self._types[v] for v in inputs], operation.result.type, need)
-                self.add(Node(operation, op, len(inputs), operation.result, tensor, need.pending))
+                self.add(self._node_of(operation))
             elif name == "devir.fused":
                 *body, last = operation.regions[0].blocks[0]
                 for inner in body:
@@ -145,6 +143,17 @@ class Graph:
                     self.declare(result, "value", from_mlir(result.type))
         except Invalid as error:
             raise CompileError.at(operation.location, f"'{name}' op {error}") from None
+
+    def _node_of(self, operation: ir.Operation) -> Node:
+        """A model's layers repeat their ops, so each distinct one is analysed once."""
+        name, attributes, result = operation.name, operation.attributes, operation.result
+        fields = (attributes.get(field.name) for field in fields_of(OPS[name]))
+        operands = ((self._types[value], self._sizes.get(value)) for value in operation.operands)
+        if (like := self._analysed.get(key := (name, result.type, *fields, *operands))) is None:
+            (op, inputs), need = codec.decode(operation, self.size_of), Constraints()
+            tensor = codec.result_type(op, [self._types[value] for value in inputs], result.type, need)
+            like = self._analysed[key] = Node(operation, op, len(inputs), result, tensor, need.pending)
+        return Node(operation, like.op, like.arity, result, like.type, like.requirements)
 
     def _computed_size(self, operation: ir.Operation) -> Size | None:
         if len(operation.results) != 1 or not isinstance(operation.result.type, ir.IndexType):

@@ -43,6 +43,8 @@ from torch._subclasses.fake_tensor import (
 )
 from torch.export._trace import _compiling_state_context
 from torch.export._trace import _ignore_backend_decomps as ignore_backend_decomps
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -53,7 +55,7 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
     sym_eq,
 )
-from torch.fx.traceback import annotate, preserve_node_meta
+from torch.fx.traceback import annotate, preserve_node_meta, set_stack_trace
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import _get_current_function_mode_stack as function_modes
 from torch.utils import _pytree as pytree
@@ -180,6 +182,25 @@ def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def skipping_unused_records() -> Iterator[None]:
+    """Export need not write its graphs as Python code, nor work out each tensor's memory format."""
+    describe = functools.partial(proxy_tensor._extract_tensor_metadata, include_contiguity=False)
+    with _use_lazy_graph_module(True), _replacing(proxy_tensor, "_extract_tensor_metadata", describe):
+        yield
+
+
+@contextlib.contextmanager
+def recording_origin(origin: Any) -> Iterator[None]:
+    """The nodes that are made get `origin`, in place of a stack trace, which is slow to take."""
+    set_stack_trace(["see the origin"])
+    try:
+        with annotate({"devir": origin}):
+            yield
+    finally:
+        set_stack_trace([])
 
 
 @contextlib.contextmanager

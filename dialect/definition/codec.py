@@ -147,11 +147,14 @@ def result_type(
 ) -> TensorType:
     """The type rule's answer, checked against the stated type and with its device."""
     inferred, declared = infer(op, inputs, constraints), from_mlir(stated)
-    mismatch = Invalid(f"has the result type {declared}, but its inputs give {inferred}")
+
+    def mismatch() -> Invalid:
+        return Invalid(f"has the result type {declared}, but its inputs give {inferred}")
+
     if declared.rank != inferred.rank:
-        raise mismatch
+        raise mismatch()
     if declared.dtype is not inferred.dtype and not op.admits(declared.dtype, inputs):
-        raise mismatch
+        raise mismatch()
     try:
         shape = [
             constraints.same(found, size, "the computed and the stated size")
@@ -160,5 +163,5 @@ def result_type(
             for found, size in zip(inferred.shape, declared.shape, strict=True)
         ]
     except Invalid:
-        raise mismatch from None
+        raise mismatch() from None
     return replace(declared, shape=tuple(shape))

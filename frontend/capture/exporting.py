@@ -27,6 +27,7 @@ from devir.frontend.torch_internals import (
     preserve_node_meta,
     pytree,
     saved_guards,
+    skipping_unused_records,
 )
 from devir.frontend.tracing.conversions import converting_symbolically
 from devir.frontend.tracing.entries import Entry, with_dicts
@@ -57,7 +58,13 @@ def export(model: Snapshot, entry: Entry, tracer: Tracer) -> tuple[ExportedProgr
     facts = Facts(entry, tracer)
     holder, dynamic_shapes = _Holder(model, facts), entry.dynamic_shapes
     functions = model.functions() if dynamic_shapes is not None else ()
-    with model, converting_symbolically(functions), exporting(), preserve_node_meta():
+    with (
+        model,
+        converting_symbolically(functions),
+        exporting(),
+        preserve_node_meta(),
+        skipping_unused_records(),
+    ):
         if hasattr(dynamic_shapes, "dynamic_shapes"):  # a collection that knows the user's own tensors
             dynamic_shapes = dynamic_shapes.dynamic_shapes(holder, *entry.inputs)
         inputs = entry.nested(entry.examples)

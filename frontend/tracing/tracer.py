@@ -34,13 +34,13 @@ from devir.frontend.torch_internals import (
     FakeTensor,
     allowing_cuda_autocast,
     ambient_device,
-    annotate,
     answering_fake_devices,
     clamping_symbolically,
     converting_through_data,
     function_modes,
     parse_to,
     pytree,
+    recording_origin,
     untraced,
 )
 from devir.frontend.tracing.autocast import cast_to, cuda_autocast_dtype
@@ -217,7 +217,7 @@ class Tracer(TorchFunctionMode):
     def _run(self, origin: Origin, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         for tensor in tensors_in((args, kwargs)):
             self._origins.setdefault(tensor, _ON_HOST)  # An operand that is returned stays where it is.
-        with annotate({"devir": origin}):
+        with recording_origin(origin):
             result = func(*args, **kwargs)
         for tensor in tensors_in(result):
             self._origins.setdefault(tensor, origin)
