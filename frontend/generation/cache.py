@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 from transformers import cache_utils
 
@@ -18,6 +21,11 @@ class Stored(NamedTuple):
 
     keys: Tensor
     values: Tensor
+
+
+def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+    """Unlike PyTorch's own, they take no memory until they are written, and tracing writes nothing."""
+    return torch.from_numpy(np.zeros(math.prod(shape) * dtype.itemsize, np.uint8)).view(dtype).view(shape)
 
 
 def storage_like(cache: Any, rows: int, length: int, model: str) -> list[Stored | None]:
@@ -35,7 +43,7 @@ def storage_like(cache: Any, rows: int, length: int, model: str) -> list[Stored 
             )
         if layer.is_initialized:
             pair = layer.keys, layer.values
-            storage.append(Stored(*(x.new_zeros(rows, x.shape[1], length, x.shape[3]) for x in pair)))
+            storage.append(Stored(*(zeros(x.dtype, rows, x.shape[1], length, x.shape[3]) for x in pair)))
         else:
             storage.append(None)
     return storage

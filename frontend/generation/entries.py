@@ -11,7 +11,6 @@ from torch.export import Dim
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from devir.frontend.device_rules import tensors_in
 from devir.frontend.generation import sampling
 from devir.frontend.generation.cache import full_cache, leading, storage_like, writing_cache
 
@@ -39,11 +38,6 @@ class Decoder:
         inputs |= {name: value for name, value in optional.items() if name in self.parameters}
         logits = self.model(**inputs, **{self.cache_name: cache}, use_cache=True, return_dict=True).logits
         self.last_logits.index_copy_(0, torch.arange(logits.shape[0]), logits[:, -1].float())
-
-    def clear(self) -> None:
-        """State that starts as zeros takes no room in the program."""
-        for tensor in tensors_in(self._state()):
-            tensor.zero_()
 
     def _state(self) -> dict[str, Any]:
         return {"cache": self.cache, "logits": self.last_logits}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -41,13 +42,9 @@ def prepare(model: Any, max_length: int | None, max_batch: int) -> tuple[Any, di
         inputs = {"decoder_input_ids": tokens} if has_encoder else {}
         probe = copy(source, **inputs, use_cache=True, return_dict=True)
         use_traceable_attention(copy)
-        if has_encoder:
-            source_mask = [torch.ones(probe.encoder_last_hidden_state.shape[:2], dtype=torch.bool)]
-            decoder: Decoder = (both := EncoderDecoder(copy, probe, max_batch, max_length, source))
-            both.encode(source, *source_mask)
-        else:
-            source_mask, decoder = [], Decoder(copy, probe, max_batch, max_length)
-        _check_agreement(decoder, tokens, source_mask, probe.logits[0, -1])
+        kind = functools.partial(EncoderDecoder, source=source) if has_encoder else Decoder
+        _check_agreement(kind(copy, probe, 1, max_length), source, tokens, probe)
+        decoder = kind(copy, probe, max_batch, max_length)
     settings = Settings(
         model.name_or_path,
         max_length,
@@ -74,11 +71,12 @@ def _trying(model: Any) -> Iterator[None]:
         raise refusal(f"{message}: {type(error).__name__}: {error}", raised_at(error)) from error
 
 
-def _check_agreement(
-    decoder: Decoder, tokens: torch.Tensor, source_mask: list[torch.Tensor], expected: torch.Tensor
-) -> None:
+def _check_agreement(decoder: Decoder, source: torch.Tensor, tokens: torch.Tensor, probe: Any) -> None:
     """A model may assume that its newest key is the cache's last. It would then be wrong without failing."""
-    slots = torch.arange(tokens.shape[1])
+    slots, expected, source_mask = torch.arange(tokens.shape[1]), probe.logits[0, -1], []
+    if isinstance(decoder, EncoderDecoder):
+        source_mask = [torch.ones(probe.encoder_last_hidden_state.shape[:2], dtype=torch.bool)]
+        decoder.encode(source, *source_mask)
     for part in slots.split(len(slots) - 1):
         mask = torch.arange(decoder.max_length)[None] <= part[-1]
         decoder.prefill(tokens[:, part], part[None], part, mask, *source_mask)
@@ -88,7 +86,6 @@ def _check_agreement(
             f"{type(decoder.model).__name__} gives other logits with a cache of a fixed size than with its "
             f"own (they differ by {error:.1%}); its attention must be causal, and use transformers' masks"
         )
-    decoder.clear()
 
 
 def _defaults(config: transformers.GenerationConfig) -> str:
