@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -48,9 +48,14 @@ def digest(data: Data) -> bytes:
     return hashlib.sha256(raw_bytes(data).data).digest()
 
 
+def memory_of(data: Data) -> Hashable:
+    """Equal for arrays that are the same view of the same memory, for as long as that lives."""
+    return data.ctypes.data, data.dtype, data.shape, data.strides
+
+
 def same_data(a: Data, b: Data) -> bool:
     """Whether dtype, shape and bytes agree. So 0.0 differs from -0.0, and equal NaNs are the same."""
-    return a is b or (
+    return memory_of(a) == memory_of(b) or (
         a.dtype == b.dtype and a.shape == b.shape and np.array_equal(raw_bytes(a), raw_bytes(b))
     )
 
@@ -99,6 +104,12 @@ def weight_origin(key: str) -> str:
     return key.partition("#")[0]
 
 
+def fits(key: str, data: Data, tensor: TensorType) -> bool:
+    """Whether it can be the weight `key`. One that folding has reshaped still has its old shape."""
+    is_shaped = data.shape == tensor.shape or (key != weight_origin(key) and data.size == tensor.numel)
+    return is_shaped and DType.of(data.dtype) is tensor.dtype
+
+
 class Weights(Mapping[str, Data]):
     """The constants that `devir.weight` refers to by name."""
 
@@ -123,6 +134,10 @@ class Weights(Mapping[str, Data]):
             self._suffixes[name] = self._suffixes.get(name, 0) + 1
             fresh = f"{name}_{self._suffixes[name]}"
         return fresh
+
+    def move(self, equal: Mapping[str, Data]) -> None:
+        """Keep these arrays in place of those that they equal, which can then be freed."""
+        self._named |= equal
 
     def discard(self, name: str) -> None:
         self._named.pop(name, None)

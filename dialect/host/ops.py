@@ -103,7 +103,7 @@ class Weight(ReadOnly, name="devir_host.weight"):
     type: TensorType
 
     def data(self, weights: Weights) -> Data:
-        return creation.Weight(self.key, self.type.shape, self.type.dtype).reference(self.type, weights)
+        return creation.Weight(self.key, self.type.shape, self.type.dtype).elements(self.type, weights)
 
 
 class Constant(ReadOnly, name="devir_host.constant"):

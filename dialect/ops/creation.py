@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from devir.dialect.constants import Data, Weights, convert
+from devir.dialect.constants import Data, Weights, convert, fits
 from devir.dialect.definition.access import (
     Access,
     Index,
@@ -50,13 +50,17 @@ class Weight(Op, name="weight"):
         return TensorType(self.shape, self.dtype)
 
     def reference(self, result: TensorType, weights: Weights) -> Data:
+        return self.elements(result, weights).reshape(result.extents)
+
+    def elements(self, result: TensorType, weights: Weights) -> Data:
+        """An array that has them in row-major order, in any shape. It is never a copy."""
         if self.key not in weights:
             raise Invalid(
                 f"refers to '{self.key}', which is not among the weights; pass the file that has it"
             )
         data = weights[self.key]
-        found = TensorType(data.shape, DType.of(data.dtype))
-        if (found.shape, found.dtype) != (self.shape, self.dtype):
+        if not fits(self.key, data, TensorType(self.shape, self.dtype)):
+            found = TensorType(data.shape, DType.of(data.dtype))
             raise Invalid(f"has the type {result}, but the weight '{self.key}' is {found}")
         return data
 

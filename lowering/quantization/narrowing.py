@@ -6,8 +6,10 @@ import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from devir.dialect.builders.array import Array
-from devir.dialect.constants import Data, convert, weight_origin
+from devir.dialect.constants import Data, convert, memory_of, weight_origin
 from devir.lowering.quantization.request import NONE
 from devir.lowering.quantization.rounding import column_scales, format_for, rounded
 from devir.lowering.quantization.uses import Use
@@ -29,17 +31,17 @@ class Choice:
         """The model's name for the weight, which its transpose has too."""
         return weight_origin(self.key)
 
-    @property
+    @functools.cached_property
     def data(self) -> Data:
+        """It is kept, so that no other array can come to have its `identity`."""
         data = self.use.builder.data_of(self.use.weight.value)
         assert data is not None
         return data
 
     @functools.cached_property
     def identity(self) -> Hashable:
-        """Equal for one view of a weight, to which each function gives a key of its own."""
-        data = self.data
-        return self.origin, data.ctypes.data, data.dtype, data.shape, data.strides
+        """Equal for the same rows of a weight, to which each function and each transpose gives a key."""
+        return self.origin, memory_of(self.use.rows(self.data))
 
 
 class Narrowing:
@@ -57,14 +59,16 @@ class Narrowing:
             return None
         form = None if precision == "bf16" else format_for(int(precision[-1]), use.depth)
         scales = self._column_scales(choice, siblings) if choice.may_equalize else None
-        if (key := (choice.identity, use.dim)) not in self._weights:
-            data = choice.data
-            self._weights[key] = (
-                rounded(use.rows(data), form, scales) if form else convert(data, DType.bfloat16)
+        if choice.identity not in self._weights:
+            rows = use.rows(choice.data)
+            self._weights[choice.identity] = (
+                rounded(rows, form, scales) if form else convert(rows, DType.bfloat16)
             )
-        if (narrow := self._weights[key]) is None:
+        if (narrow := self._weights[choice.identity]) is None:
             return None
-        weight = use.constant(narrow, f"{choice.origin}#{precision}")
+        weight = use.constant(
+            narrow if form else np.moveaxis(narrow, -1, use.dim), f"{choice.origin}#{precision}"
+        )
         x = self._input(choice, scales) if use.multiplies else use.other
         return use.with_blocks(x, weight, form, rounds_input=True) if form else use.with_bfloat16(x, weight)
 

@@ -39,7 +39,8 @@ def column_scales(weights: Sequence[Data]) -> Data:
     for _, part in itertools.chain.from_iterable(map(_chunks, weights)):
         with np.errstate(all="ignore"):
             part = part * part
-            squares += np.nan_to_num(part / part.mean(1, keepdims=True), posinf=0).sum(0)
+            means = part.mean(1, keepdims=True)
+            squares += (part / means).sum(0, where=(means > 0) & (means < np.inf))
     return convert(
         np.sqrt((squares + 1e-30) / (squares.max() + 1e-30)).clip(LEAST_COLUMN_SCALE), DType.bfloat16
     )
@@ -62,7 +63,8 @@ def rounded(weight: Data, form: BlockFormat, columns: Data | None = None) -> Dat
         if missing := blocks * form.group - depth:
             part = np.pad(part, [*[(0, 0)] * (part.ndim - 1), (0, missing)], "edge")
         groups = part.reshape(*part.shape[:-1], blocks, form.group)
-        least, greatest = groups.min(-1), groups.max(-1)
+        starts = np.arange(0, part.shape[-1], form.group)  # `reduceat` is twice as fast as `groups.min`.
+        least, greatest = np.minimum.reduceat(part, starts, -1), np.maximum.reduceat(part, starts, -1)
         if not (least.min() > -LARGEST and greatest.max() < LARGEST):
             return None
         top = (1 << form.bits) - 1

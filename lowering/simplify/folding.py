@@ -9,14 +9,14 @@ import numpy as np
 from devir.dialect import reference
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
-from devir.dialect.constants import Data
+from devir.dialect.constants import Data, weight_origin
 from devir.dialect.definition.op import fields_of
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
 from devir.dialect.ops.creation import Constant, Copy, Full, Iota, Weight
 from devir.dialect.ops.pointwise.conversions import Cast
 from devir.dialect.ops.quantized.weights import ReadsBlocks
-from devir.dialect.ops.views import Broadcast, Pad, View
+from devir.dialect.ops.views import Broadcast, Pad, Reshape, View
 from devir.dialect.symbolic import sizes
 from devir.dialect.types import TensorType
 from devir.runtime.errors import ExecutionError
@@ -60,10 +60,12 @@ class Folder:
         if max(sizes.example(node.type.nbytes), given) > room:
             return None
         try:
-            data = evaluate(builder, node)
+            if (result := _reshaped_weight(builder, node)) is None:
+                result = builder.derived_constant(
+                    evaluate(builder, node), *(each.result for each, _ in weights)
+                )
         except ExecutionError:
             return None  # It is an error only if the program is run.
-        result = builder.derived_constant(data, *(weight.result for weight, _ in weights))
         self._made.add(result.value)
         self._release(builder, node)
         return result
@@ -99,6 +101,16 @@ class Folder:
                 continue
             if all(use.owner.operation in self._folded for use in source.result.uses):
                 builder.weights.discard(source.op.key)
+
+
+def _reshaped_weight(builder: OpBuilder, node: Node) -> Array | None:
+    """The array is left as it is. To reshape it may take a copy, and loading the program makes one anyway."""
+    source = builder.graph.node(node.inputs[0])
+    if not (isinstance(node.op, Reshape) and source and isinstance(source.op, Weight)):
+        return None
+    key = builder.weights.unused_name(f"{weight_origin(source.op.key)}#folded")
+    builder.weights.add(key, source.op.elements(source.type, builder.weights))
+    return builder.emit(Weight(key, node.type.shape, node.type.dtype))
 
 
 def _is_static(node: Node) -> bool:

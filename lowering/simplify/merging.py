@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
-from devir.dialect.constants import Data, convert
+from devir.dialect.constants import Data, convert, memory_of
 from devir.dialect.graph import Graph, Node
 from devir.dialect.mlir import ir
+from devir.dialect.ops.creation import Weight
 from devir.dialect.ops.linear import Matmul
 from devir.dialect.ops.pointwise.arithmetic import Add, Div, Mul
 from devir.dialect.ops.pointwise.conversions import Cast
@@ -37,16 +38,35 @@ class _Row(NamedTuple):
     source: ir.Value
 
 
+class Joins:
+    """Joins matrices once, however many functions have them. `parts` has each weight as a slice of that."""
+
+    def __init__(self) -> None:
+        self._joined: dict[Hashable, Data] = {}
+        self.parts: dict[str, Data] = {}
+
+    def of(self, builder: OpBuilder, matrices: Sequence[ir.Value], rows: Callable[[Data], Data]) -> Data:
+        """`rows` gives a matrix in the form in which rows are joined, and back."""
+        parts = [rows(_data(builder, matrix)) for matrix in matrices]
+        if (key := tuple(map(memory_of, parts))) not in self._joined:
+            self._joined[key] = np.concatenate(parts)
+        slices = np.split(self._joined[key], np.cumsum([len(part) for part in parts[:-1]]))
+        for node, part in zip(map(builder.graph.node, matrices), slices, strict=True):
+            if node and isinstance(node.op, Weight):
+                self.parts[node.op.key] = rows(part)
+        return rows(self._joined[key])
+
+
 def merge(
-    builder: OpBuilder, products: Sequence[Node], dominators: PostDominators
+    builder: OpBuilder, products: Sequence[Node], dominators: PostDominators, joins: Joins
 ) -> list[tuple[Node, Array]]:
     """The slices that are to replace ops. There are none if merging would lose an epilogue."""
     builder.move_to(products[0])
     heads = list(products)
     left, matrices = builder.wrap(products[0].inputs[0]), [node.inputs[1] for node in products]
-    op, parts = products[0].op, [_data(builder, matrix) for matrix in matrices]
+    op = products[0].op
     # A GPU keeps each column in one piece, and so does PyTorch. A quantized weight has them as its rows.
-    joined = np.concatenate([part.T for part in parts]).T if isinstance(op, Matmul) else np.concatenate(parts)
+    joined = joins.of(builder, matrices, np.transpose if isinstance(op, Matmul) else np.asarray)
     widest = max((node.type.dtype for node in products), key=lambda dtype: dtype.itemsize)
     merged = builder.emit(op, left, _constant(builder, joined, matrices), dtype=widest)
     while step := _shared_arithmetic(merged, heads) or _shared_cast(merged, heads):

@@ -52,7 +52,7 @@ class Executor:
             _check(plan)
         self.executable = replace(executable, weights={})
         self.threads, self.adapters = threads, adapters
-        self.weights = Weights(executable.entries, executable.weights)
+        self.weights = Weights(executable.entries, executable.weights, threads)
         self.states = States(executable.entries, self.weights, saved)
         # State is there only once, and a budget has room for only one context.
         self.takes_turns = bool(self.states.declared or executable.budgets)

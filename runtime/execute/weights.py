@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +17,13 @@ from devir.runtime.memory.allocator import Allocator, allocator_for, trim_heap
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import ALIGNMENT, Plan, Weight
 
+Map = Callable[..., Iterable[Any]]  # `map`, or that of a pool of threads
+
 _PART_BYTES = 1 << 20
 # The arrays that have been copied go back to the system once they add up to this.
 _TRIM_BYTES = 16 << 20
+# Each has one weight in memory twice while it copies that.
+_MOST_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -46,13 +51,14 @@ class Weights:
     dict that they come in is emptied, so that each array can be freed as soon as it has been copied.
     """
 
-    def __init__(self, plans: Iterable[Plan], arrays: dict[str, Any]) -> None:
+    def __init__(self, plans: Iterable[Plan], arrays: dict[str, Any], threads: int) -> None:
         bindings = [each for plan in plans for each in plan.bindings if isinstance(each, Weight)]
         named: dict[Device, dict[str, Any]] = {}
         for weight in bindings:
             named.setdefault(weight.device, {})[weight.name] = arrays[weight.name]
         arrays.clear()
-        self._placed = {device: _resident(each) for device, each in named.items()}
+        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+            self._placed = {device: _resident(each, pool.map) for device, each in named.items()}
 
     def upload(self) -> None:
         """Put each weight on its device, as that is now."""
@@ -88,7 +94,10 @@ def padded(nbytes: int, alignment: int = ALIGNMENT) -> int:
 def _dense_parts(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
     """Its bytes in row-major order. A packed weight is often a view, which would take a whole copy."""
     if array.nbytes <= _PART_BYTES:
-        yield np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+        array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        if array.size and array.strides[-1:] == (array.itemsize,):
+            array = array.view(f"V{array.shape[-1] * array.itemsize}")  # NumPy is slow at copying short rows.
+        yield np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     else:
         for half in np.array_split(array.squeeze(), 2):
             yield from _dense_parts(half)
@@ -101,9 +110,18 @@ def _digest(array: NDArray[Any]) -> str:
     return digest.hexdigest()
 
 
-def _resident(weights: dict[str, Any]) -> dict[str, Resident]:
+def _digests(weights: Mapping[str, Any], mapped: Map) -> dict[str, str]:
+    """Of the arrays. Entries often have the same view of a weight, which is read once."""
+    arrays = {name: each for name, each in weights.items() if not isinstance(each, Resident)}
+    views = {name: (each.ctypes.data, each.dtype, each.shape, each.strides) for name, each in arrays.items()}
+    distinct = {views[name]: each for name, each in arrays.items()}
+    digests = dict(zip(distinct, mapped(_digest, distinct.values()), strict=True))
+    return {name: digests[view] for name, view in views.items()}
+
+
+def _resident(weights: dict[str, Any], mapped: Map) -> dict[str, Resident]:
     """It takes the arrays out of `weights`."""
-    digests = {name: _digest(each) for name, each in weights.items() if not isinstance(each, Resident)}
+    digests = _digests(weights, mapped)
     sources = {digest: weights.pop(name) for name, digest in digests.items()}
     sizes = {digest: array.nbytes for digest, array in sources.items()}
 
@@ -118,7 +136,7 @@ def _resident(weights: dict[str, Any]) -> dict[str, Resident]:
             trim_heap()
             freed = 0
 
-    found = _gather(CPU, allocator_for(CPU), sizes, fill)
+    found = _gather(CPU, allocator_for(CPU), sizes, fill, mapped)
     return weights | {name: found[digest] for name, digest in digests.items()}
 
 
@@ -155,7 +173,11 @@ _blocks: set[weakref.ref[_Block]] = set()
 
 
 def _gather(
-    device: Device, allocator: Allocator, sizes: Mapping[str, int], fill: Callable[[str, Storage], object]
+    device: Device,
+    allocator: Allocator,
+    sizes: Mapping[str, int],
+    fill: Callable[[str, Storage], object],
+    mapped: Map = map,
 ) -> dict[str, Resident]:
     """The weights with these digests on `device`. `fill` writes each one that is not there yet."""
     missing = dict(sizes)
@@ -172,8 +194,7 @@ def _gather(
         for digest, nbytes in missing.items():
             offsets[digest], end = end, end + padded(nbytes)
         block = _Block(allocator, Storage.allocate(end, device, allocator), offsets)
-        for digest, nbytes in missing.items():
-            found[digest] = block.resident(digest, nbytes)
-            fill(digest, found[digest].storage)
+        found |= {digest: block.resident(digest, nbytes) for digest, nbytes in missing.items()}
+        list(mapped(fill, missing, [found[digest].storage for digest in missing]))
         _blocks.add(weakref.ref(block, _blocks.discard))
     return found

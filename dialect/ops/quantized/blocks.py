@@ -61,8 +61,8 @@ class BlockFormat:
     def pack(self, codes: Data, scales: Data, offsets: Data) -> Data:
         """Rows of words, from uint8 codes `[..., blocks, group]`, and scales and offsets `[..., blocks]`."""
         if self.bits == 4:
-            halves = codes.reshape(*codes.shape[:-1], -1, 2, 4)
-            codes = (halves[..., 0, :] | halves[..., 1, :] << 4).reshape(*codes.shape[:-1], -1)
+            quads = np.ascontiguousarray(codes).view(np.uint32)
+            codes = quads[..., ::2] | quads[..., 1::2] << 4
         header = convert(
             np.stack([scales, offsets], -1), DType.float32 if self.wide_scales else DType.bfloat16
         )

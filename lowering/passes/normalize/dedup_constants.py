@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from devir.dialect.constants import Data, Weights, digest, from_attribute
+from devir.dialect.constants import Data, Weights, digest, fits, from_attribute
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
 from devir.dialect.traversal import nested_operations
@@ -64,11 +64,8 @@ class _Constant:
     @cached_property
     def bits(self) -> Data | None:
         if isinstance(self.source, ir.StringAttr):
-            data, stated = (
-                self.weights.get(self.source.value_bytes.decode(errors="replace")),
-                from_mlir(self.type),
-            )
-            if data is None or (data.shape, data.dtype) != (stated.shape, stated.dtype.numpy):
+            data = self.weights.get(key := self.source.value_bytes.decode(errors="replace"))
+            if data is None or not fits(key, data, from_mlir(self.type)):
                 return None
         else:
             data = from_attribute(self.source)

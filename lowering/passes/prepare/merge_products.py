@@ -16,7 +16,7 @@ from devir.dialect.ops.quantized.weights import QuantizedMatmul
 from devir.lowering.framework.passes import Pass
 from devir.lowering.framework.rewrite import drop_unused_weights
 from devir.lowering.fusion.dominators import PostDominators
-from devir.lowering.simplify.merging import merge
+from devir.lowering.simplify.merging import Joins, merge
 
 
 class MergeProducts(Pass, name="merge-products"):
@@ -40,8 +40,10 @@ class MergeProducts(Pass, name="merge-products"):
         replacements = []
         for origins, runs in alike.items():
             if len(origins) > 1 and all(uses[each] == len(runs) * origins.count(each) for each in origins):
-                merged = [merge(builder, run, dominators[builder]) for builder, run in runs]
-                replacements += merged if all(merged) else []
+                joins = Joins()
+                if all(merged := [merge(builder, run, dominators[builder], joins) for builder, run in runs]):
+                    replacements += merged
+                    module.weights.move(joins.parts)
         for node, part in itertools.chain(*replacements):
             part.builder.replace(node, part)
         for builder in builders:

@@ -61,3 +61,9 @@ def test_the_steps_of_a_chain_do_not_add_up():
     tracemalloc.stop()
     assert peak < 4 * weight.nbytes
     assert reference.evaluate(module)[0][0, 0] == 2**20
+
+
+def test_a_reshape_copies_nothing():
+    weight = np.arange(600, dtype=np.float32).reshape(20, 30)
+    (left,) = folded(lambda b, w: w.T.reshape(6, 100), weight)
+    assert left.strides == weight.T.strides
