@@ -55,7 +55,7 @@ test-fuzz: install ## Run the random programs and the readers' fuzzers at length
 	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/lowering/test_random_programs.py test/lowering/linalg
 
 test-stateful: install ## Compare random stateful modules with eager PyTorch; SEEDS="0 5000" is the range
-	PYTHONPATH=test $(BIN)/python -m support.stateful_programs $(or $(SEEDS),0 5000)
+	DEVIR_CACHE_SIZE=0 PYTHONPATH=test $(BIN)/python -m support.stateful_programs $(or $(SEEDS),0 5000)
 
 test-torchrun: install ## Run the sharded example on two local ranks
 	$(BIN)/pytest -q -m torchrun

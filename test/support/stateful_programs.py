@@ -3,16 +3,19 @@
 `python -m support.stateful_programs FIRST END [devir.compile | torch.compile]` tries a range of seeds.
 """
 
+import gc
 import random
 import sys
 import types
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch.export import Dim
 
 import devir
+from devir.frontend.dynamo import fallback
 
 # How a module holds a tensor `v` under the name `k`, and how it is then spelled.
 HOLDERS = [
@@ -151,15 +154,18 @@ def check_compile(program):
     expected = program.outcomes(program.model())
     _assert_same(program.outcomes(model), expected)  # Compiling has left no mark.
     if isinstance(found, devir.Error):
-        return found
+        return f"refused: {found}"
     _assert_same(found, expected)
     return None
 
 
 def check_torch_compile(program):
+    """Gives the reason if some of it ran in PyTorch."""
     torch.compiler.reset()
     compiled = torch.compile(program.model(), backend="devir", dynamic=program.dynamic_shapes is not None)
-    _assert_same(program.outcomes(compiled), program.outcomes(program.model()))
+    with mock.patch.object(fallback, "_warned", set()), mock.patch.object(fallback, "warnings") as warnings:
+        _assert_same(program.outcomes(compiled), program.outcomes(program.model()))
+    return f"same, but {warnings.warn.call_args.args[0]}" if warnings.warn.called else None
 
 
 CHECKS = {"devir.compile": check_compile, "torch.compile": check_torch_compile}
@@ -175,12 +181,13 @@ def main(first, end, checks):
         program = stateful_program(seed)
         for check in checks:
             try:
-                refusal = check(program)
-                verdict = f"refused: {str(refusal).splitlines()[0]}" if refusal else "same"
+                verdict = (check(program) or "same").splitlines()[0]
             except Exception as error:
                 failures += 1
                 verdict = f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:300]}"
             print(seed, check.__name__, verdict, flush=True)
+        if seed == first:
+            gc.freeze()  # Each full collection would go through all of PyTorch again.
     return failures
 
 
