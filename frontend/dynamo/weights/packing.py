@@ -24,7 +24,10 @@ MOST_PROGRAMS = 128
 
 
 class _Packed:
-    """A program for as long as its `steady` weights live, and so until other tensors may get their ids."""
+    """A program for as long as the storages of its `steady` weights live, and so keep their addresses.
+
+    A weak reference to a tensor itself would make `swap_tensors` fail.
+    """
 
     def __init__(
         self, program: Program, watch: Watch, weights: Sequence[torch.Tensor], steady: list[int]
@@ -32,7 +35,9 @@ class _Packed:
         self.calls = 0
         self.passed = sorted(set(range(len(weights))) - set(watch.positions))
         self.held = held = [(program, watch)]
-        self._weights = {at: weakref.ref(weights[at], lambda _: held.clear()) for at in steady}
+        self._weights = {
+            at: weakref.ref(weights[at].untyped_storage(), lambda _: held.clear()) for at in steady
+        }
 
     def dead(self) -> list[int]:
         return [at for at, weight in self._weights.items() if weight() is None]

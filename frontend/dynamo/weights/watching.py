@@ -53,7 +53,7 @@ class _Watcher(Protocol):
 class Watch:
     """Watches those of some tensors that can be watched, and lists them in `positions`.
 
-    It holds their memory, so that no other tensor can get its address, but not the tensors themselves.
+    It holds neither the tensors nor their memory, so it is of no use once one of their storages has gone.
     """
 
     def __init__(self, tensors: Mapping[int, torch.Tensor]) -> None:
@@ -65,7 +65,6 @@ class Watch:
         watchers: list[_Watcher] = [_Copies(small), marked, *mapped]
         self._watchers = [each for each in watchers if each.positions]
         self.positions = sorted(at for each in self._watchers for at in each.positions)
-        self._storages = [tensors[at].untyped_storage() for at in self.positions]
         self._places = _places([tensors[at] for at in self.positions])
 
     def changed(self, tensors: Any) -> list[int]:
@@ -108,7 +107,7 @@ def _span(tensor: torch.Tensor) -> range:
 def _bytes(tensor: torch.Tensor, span: range) -> NDArray[np.uint8]:
     if not span:
         return np.empty(0, np.uint8)
-    return Storage(span.start, len(span), CPU, owner=tensor.untyped_storage()).bytes()
+    return Storage(span.start, len(span), CPU).bytes()
 
 
 class _Copies:

@@ -44,6 +44,7 @@ CHANGES = [
     replace_parameter,
     assign_data,
     write_to_data,
+    lambda model: torch.utils.swap_tensors(model[0].weight, nn.Parameter(torch.randn(40, 8))),
 ]
 
 
