@@ -13,6 +13,7 @@ from devir.frontend.aliasing.writes import mark_writes
 from devir.frontend.capture.exporting import exporting
 from devir.frontend.graph.decompositions import evaluating
 from devir.frontend.graph.editing import fake_mode_of, flattened, insert
+from devir.frontend.graph.masks import compute_on_all_rows
 from devir.frontend.origins import refusal
 from devir.frontend.tracing.autocast import insert_casts
 
@@ -26,6 +27,7 @@ def functional_graph(program: ExportedProgram) -> fx.Graph:
         with evaluating(fake_mode_of(graph)):
             _write_mutations(graph, program.graph_signature)
             insert_casts(graph)
+            compute_on_all_rows(graph)
         mark_writes(graph)
     return graph
 

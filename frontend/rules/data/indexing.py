@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from devir.dialect.builders.array import Array, Operand
@@ -43,6 +43,41 @@ def side_by_side(x: Array, dims: Sequence[int]) -> tuple[list[int], int]:
     return [*dims, *(dim for dim in range(x.rank) if dim not in dims)], 0
 
 
+def by_dimension(indices: Sequence[Array | None]) -> dict[int, Array]:
+    """Each index by the first dimension that it indexes."""
+    given, dim = {}, 0
+    for index in indices:
+        if index is not None:
+            given[dim] = index
+        dim += index.rank if index is not None and is_mask(index) else 1
+    return given
+
+
+def dims_after(x: Array, given: Mapping[int, Array]) -> int:
+    """How many dimensions follow those of the indices in `x[given]`."""
+    dims = [dim + at for dim, index in given.items() for at in range(index.rank if is_mask(index) else 1)]
+    return x.rank - len(dims) - side_by_side(x, dims)[1]
+
+
+def without_masks(given: Mapping[int, Array], count: Size) -> dict[int, Array]:
+    """Indices for the same elements, of which each mask must choose `count`."""
+    indices: dict[int, Array] = {}
+    for dim, index in given.items():
+        indices.update(enumerate(_chosen(index, count) if is_mask(index) else [index], dim))
+    return indices
+
+
+def _chosen(mask: Array, count: Size) -> list[Array]:
+    """For each of its dimensions, the indices of the `count` elements that `mask` chooses."""
+    builder, flat = mask.builder, mask.cast(DType.bool).reshape(mask.type.numel)
+    # One more place takes the elements that are not chosen, and any that are too many.
+    places = builder.where(flat, (flat.cast(DType.int64).scan(0) - 1).minimum(count), count)
+    positions = builder.full([count + 1], 0).scatter([places], builder.iota(flat.shape)).narrow(0, 0, count)
+    message = "a mask chooses another number of elements than the tensors that are used with it have"
+    positions = positions.checked(flat.cast(DType.int64).sum().eq(count), message=message)
+    return [positions // sizes.product(mask.shape[dim + 1 :]) % size for dim, size in enumerate(mask.shape)]
+
+
 def diagonal_of(x: Array, offset: int, a: int, b: int, length: Size) -> tuple[list[int], list[Array]]:
     """An order that has `a` and `b` last, and the diagonal's indices into them."""
     a, b, steps = x.axis(a), x.axis(b), x.builder.iota([length])
@@ -71,9 +106,10 @@ def gather(call: Call, x: Array, dim: int, index: Array, *_: Any) -> Array:
 
 @rule("index.Tensor", "_unsafe_index.Tensor")
 def index(call: Call, x: Array, indices: Sequence[Array | None]) -> Array:
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    """The result has a type, so tracing has learnt from its uses how many elements a mask chooses."""
+    given = by_dimension(indices)
     if any(map(is_mask, given.values())):
-        raise Unsupported(DATA_DEPENDENT)
+        given = without_masks(given, call.shape[-dims_after(x, given) - 1])
     order, first = side_by_side(x, list(given))
     return x.permute(order).gather(*given.values(), dim=first, wrap=True)
 

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from devir.dialect.builders.array import Array, Operand
 from devir.dialect.definition.op import replaced
-from devir.dialect.symbolic import sizes
-from devir.dialect.symbolic.sizes import Size
-from devir.frontend.rules.data.indexing import DATA_DEPENDENT, along, diagonal_of, is_mask, side_by_side
+from devir.frontend.rules.data.indexing import (
+    DATA_DEPENDENT,
+    along,
+    by_dimension,
+    diagonal_of,
+    dims_after,
+    is_mask,
+    side_by_side,
+    without_masks,
+)
 from devir.frontend.rules.registry import Call, Unsupported, rule
 from devir.runtime.dtypes import DType
 
@@ -34,11 +42,7 @@ def index_put(
     values = values.cast(x.dtype)
     while values.shape[:1] == (1,):
         values = values.reshape(values.shape[1:])
-    given, dim = {}, 0  # by the first dimension that each indexes
-    for index in indices:
-        if index is not None:
-            given[dim] = index
-        dim += index.rank if index is not None and is_mask(index) else 1
+    given = by_dimension(indices)
     if any(map(is_mask, given.values())):
         return _put_by_mask(call, x, given, values, accumulate)
     return _put(x, given, values, accumulate)
@@ -52,17 +56,12 @@ def _put(x: Array, given: Mapping[int, Array], values: Array, accumulate: bool) 
 
 def _put_by_mask(call: Call, x: Array, given: Mapping[int, Array], values: Array, accumulate: bool) -> Array:
     """How many elements a mask chooses depends on data, but the values or the other indices must agree."""
-    widths = {dim: index.rank if is_mask(index) else 1 for dim, index in given.items()}
-    dims = [dim + at for dim, width in widths.items() for at in range(width)]
-    after = x.rank - len(dims) - side_by_side(x, dims)[1]
+    after = dims_after(x, given)
     lengths = [index.shape[-1] for index in given.values() if index.rank and not is_mask(index)]
     lengths += values.shape[-after - 1 :][:1] if values.rank > after else ()
     count = next((length for length in lengths if length != 1), None)
     if count is not None:
-        indices: dict[int, Array] = {}
-        for dim, index in given.items():
-            indices.update(enumerate(_chosen(index, count) if is_mask(index) else [index], dim))
-        return _put(x, indices, values, accumulate)
+        return _put(x, without_masks(given, count), values, accumulate)
     mask, *others = given.values()
     if others:
         raise Unsupported(DATA_DEPENDENT)
@@ -71,17 +70,6 @@ def _put_by_mask(call: Call, x: Array, given: Mapping[int, Array], values: Array
         values = values.reshape(replaced(values.shape, at, *[1] * mask.rank))
     mask = mask.cast(DType.bool).reshape(mask.shape + (1,) * after)
     return call.builder.where(mask, x + values if accumulate else values, x)
-
-
-def _chosen(mask: Array, count: Size) -> list[Array]:
-    """For each of its dimensions, the indices of the `count` elements that `mask` chooses."""
-    builder, flat = mask.builder, mask.cast(DType.bool).reshape(mask.type.numel)
-    # One more place takes the elements that are not chosen, and any that are too many.
-    places = builder.where(flat, (flat.cast(DType.int64).scan(0) - 1).minimum(count), count)
-    positions = builder.full([count + 1], 0).scatter([places], builder.iota(flat.shape)).narrow(0, 0, count)
-    message = "a mask chooses another number of elements than are assigned to it"
-    positions = positions.checked(flat.cast(DType.int64).sum().eq(count), message=message)
-    return [positions // sizes.product(mask.shape[dim + 1 :]) % size for dim, size in enumerate(mask.shape)]
 
 
 @rule("masked_scatter")
@@ -158,6 +146,15 @@ def index_add(call: Call, x: Array, dim: int, index: Array, source: Array, alpha
 def put(call: Call, x: Array, index: Array, source: Array, accumulate: bool) -> Array:
     flat, new = x.reshape(x.type.numel), source.reshape(index.shape)
     return flat.scatter([index], new, wrap=True, combine="add" if accumulate else "replace").reshape(x.shape)
+
+
+@rule("embedding_renorm")
+def embedding_renorm(call: Call, table: Array, index: Array, most: float, order: float) -> Array:
+    rows = call.widened(table.gather(index, wrap=True))
+    sizes = rows.abs()
+    norms = (sizes.amax(-1) if order == math.inf else (sizes**order).sum(-1) ** (1 / order)).unsqueeze(-1)
+    rows = call.builder.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    return table.scatter([index], rows.cast(table.dtype), wrap=True)
 
 
 @rule("histc")
