@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from torch.export import ExportedProgram
 
 from devir.dialect.module import Module
 from devir.frontend.capture.exporting import Facts, export, restore_guards
+from devir.frontend.state.names import could_spell_name
 from devir.frontend.state.repetition import check_repetition
 from devir.frontend.state.sharing import Separation, separate
 from devir.frontend.state.snapshot import Snapshot
@@ -69,7 +72,7 @@ def _import(model: Any, entries: Mapping[str, Entry], open_devices: bool) -> Imp
         check_arrays(original, traces.values())
         imported = _build(traces, state, open_devices)
         changes = [trace.changes for trace in traces.values()]
-        check_repetition(original, entries.values(), changes, state, tracer)
+        copy_context().run(check_repetition, original, entries.values(), changes, state, tracer)
     return imported
 
 
@@ -79,7 +82,7 @@ def _stand_in(model: Snapshot, tracer: Tracer) -> None:
         if tracer.host_copy(tensor) is not tensor:
             model.assign(path, tracer.host_copy(tensor))
     for path in model.iterators():
-        model.assign(path, Unknown(path))
+        model.assign(path, Unknown(path, partial(could_spell_name, model)))
 
 
 def _export(
@@ -89,7 +92,8 @@ def _export(
     separations: list[Separation] = []
     while True:
         model = original.again()
-        exported = {name: export(model, entry, tracer) for name, entry in entries.items()}
+        # A context variable that had no value cannot be put back, so each call has a context of its own.
+        exported = {name: copy_context().run(export, model, entry, tracer) for name, entry in entries.items()}
         assignments = [each for _, facts in exported.values() for each in facts.changes.assignments]
         if not (made := separate(model, assignments, tracer)):
             return exported, separations

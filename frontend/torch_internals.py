@@ -6,7 +6,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -172,6 +174,16 @@ def allowing_cuda_autocast() -> Iterator[None]:
         _replacing(torch.cuda, "is_bf16_supported", lambda *_, **__: True),
     ):
         yield
+
+
+def watching_sizes_as_text(check: Callable[[FrameType], None]) -> contextlib.AbstractContextManager[None]:
+    """`f"{n}"` gives a symbol's name. `check` sees each frame that asks for it."""
+
+    def text(size: torch.SymInt) -> str:
+        check(sys._getframe(1))
+        return repr(size)
+
+    return _replacing(torch.SymInt, "__str__", text)
 
 
 @contextlib.contextmanager

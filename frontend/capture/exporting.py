@@ -6,6 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, cast
 
 import torch
@@ -15,6 +16,7 @@ from torch.export.graph_signature import InputKind
 from devir.frontend.graph.guards import Guards
 from devir.frontend.origins import raised_at, refusal
 from devir.frontend.state.changes import Changes, Watch
+from devir.frontend.state.names import could_spell_name
 from devir.frontend.state.sharing import is_dense_data
 from devir.frontend.state.snapshot import Snapshot
 from devir.frontend.state.unknown import UnknownUsed, changing_value
@@ -28,6 +30,7 @@ from devir.frontend.torch_internals import (
     pytree,
     saved_guards,
     skipping_unused_records,
+    watching_sizes_as_text,
 )
 from devir.frontend.tracing.conversions import converting_symbolically
 from devir.frontend.tracing.entries import Entry, with_dicts
@@ -35,6 +38,10 @@ from devir.frontend.tracing.tracer import Tracer
 from devir.runtime.errors import Error
 
 _ROOT = "traced"
+_SIZE_AS_KEY = (
+    "a dynamic size, or a number from a tensor, is used here as a key or in a name, which a program cannot "
+    "look up; make the size static, or compute the value on every call"
+)
 
 
 @dataclass
@@ -113,6 +120,8 @@ def _explained(error: Exception) -> str:
         return (
             "a branch or a size here depends on a tensor's values, which cannot be compiled; use torch.where"
         )
+    if "unhashable type" in str(error) and "Sym" in str(error):
+        return _SIZE_AS_KEY
     message = f"torch.export cannot trace the model: {type(error).__name__}: {str(error).strip()}"
     if "Cache" in message and "not a known type" in message:
         return f"{message}\nFor a Hugging Face model, pass use_cache=False."
@@ -144,6 +153,10 @@ class _Holder(torch.nn.Module):
                 facts.names[name] = path
         real = self._tensors()
 
+        def check_text(frame: FrameType) -> None:
+            if could_spell_name(model, frame):
+                raise refusal(_SIZE_AS_KEY)
+
         def forward(*args: Any, **kwargs: Any) -> Any:
             fakes, leaves = self._tensors(), pytree.tree_leaves((args, kwargs))
             for name, fake in fakes.items():
@@ -153,7 +166,7 @@ class _Holder(torch.nn.Module):
             shape_env = cast(Any, detect_fake_mode(leaves)).shape_env
             with model.again() as before, facts.guards.collecting(shape_env, tracer.is_suspended):
                 watch = Watch(before, entry.signature.bind(*args, **kwargs).arguments, originals, tracer)
-                with tracer.tracing(), _refusing_branches():
+                with tracer.tracing(), _refusing_branches(), watching_sizes_as_text(check_text):
                     result = entry.function(*args, **kwargs)
                 result, facts.changes = watch.finish(with_dicts(result))
             return result

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ import torch
 from devir.dialect.diagnostics import CompileError, Position
 from devir.frontend.origins import caller, raised_at, refusal
 from devir.frontend.state.changes import Changes
+from devir.frontend.state.names import could_spell_name
 from devir.frontend.state.sharing import identity, is_dense_data
 from devir.frontend.state.snapshot import PLAIN, Snapshot
 from devir.frontend.state.terms import Dependence, Term, Terms
@@ -166,7 +168,7 @@ class _Repetition:
             value = slots[path].value
             is_shared = not isinstance(value, PLAIN)
             for each in [other for other in slots if slots[other].value is value] if is_shared else [path]:
-                self._unknown[each] = Unknown(path, self._decide)
+                self._unknown[each] = Unknown(path, partial(could_spell_name, self._model), self._decide)
         return bool(changed)
 
     def _refusal(self, suspects: Collection[str], position: Position | None = None) -> CompileError:

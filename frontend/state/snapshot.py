@@ -92,9 +92,12 @@ class Snapshot:
             if issubclass(type(slot.value), torch.Tensor)
         }
 
+    def objects(self) -> list[Any]:
+        return [value for value, _ in self._outlines.values()]
+
     def functions(self) -> list[types.FunctionType]:
         """Those that are not from an installed package."""
-        return [value for value, _ in self._outlines.values() if is_users_function(value)]
+        return list(filter(is_users_function, self.objects()))
 
     def iterators(self) -> list[str]:
         """The paths of those whose position is not in any slot."""

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 
 from devir.frontend.origins import LIBRARY_FILES
+from devir.frontend.torch_internals import untraced
 
 Items = dict[Any, Any]
 
@@ -48,6 +49,10 @@ _HOLDERS = (
     "LifoQueue",
     "Event",
 )
+_DATA = {
+    *(type(None), bool, int, float, str, torch.Tensor, np.ndarray),
+    *(dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque),
+}
 
 
 class Store(NamedTuple):
@@ -87,12 +92,15 @@ def stores_of(value: Any) -> Iterator[Store]:
     elif isinstance(value, types.FunctionType):
         yield from _function_stores(value)
     elif isinstance(value, type):
-        for base in filter(_is_users_class, value.__mro__):
-            yield _attribute_store(f"{base.__name__}.{{key}}", base, functools.partial(_class_items, base))
+        for base in filter(_is_models_class, value.__mro__):
+            read = functools.partial(_class_items if _is_users_class(base) else _data_items, base)
+            yield _attribute_store(f"{base.__name__}.{{key}}", base, read)
         return
     elif isinstance(value, types.ModuleType):
         if not _is_installed(value):
             yield _attribute_store(ATTRIBUTE, value, functools.partial(_class_items, value))
+        elif type(value) is types.ModuleType and _is_third_party(value.__name__):
+            yield _attribute_store(f"{value.__name__}.{{key}}", value, functools.partial(_data_items, value))
         return
     if _is_holder(type(value)):
         yield from _instance_stores(value)
@@ -107,8 +115,10 @@ def companions_of(value: Any) -> list[Any]:
     if isinstance(value, property | staticmethod | classmethod | functools.cached_property):
         return [getattr(value, name, None) for name in ("fget", "fset", "func", "__func__")]
     if isinstance(value, types.FunctionType):
-        return [value.__defaults__, value.__kwdefaults__]
-    return [type(value)] if _is_users_class(type(value)) else []
+        return [value.__defaults__, value.__kwdefaults__, *_installed_home(value)]
+    if isinstance(value, type):
+        return _installed_home(value) if _is_models_class(value) else []
+    return [type(value)] if _is_models_class(type(value)) else []
 
 
 def contents_of(value: Any) -> Contents | None:
@@ -122,6 +132,8 @@ def contents_of(value: Any) -> Contents | None:
         return Contents(lambda: value[:], lambda items: value.__setitem__(slice(None), items))
     if value is random or type(value) is random.Random:
         return Contents(value.getstate, value.setstate)
+    if isinstance(value, torch.Generator):
+        return _generator_contents(value)
     if value is np or value is np.random:
         value = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if isinstance(value, np.random.Generator | np.random.RandomState):
@@ -133,6 +145,13 @@ def contents_of(value: Any) -> Contents | None:
     if isinstance(value, functools._lru_cache_wrapper):
         return Contents(lambda: value.cache_info().misses, lambda _: value.cache_clear())
     return None
+
+
+def _generator_contents(generator: torch.Generator) -> Contents:
+    return Contents(
+        untraced()(lambda: generator.get_state().tolist()),
+        untraced()(lambda data: generator.set_state(torch.tensor(data, dtype=torch.uint8))),
+    )
 
 
 def is_users_function(value: Any) -> bool:
@@ -176,6 +195,16 @@ def _attribute_store(label: str, owner: Any, read: Callable[[], Items]) -> Store
 
 def _class_items(owner: Any) -> Items:
     return {key: item for key, item in vars(owner).items() if not key.startswith("__") or key == "__call__"}
+
+
+def _data_items(owner: Any) -> Items:
+    """The plain values of an installed module or class. Its code would lead through the whole package."""
+    return {
+        key: item
+        for key, item in _class_items(owner).items()
+        if type(item) in _DATA
+        or (type(item) is functools._lru_cache_wrapper and item.__module__ == owner.__name__)
+    }
 
 
 def _instance_stores(value: Any) -> Iterator[Store]:
@@ -259,9 +288,22 @@ def _is_users_class(cls: type) -> bool:
     return module is None or not _is_installed(module)
 
 
+def _is_models_class(cls: type) -> bool:
+    return _is_users_class(cls) or (issubclass(cls, torch.nn.Module) and _is_third_party(cls.__module__))
+
+
+def _installed_home(code: Any) -> list[types.ModuleType]:
+    module = sys.modules.get(code.__module__)
+    return [module] if module and _is_installed(module) else []
+
+
+def _is_third_party(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package not in sys.stdlib_module_names and package not in ("torch", "devir", "numpy", "sympy")
+
+
 def _is_holder(cls: type) -> bool:
     """Whether its instances may keep a model's values. A logger, a thread or an FX graph is left alone."""
     if issubclass(cls, torch.nn.Module | torch.Tensor) or cls.__name__ in _HOLDERS or _is_users_class(cls):
         return True
-    package = cls.__module__.partition(".")[0]
-    return package not in sys.stdlib_module_names and package not in ("torch", "devir", "numpy", "sympy")
+    return _is_third_party(cls.__module__)

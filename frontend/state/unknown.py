@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any
 
 from devir.dialect.diagnostics import CompileError, Position
@@ -15,14 +16,18 @@ from devir.frontend.torch_internals import pytree
 class Unknown:
     """Whatever is computed from it is unknown too. A branch on it goes where `decide` says.
 
-    Any use that needs its value, such as an index or an operand of a tensor op, is refused.
+    Any use that needs its value, such as an index or an operand of a tensor op, is refused. So is making
+    text of it, in a frame for which `is_name` holds.
     """
 
     _path: str
+    _is_name: Callable[[FrameType], bool]
     _decide: Callable[[str], bool] | None
 
-    def __init__(self, path: str, decide: Callable[[str], bool] | None = None) -> None:
-        vars(self).update(_path=path, _decide=decide)
+    def __init__(
+        self, path: str, is_name: Callable[[FrameType], bool], decide: Callable[[str], bool] | None = None
+    ) -> None:
+        vars(self).update(_path=path, _is_name=is_name, _decide=decide)
 
     def __bool__(self) -> bool:
         return self._decide(self._path) if self._decide else self._refuse()
@@ -32,18 +37,17 @@ class Unknown:
             raise AttributeError(name)
         return self
 
-    def __format__(self, _: str) -> str:
-        return repr(self)
+    def __format__(self, _: str = "") -> str:
+        return self._refuse() if self._is_name(sys._getframe(1)) else _Text(self)
 
-    def __repr__(self) -> str:
-        return _Text(self)
+    __repr__ = __format__
 
     def __index__(self) -> int:
         """For `"%d" % value`, as in `logging`, it is a number that no name of the model's would contain."""
         frame = sys._getframe(1)
         running = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti][-1]
         is_formatting = running.opname == "BINARY_OP" and running.argrepr == "%"
-        return sys.maxsize if is_formatting else self._refuse()
+        return sys.maxsize if is_formatting and not self._is_name(frame) else self._refuse()
 
     def _same(self, *_: Any, **__: Any) -> Unknown:
         return self
@@ -78,13 +82,17 @@ class _Text(str):
 
 def _passing_unknown(builtin: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return args[0] if len(args) == 1 and type(args[0]) is Unknown else builtin(*args, **kwargs)
+        first = args[0] if len(args) == 1 or builtin is isinstance else None
+        first = first._unknown if type(first) is _Text else first
+        return first if type(first) is Unknown else builtin(*args, **kwargs)
 
     return call
 
 
-# Python's own would need the value, or its items.
-BUILTINS = {each.__name__: _passing_unknown(each) for each in (len, int, float, sum, min, max)}
+# Python's own would need the value, its type or its items.
+BUILTINS = {
+    each.__name__: _passing_unknown(each) for each in (len, int, float, sum, min, max, hash, isinstance)
+}
 
 
 class UnknownUsed(BaseException):

@@ -63,6 +63,7 @@ class Tracer(TorchFunctionMode):
         self._answers: dict[int, tuple[torch.device, Device]] = {}
         self._host_copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._substitutes, self._unmoved = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._gradient_accesses = WeakIdKeyDictionary()
         self.values = Values(self.current)
 
     @contextlib.contextmanager
@@ -165,6 +166,8 @@ class Tracer(TorchFunctionMode):
         if func == Tensor.data.__set__:
             self.substitute(args[0], self._call(torch.ops.aten.alias.default, args[1:], {}, tensors[1:]))
             return None
+        if func in (Tensor.grad.__get__, Tensor.grad.__set__):
+            self._check_gradient(func, *args)
         if func is Tensor.contiguous:
             result = self._call(func, args, kwargs, tensors)
             if result is args[0]:  # That leaves no trace, though other strides would make it copy.
@@ -180,6 +183,11 @@ class Tracer(TorchFunctionMode):
             return func(*args).replace("torch.", "torch.cuda.")
         return self._call(func, args, kwargs, tensors)
 
+    def _check_gradient(self, access: Any, x: torch.Tensor, new: Any = True) -> None:
+        """A model may look at `.grad` or set it. With both, it would be state."""
+        if new is not None and self._gradient_accesses.setdefault(x, access) != access:
+            raise refusal("the model changes a tensor's .grad, which a program cannot keep; use a buffer")
+
     def _call(
         self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tensors: list[torch.Tensor]
     ) -> Any:
@@ -188,6 +196,7 @@ class Tracer(TorchFunctionMode):
             spec = ambient_device(func)
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
+        kwargs.pop("generator", None)  # Export cannot hold one, and the op is refused in any case.
         operands = tensors[:1] if func in FOLLOWS_SELF else tensors
         source = leading_device([self.device_of(tensor) for tensor in operands])
         device, is_named = (source, False) if spec is None else self._read(spec)

@@ -3,6 +3,8 @@
 import collections
 import itertools
 import random
+import site
+import sys
 import textwrap
 import types
 
@@ -73,6 +75,10 @@ RIGHT = {
     "bounded log": ("s.l = []", "s.l.append(1)\nif len(s.l) > 9: s.l.pop(0)\nreturn x + 1"),
     "statistics": ("s.l = []", "s.l.append(2); s.m = int(sum(s.l) / len(s.l)), max(s.l); return x + 1"),
     "old formatting": ("s.n = 0", "s.n += 1; s.text = '%d: %.2f %s' % (s.n, s.n / 2, s.n); return x + 1"),
+    "text beside names": (
+        "s.n = 0; s.fc1 = nn.Sequential(nn.ReLU()); s.norm = 'l2'",
+        "s.n += 1; print(f'call {s.n}', s.norm); s.fc1.zero_grad(); return s.fc1(x)",
+    ),
     "logging": ("s.n = 0", "import logging; s.n += 1; logging.getLogger().error('%d', s.n); return x + 1"),
     "array of objects": ("s.a = np.empty(1, object); s.a[0] = z()", "s.a[0] = s.a[0] + x; return s.a[0]"),
     "deep copy": ("s.l = [z()]", "import copy; old = copy.deepcopy(s.l); s.l[0] += x; return old[0]"),
@@ -89,6 +95,10 @@ RIGHT = {
     "new array": ("", "t = torch.from_numpy(np.ones(2, 'f4')); t += x; return t"),
     "tensor's attribute": ("s.h = z(); s.h.m = z()", "s.h.m = s.h.m + x; return s.h.m"),
     "data of two names": ("s.a = s.b = z()", "s.a.data = s.a + x; return s.b * 1"),
+    "max_norm": (
+        "s.e = nn.Embedding(5, 3, max_norm=1.5); s.b = nn.EmbeddingBag(5, 3, max_norm=1, norm_type=1)",
+        "i = (x.long() % 5).repeat(2, 1); return s.e(i), s.b(i), s.e.weight + s.b.weight",
+    ),
     "weight norm": ("s.l = nn.utils.weight_norm(nn.Linear(2, 2))", "return s.l(x)"),
     "lstm": ("s.l = nn.LSTM(2, 2); s.t = (z()[None],) * 2", "y, s.t = s.l(x[None], s.t); return y"),
 }
@@ -99,6 +109,19 @@ REFUSED = {
     "converted": ("s.n = 0", "s.n += 1; return x * int(s.n / 50)", "'n'"),
     "as a key": ("s.n = 0; s.d = {'50': 2}", "s.n += 1; return x * s.d.get(str(s.n), 1)", "'n'"),
     "as text": ("s.n = 0", "s.n += 1; return x * 2 if f'{s.n}' == '50' else x", "'n'"),
+    "in a key": ("s.n = 0; s.d = {'step50': 2}", "s.n += 1; return x * s.d.get(f'step{s.n}', 1)", "'n'"),
+    "in a set": ("s.n = 0", "s.n += 1; return x * 2 if 'a%03d_b' % s.n in {'a050_b', 'c'} else x", "'n'"),
+    "after a prefix": (
+        "s.n = 0; s.p = 'k'; s.k50 = 2",
+        "s.n += 1; return x * getattr(s, '{}{}'.format(s.p, s.n), 1)",
+        "'n'",
+    ),
+    "last digit": ("s.n = 0", "s.n += 1; return x * 2 if f'at {s.n}'.endswith('0') else x", "'n'"),
+    "digits": ("s.n = 0", "s.n += 1; return x * 2 if len(str(s.n)) > 3 else x", "'n'"),
+    "checked type": ("s.n = 0", "s.n += 1; return x * 2 if isinstance(s.n, int) and s.n > 50 else x", "'n'"),
+    "iterator in a key": ("s.c = count(); s.d = {'k5': 2}", "return x * s.d.get(f'k{next(s.c)}', 1)", "'c'"),
+    "gradient": ("s.w = nn.Parameter(z()); s.w.grad = z()", "s.w.grad += x; return x", "grad.*use a buffer"),
+    "generator": ("s.g = torch.Generator()", "return x + torch.randn(2, generator=s.g)", "random numbers"),
     "in a name": ("s.n = 0; s.k0 = 1", "s.n += 1; return x * getattr(s, 'k%d' % (s.n // 50))", "'n'"),
     "as a divisor": ("s.n = 0", "s.n += 1; return x % (s.n // 50 + 1)", "'n'"),
     "cast": ("s.w = nn.Parameter(z() + 0.1)", "y = x * s.w.float(); s.half(); return y", "'w'"),
@@ -171,6 +194,55 @@ def test_a_failure_leaves_no_mark():
         imported(model, INPUTS[0])
     assert_untouched(before)
     assert model.n == model.a == 0
+
+
+def test_a_refusal_leaves_no_mark_on_context_variables_and_generators():
+    model = module(
+        "import contextvars; s.v = contextvars.ContextVar('v'); s.g = torch.Generator().manual_seed(1)",
+        "s.v.set(s.v.get(0) + 1); s.g.manual_seed(2); return x * s.v.get()",
+    )
+    with pytest.raises(devir.Error, match="'v"):
+        imported(model, INPUTS[0])
+    assert (model.v.get(None), model.g.initial_seed()) == (None, 1)
+
+
+INSTALLED = """
+import functools, torch
+calls, tables = 0, {}
+
+@functools.cache
+def ramp(n):
+    return torch.arange(n)
+
+class Cached(torch.nn.Module):
+    def forward(self, x):
+        return x * tables.setdefault(2, torch.ones(2) * 3) + ramp(2)
+
+class Counting(torch.nn.Module):
+    def forward(self, x):
+        global calls
+        calls += 1
+        return x * calls
+"""
+
+
+def test_the_global_variables_of_an_installed_model(monkeypatch):
+    package = types.ModuleType("installed")
+    package.__file__ = f"{site.getsitepackages()[0]}/installed.py"
+    monkeypatch.setitem(sys.modules, "installed", package)
+    exec(compile(INSTALLED, package.__file__, "exec"), vars(package))
+    run = imported(package.Cached(), INPUTS[0])
+    assert run(INPUTS[0]).tolist() == package.Cached()(INPUTS[0]).tolist() == [3, 7]
+    with pytest.raises(devir.Error, match=r"'installed\.calls'"):
+        imported(package.Counting(), INPUTS[0])
+    assert package.calls == 0
+
+
+@pytest.mark.parametrize("key", ["x.shape[0]", "x.shape", "f'n{x.shape[0]}'"])
+def test_a_dynamic_size_is_no_key(key):
+    model = module("s.d = {5: 2, 'n5': 2}", f"print(f'{{x.shape}}'); return x * s.d.get({key}, 1)")
+    with pytest.raises(devir.Error, match=r"as a key.*make the size static"):
+        imported(model, INPUTS[0], dynamic_shapes=({0: Dim.DYNAMIC},))
 
 
 def test_a_remembered_size_may_only_save_work():
