@@ -32,6 +32,7 @@ class Attention(Composite, name="attention"):
     causal: bool = False
     # The score that a bool mask gives a hidden key, and the result of a query whose scores are all -inf.
     fill, unseeing = -math.inf, 0.0
+    skips_hidden_keys = True
 
     def infer(
         self, need: Constraints, q: TensorType, k: TensorType, v: TensorType, *masks: TensorType
@@ -94,13 +95,13 @@ class Attention(Composite, name="attention"):
 
 
 class ExplicitAttention(Attention, name="explicit_attention"):
-    """Attention that was written as separate ops, whose results it keeps where a query sees no key.
+    """Attention that was written as separate ops, whose results it keeps.
 
     A bool mask replaces a score by `fill`, and the sum with another mask is rounded to that mask's dtype. A
-    query whose scores are all -inf gives NaN.
+    query whose scores are all -inf gives NaN, and so does a NaN in the value of a hidden key.
     """
 
-    internal, unseeing = True, math.nan
+    internal, unseeing, skips_hidden_keys = True, math.nan, False
     fill: float = -math.inf
 
     def sum_dtype(self, scores: DType, mask: DType) -> DType:

@@ -46,6 +46,10 @@ class AttentionIndices:
         )
         self.root = fusion.root_access((*outer, self.query, e))
 
+    @property
+    def skips_by_mask(self) -> bool:
+        return bool(self.masks) and self.op.skips_hidden_keys
+
     def masked(self, scores: Value, masks: Iterable[Value]) -> Value:
         return self.op.masked(scores, *masks, where=Value.where)
 

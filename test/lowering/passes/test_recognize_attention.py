@@ -191,6 +191,19 @@ def test_a_query_that_sees_no_key_gives_what_eager_does(function, dtype, device)
     check(program(*inputs), function, inputs)
 
 
+def with_least_number(q, k, v, hidden, bias):
+    return (q @ k.mT + additive(hidden, q, least(q))).softmax(-1) @ v
+
+
+@pytest.mark.parametrize("function", [filled, with_least_number])
+def test_a_hidden_key_that_is_not_finite_gives_what_eager_does(function, device):
+    _, k, v, hidden, _ = inputs = arguments(torch.float32, keys=200)
+    hidden[:] = torch.arange(200) > 3
+    v[0, 0, 199, 2], v[0, 1, 150, 5], k[1, 2, 170, 0] = math.nan, math.inf, math.nan
+    assert is_recognized(function, inputs)
+    check(devir.compile(function, inputs, device=device)(*inputs), function, inputs)
+
+
 def test_no_keys_give_zeros(device):
     shapes = [(5, 8), ("n", 8)]
     builder = devir.Builder()

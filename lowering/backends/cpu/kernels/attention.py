@@ -148,7 +148,7 @@ class AttentionKernel(CpuKernel, name="attention"):
         """A bound on the keys that a query sees."""
         code, keys = emitter.code, emitter.integer(self.indices.key.extent)
         limit = code.variable(keys.least(emitter.integer(self.indices.query) + 1) if self.op.causal else keys)
-        if self.indices.masks:
+        if self.indices.skips_by_mask:
             searching = code.variable(limit.get() > 0)
             with code.repeat_while(searching.get):
                 start = (limit.get() - 1) & -self.lanes

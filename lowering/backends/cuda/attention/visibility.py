@@ -55,7 +55,7 @@ class Visibility:
 
     def next_step(self, start: Value, stride: Value, peaks: Value) -> Value:
         """The first key of the first step, of those from `start` on, that the mask does not hide wholly."""
-        if not self.indices.masks:
+        if not self.indices.skips_by_mask:
             return start
         code, floors = self.code, by_row((peaks > _ORDINARY).where(peaks.like(_NEGLIGIBLE), -math.inf))
         first, is_searching = code.variable(start), code.variable(start < self.end)
