@@ -113,15 +113,20 @@ class Assembled:
         return [label or instruction for label, instruction in found]
 
     @property
-    def main_loop(self):
-        """The opcodes of the shortest of the loops that have the most tensor-core instructions."""
+    def product_loops(self):
+        """The opcodes of each loop that has tensor-core instructions."""
         sass, loops = self.sass, []
         for end, instruction in enumerate(sass):
             jump = re.search(r"\bBRA\b.*`\((\.L\w+)\)", instruction)
             if jump and jump[1] in sass[:end]:
                 body = sass[sass.index(jump[1]) : end + 1]
                 loops.append([re.sub(r"^@\S+ ", "", each).split()[0] for each in body if each[0] != "."])
-        return max(loops, key=lambda loop: (sum("MMA" in opcode for opcode in loop), -len(loop)))
+        return [loop for loop in loops if any("MMA" in opcode for opcode in loop)]
+
+    @property
+    def main_loop(self):
+        """The shortest of those that have the most."""
+        return max(self.product_loops, key=lambda loop: (sum("MMA" in opcode for opcode in loop), -len(loop)))
 
 
 def assembled(program, architecture):

@@ -14,7 +14,7 @@ from devir.runtime.dtypes import DType
 
 # TF32 lacks the low 13 bits of a float32.
 _HALF_STEP, _KEPT_BITS = 1 << 12, -(1 << 13)
-_LARGEST_TF32 = (2 - 2**-10) * 2.0**127
+_SIGN_AND_EXPONENT = -(1 << 23)
 
 
 class Sums:
@@ -101,11 +101,11 @@ def dot(left: Value, right: Value, total: Value) -> Value:
 
 
 def _rounded(words: Value, are_small: bool = False) -> Value:
-    """To TF32. The largest numbers and NaNs are truncated, since they would carry into another kind."""
+    """To TF32. Added to the bits, half a step would carry the largest numbers and NaNs into another kind."""
     if are_small:
         return (words + _HALF_STEP) & _KEPT_BITS
-    can_round = words.bitcast(DType.float32).call("absf") < _LARGEST_TF32
-    return can_round.where(words + _HALF_STEP, words) & _KEPT_BITS
+    power, number = (each.bitcast(DType.float32) for each in (words & _SIGN_AND_EXPONENT, words))
+    return instructions.fma_towards_zero(power, 2.0**-11, number).bitcast(DType.int32) & _KEPT_BITS
 
 
 def _split(words: Value, are_small: bool = False) -> tuple[Value, Value]:

@@ -161,8 +161,20 @@ def pack(values: Value, dtype: DType) -> Value:
 
 def exp2(value: Value) -> Value:
     """Of float32, in one instruction: within 2 ulp, and 0 in place of a subnormal."""
-    code = _gpu(value.code)
-    return each_lane(lambda x: _registers(code, "ex2.approx.ftz.f32", [x.value], DType.float32, 1), value)
+    return _of_floats("ex2.approx.ftz.f32", value)
+
+
+def fma_towards_zero(a: Value, b: float, c: Value) -> Value:
+    """`a * b + c`, of float32. A finite result therefore never overflows."""
+    return _of_floats("fma.rz.f", a, a.like(b), c)
+
+
+def _of_floats(intrinsic: str, *operands: Value) -> Value:
+    def call(*scalars: Value) -> Value:
+        code, values = _gpu(scalars[0].code), [each.value for each in scalars]
+        return Value(code, code.intrinsic(intrinsic, values[0].type, *values), DType.float32)
+
+    return each_lane(call, *operands)
 
 
 def maximum(a: Value, b: Value) -> Value:
@@ -189,9 +201,12 @@ def _in_space(pointer: Pointer, space: str) -> ir.Value:
 def _registers(
     code: GpuFunctionBuilder, intrinsic: str, operands: Sequence[ir.Value], dtype: DType, count: int
 ) -> Value:
-    """The results of an intrinsic, which gives a struct if it has several."""
+    """The results of an instruction of the whole warp, which gives a struct if it has several."""
     scalar = register_type(dtype)
+    result_type = scalar if count == 1 else llvm.StructType.get_literal([scalar] * count)
+    result = code.intrinsic(intrinsic, result_type, *operands)
+    # LLVM does not know this of `mma`, and could copy it into branches that only some lanes take.
+    result.owner.attributes["convergent"] = ir.UnitAttr.get()
     if count == 1:
-        return Value(code, code.intrinsic(intrinsic, scalar, *operands), dtype)
-    struct = code.intrinsic(intrinsic, llvm.StructType.get_literal([scalar] * count), *operands)
-    return joined([Value(code, llvm.extractvalue(scalar, struct, [at]), dtype) for at in range(count)])
+        return Value(code, result, dtype)
+    return joined([Value(code, llvm.extractvalue(scalar, result, [at]), dtype) for at in range(count)])

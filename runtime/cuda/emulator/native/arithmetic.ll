@@ -198,3 +198,21 @@ define float @gpu.nvvm.ex2.approx.ftz.f32(float %x) {
   %result = select i1 %is_subnormal, float 0.0, float %power
   ret float %result
 }
+
+; Exact if the sum fits a double. A float that was rounded away from zero steps back.
+define float @gpu.nvvm.fma.rz.f(float %a, float %b, float %c) {
+  %wide_a = fpext float %a to double
+  %wide_b = fpext float %b to double
+  %wide_c = fpext float %c to double
+  %sum = call double @llvm.fmuladd.f64(double %wide_a, double %wide_b, double %wide_c)
+  %nearest = fptrunc double %sum to float
+  %wide_nearest = fpext float %nearest to double
+  %magnitude = call double @llvm.fabs.f64(double %sum)
+  %nearest_magnitude = call double @llvm.fabs.f64(double %wide_nearest)
+  %is_beyond = fcmp ogt double %nearest_magnitude, %magnitude
+  %step = zext i1 %is_beyond to i32
+  %bits = bitcast float %nearest to i32
+  %result_bits = sub i32 %bits, %step
+  %result = bitcast i32 %result_bits to float
+  ret float %result
+}

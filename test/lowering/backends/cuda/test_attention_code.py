@@ -30,9 +30,14 @@ def test_the_main_loop_is_about_as_short_as_by_hand(dtype, head_size):
         assert len(kernel.main_loop) <= 1.25 * count
 
 
+def test_so_is_that_of_float32_whose_scores_take_four_trips_of_an_inner_loop():
+    for kernel, count in zip(kernels_of("float32", 64), (2779, 2636), strict=True):
+        assert (kernel.spills, kernel.local_bytes) == (0, 0)
+        assert len(kernel.main_loop) + 3 * min(map(len, kernel.product_loops)) <= 1.25 * count
+
+
 @pytest.mark.parametrize(
-    ("dtype", "head_size", "mask"),
-    [("float16", 256, []), ("float32", 64, []), ("float32", 128, [("n", "n")])],
+    ("dtype", "head_size", "mask"), [("float16", 256, []), ("float32", 128, [("n", "n")])]
 )
 def test_the_most_demanding_kernels_do_not_spill(dtype, head_size, mask):
     kernels = kernels_of(dtype, head_size, *mask)

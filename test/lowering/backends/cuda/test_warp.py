@@ -10,6 +10,7 @@ import pytest
 import devir
 from devir.lowering.backends.cuda.function import joined, lane_of
 from devir.lowering.backends.cuda.warp import fragments, instructions
+from devir.lowering.codegen import llvm_ir
 from devir.runtime.dtypes import DType
 
 from support.gpu_kernels import Planted, assembled
@@ -80,6 +81,15 @@ def test_each_architecture_gets_its_own_instructions(dtype):
     ]
     for architecture in ("sm_75", "sm_80", "sm_90"):
         assert assembled(kernel, architecture)["planted"].local_bytes == 0
+
+
+def test_llvm_is_told_that_mma_needs_the_whole_warp(monkeypatch):
+    optimized = []
+    monkeypatch.setenv("DEVIR_CACHE_SIZE", "0")
+    monkeypatch.setattr(llvm_ir, "optimize", lambda module, _: optimized.append(str(module)))
+    product(DType.bfloat16, *operands(DType.bfloat16), architectures=(80,))
+    (attributes,) = re.findall(r"call .*@llvm\.nvvm\.mma.* (#\d+)", optimized[0])
+    assert f"attributes {attributes} = {{ convergent }}" in optimized[0]
 
 
 def matrix_load(count, transposed):
