@@ -217,6 +217,8 @@ class EmulatedDriver(Driver):
     @_locked
     def copy_from_peer(self, target: int, source: int, peer: int, nbytes: int, stream: int) -> None:
         what = f"a copy of {nbytes:,} bytes from cuda:{peer}"
+        if capture := self._stream(stream).capture:
+            raise capture.invalidated(f"{what} cannot be captured")
         accesses = self.memory.access(what, peer, source, nbytes)
         accesses += self.memory.access(what, self._current(), target, nbytes, writes=True)
         self._enqueue(stream, Task(what, accesses, functools.partial(ctypes.memmove, target, source, nbytes)))

@@ -129,6 +129,7 @@ def test_the_rules_of_capture(gpu):
         lambda stream: gpu.clear(memory.value, 4, 0),
         lambda stream: gpu.wait(outside, stream),
         lambda stream: gpu.copy(memory.value, host.ctypes.data, 4, Direction.UPLOAD, stream),
+        lambda stream: gpu.copy_from_peer(memory.value, memory.value + 8, 0, 4, stream),
     ):
         with pytest.raises(ExecutionError, match="captur"):
             gpu.capture(misuse, side.value)
