@@ -24,11 +24,12 @@ class Footprint:
     """Where the elements of an access lie, for a vector that starts at a multiple of its width.
 
     They are `step` apart. They are one aligned vector if each of `multiples` is a multiple of the width, and
-    never if that is None.
+    never if that is None. Without a `step`, `sources` may give for each lane the first that has its address.
     """
 
     step: Size | None
     multiples: frozenset[Size] | None = None
+    sources: tuple[int, ...] = ()
 
 
 def footprint(graph: Graph, access: Access, lane: Counter, width: int) -> Footprint:
@@ -42,11 +43,14 @@ def _footprint(offset: Size, guards: tuple[Size, ...], lane: Counter, width: int
         return Footprint(None)
     vector, within = Counter("vector", sizes.ceildiv(lane.extent, width)), Counter("within", width)
 
-    def split(size: Size) -> Size:
-        # A division of the counter by a multiple of the width then no longer depends on `within`.
-        return sizes.substitute(size, lambda x: vector.expr * width + within.expr if x == lane else x.expr)
+    def split(size: Size, position: Size = within.expr) -> Size:
+        # A division of the counter by a multiple of the width then no longer depends on `position`.
+        return sizes.substitute(size, lambda x: vector.expr * width + position if x == lane else x.expr)
 
     step = sizes.coefficient(split(offset), within)
+    if step is None:
+        offsets = [split(offset, position) for position in range(width)]
+        return Footprint(None, sources=tuple(map(offsets.index, offsets)))
     if step != 1 or any(stride_of(split(guard) // width, within) != 0 for guard in guards):
         return Footprint(step)
     factors: dict[Monomial, Size] = defaultdict(int)

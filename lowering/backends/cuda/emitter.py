@@ -58,5 +58,7 @@ class GpuEmitter(Emitter):
                 if isinstance(where.step, int):
                     position = self.integer(offset) + lane * where.step
                 else:
-                    position = lane_of(self.integer(offset, each_lane=True), lane)
+                    # Lanes that share a word, as quantized weights do, then share its load.
+                    source = where.sources[lane] if where.sources else lane
+                    position = lane_of(self.integer(offset, each_lane=True), source)
                 yield base + position, 1, active and lane_of(active, lane)

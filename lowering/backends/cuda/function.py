@@ -44,7 +44,8 @@ class GpuFunctionBuilder(FunctionBuilder):
 
     threads = THREADS
     shared_bytes = 0
-    _calls_subroutines = False
+    # One instruction in place of six is seldom worth compiling a kernel twice, unless it is anyway.
+    rounds_in_pairs = False
     _pretended: tuple[Value, Value] | None = None
     _thread: Value | None = None
 
@@ -93,7 +94,7 @@ class GpuFunctionBuilder(FunctionBuilder):
             with ir.InsertionPoint(code.block):
                 result = define(code, *code.arguments)
                 llvm.ReturnOp(arg=result and result.value)
-        self._calls_subroutines = True
+        self.rounds_in_pairs = True
         value = call_declared(self.module, symbol, result_type, values)
         return Value(self, value, *returns) if returns else None
 
@@ -103,8 +104,7 @@ class GpuFunctionBuilder(FunctionBuilder):
         return Value(self, number, DType.int32) >= 80
 
     def narrowed(self, value: Value, dtype: DType) -> Value:
-        # One instruction in place of six is not worth compiling a kernel twice, unless it is anyway.
-        if dtype is DType.bfloat16 and self._calls_subroutines:
+        if dtype is DType.bfloat16 and self.rounds_in_pairs:
             return self.to_bfloat16(value)
         return super().narrowed(value, dtype)
 

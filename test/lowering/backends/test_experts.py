@@ -24,6 +24,8 @@ class Experts(torch.nn.Module):
         ("cpu", torch.float32, 9),
         ("cpu", torch.bfloat16, 9),
         ("cuda:0", torch.float32, 1),
+        ("cuda:0", torch.bfloat16, 9),
+        ("cuda:0", torch.float64, 2),
     ],
 )
 def test_the_chosen_matrices_are_read_where_they_lie(device, dtype, rows):

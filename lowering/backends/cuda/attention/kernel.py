@@ -23,6 +23,8 @@ MAX_PARTS = 32
 ENOUGH_BLOCKS = 256
 # A second launch pays only beyond so many keys, and so many for each query. These are estimates.
 FEW_KEYS, FEW_KEYS_PER_QUERY = 256, 8
+# With a mask, only up to so many queries. More are a prompt, whose cache is often mostly empty.
+FEW_QUERIES = 128
 
 
 class AttentionKernel(Kernel, name="attention"):
@@ -63,6 +65,8 @@ def _best_parts(fusion: Fusion) -> Size:
     if sizes.at_most(keys, FEW_KEYS_PER_QUERY * queries):
         return 1
     excess = keys - sizes.maximum(FEW_KEYS_PER_QUERY * queries, FEW_KEYS)
+    if indices.masks:
+        excess = sizes.minimum(excess, FEW_QUERIES + 1 - queries)
     blocks = sizes.maximum(indices.batch.extent * sizes.ceildiv(indices.row.extent, tile.rows), 1)
     most = sizes.minimum(sizes.minimum(sizes.ceildiv(keys, tile.keys), MAX_PARTS), ENOUGH_BLOCKS // blocks)
     return sizes.maximum(most * sizes.minimum(sizes.maximum(excess, 0), 1), 1)

@@ -81,6 +81,7 @@ class GemvKernel(GpuKernel):
 
     def _emit(self, emitter: GpuEmitter, _: list[Pointer]) -> None:
         code, product, epilogue = emitter.code, self.product, self.epilogue
+        code.rounds_in_pairs = bool(self.body.prologue(1))  # It then rounds each element of the matrix.
         inputs = emitter.of_part(self.body, self._run_prologue(emitter))
         team, rows = Team(emitter, self.team_size, self.spread), emitter.integer(product.row.extent)
         with team.rows(emitter.integer(self.sums)) as (number, _part, exists):
@@ -89,7 +90,7 @@ class GemvKernel(GpuKernel):
             zero = code.constant(0, DType.float32)
             sums = [[code.variable(zero) for _ in columns] for _ in range(self.rows)]
             for span in self.spans:
-                self._accumulate(inputs.inner({product.batch: batch}), team, span, columns, sums)
+                self._accumulate(product.at_matrix(inputs, batch), team, span, columns, sums)
             for row, totals in enumerate(sums):
                 with self._if_present(emitter, row):
                     for total in totals:

@@ -45,8 +45,8 @@ class GemmKernel(Kernel, name="gemm"):
 
     @staticmethod
     def supports(graph: Graph, anchor: Node) -> bool:
-        is_plain = anchor.type.dtype.is_float and len(anchor.inputs) == 2
-        return is_plain and graph.type_of(anchor.inputs[1]).shape[-1] == 1
+        is_in_columns = anchor.type.dtype.is_float and graph.type_of(anchor.inputs[1]).shape[-1] == 1
+        return is_in_columns and (len(anchor.inputs) == 2 or not Product(graph, anchor).needs_library)
 
     @staticmethod
     def reads_in_place(graph: Graph, anchor: Node, position: int) -> bool:

@@ -56,7 +56,7 @@ def _layout(graph: Graph, stored: Access, batch: Counter, rows: Counter, columns
         steps[counter] = step
         offset -= step * counter.expr
     is_too_large = any(sizes.at_most(LIMIT + 1, each.extent) for each in steps)
-    if is_too_large or stored.guards or by_value(graph, stored.value):
+    if is_too_large or stored.guards or stored.looks_up or by_value(graph, stored.value):
         return None
     for transposed, across, along in ((False, rows, columns), (True, columns, rows)):
         leading = along.extent if across.extent == 1 else steps[across]

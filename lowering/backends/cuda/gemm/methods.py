@@ -20,6 +20,8 @@ SMALL_ELEMENTS, MEDIUM_ELEMENTS = 1 << 18, 1 << 21
 LARGE_WORK, LARGE_GATHERED_WORK = 1 << 30, 1 << 24
 # Up to this k, a further pass over the result costs more than the library gains.
 SHALLOW = 1024
+# So it does up to so many rows, where the time is that of reading the right input.
+FEW_ROWS = 128
 # From this k on, blocks should share the sums, which only the library does.
 DEEP = 1 << 16
 
@@ -92,6 +94,8 @@ class Methods:
         is_copied = all(operand.copy_bytes for operand in operands_of(body, product))
         work = LARGE_WORK if is_copied else LARGE_GATHERED_WORK
         depth = product.k.extent
+        large = sizes.minimum(work // sizes.maximum(depth, 1), MEDIUM_ELEMENTS)
+        if needs_kernel and is_copied:
+            large = sizes.maximum(large, product.batch.extent * FEW_ROWS * product.column.extent)
         # The library adds nothing to an empty sum.
-        never = self.elements * (1 - sizes.minimum(depth, 1))
-        return sizes.minimum(work // sizes.maximum(depth, 1), MEDIUM_ELEMENTS) + never
+        return large + self.elements * (1 - sizes.minimum(depth, 1))

@@ -92,7 +92,7 @@ class MmaKernel(GpuKernel):
         tiles = emitter.integer(sizes.product(self.grid))
         with code.loop(code.block_number(), tiles, code.block_count()) as number:
             batch, row, output = coordinates(emitter, number, self.grid)
-            at = emitter.inner({self.product.batch: batch})
+            at = self.product.at_matrix(emitter, batch)
             _Block(self, at, row * self.tile.rows, output * self.outputs).emit()
 
 

@@ -15,7 +15,7 @@ from devir.dialect.mlir import arith
 from devir.dialect.ops.views import Pad
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter, Size
-from devir.lowering.backends.cuda.alignment import choose_vectors, consecutive_along, footprint
+from devir.lowering.backends.cuda.alignment import Vectors, choose_vectors, consecutive_along, footprint
 from devir.lowering.backends.cuda.emitter import GpuEmitter
 from devir.lowering.backends.cuda.function import VECTOR_BYTES, joined, lane_of
 from devir.lowering.backends.cuda.gemm.product import Product, loads_of
@@ -99,12 +99,20 @@ class Loader:
         """Computes the elements from k = `first` on, whatever their strides, and stores them as vectors."""
         operand, emitter, tile = self.operand, self.emitter, self.tile
         along, count = Loop(operand.k, operand.k.extent), VECTOR_BYTES // operand.dtype.itemsize
-        vectors = choose_vectors(operand.graph, operand.loads, along, cost=1, most=count)
+        along_k, along_rows = (
+            consecutive_along(operand.graph, operand.loads, Loop(counter, counter.extent))
+            for counter in (operand.k, operand.row)
+        )
+        # Where no load is a vector, none can be misaligned.
+        whole = Vectors(count, along.extent // count * count)
+        vectors = (
+            choose_vectors(operand.graph, operand.loads, along, cost=1, most=count) if along_k else whole
+        )
         width = vectors.width if vectors.covered == along.extent else 1
         per_row, depth = tile.depth // VECTOR_BYTES, emitter.integer(along.extent)
         with emitter.code.loop(self.thread.cast(DType.int64), tile.rows * per_row, self.threads) as number:
             item = number.cast(DType.int32)
-            if consecutive_along(operand.graph, operand.loads, along):
+            if along_k >= along_rows:
                 row, vector = item // per_row, item % per_row
             else:
                 row, vector = item % tile.rows, item // tile.rows

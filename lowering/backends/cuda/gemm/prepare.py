@@ -33,10 +33,12 @@ def prepare_matmul(a: Array, b: Array, dtype: DType) -> Array:
     if k == 0:
         return a.builder.full((*batch, m, n), 0, dtype)
     is_too_large = any(sizes.at_most(library.LIMIT + 1, size) for size in (m, n, k, sizes.product(batch)))
-    if not a.dtype.is_float or (a.dtype is DType.float64 and is_too_large):
+    gathered = gathered_matrices(b)
+    if not a.dtype.is_float or (a.dtype is DType.float64 and (is_too_large or gathered)):
         return _sum_of_products(a, b).cast(dtype)
-    if m == 1 and gathered_matrices(b):  # A reduction reads each chosen matrix where it lies.
-        return _sum_of_products(a, b).cast(dtype)
+    if gathered:
+        table, chosen = gathered
+        return a.builder.emit(PackedMatmul(n), a, _columns(table), chosen, dtype=dtype)
     # Dimensions along which `b` is repeated are better taken as further rows of `a`.
     kept = len(batch) - len(list(itertools.takewhile(lambda size: size == 1, reversed(right))))
     rows = sizes.product(batch[kept:]) * m
@@ -46,8 +48,13 @@ def prepare_matmul(a: Array, b: Array, dtype: DType) -> Array:
             return prepare_matmul(tall, b.reshape(*right[:kept], k, n), dtype).reshape(*batch, m, n)
     if n == 1 and m != 1:
         return prepare_matmul(b.transpose(-1, -2), a.transpose(-1, -2), dtype).reshape(*batch, m, n)
-    columns = _spread(b.transpose(-1, -2).unsqueeze(-1), batch, rank=3)
-    return a.builder.emit(PackedMatmul(n), _spread(a, batch), columns, dtype=dtype)
+    return a.builder.emit(
+        PackedMatmul(n), _spread(a, batch), _spread(_columns(b), batch, rank=3), dtype=dtype
+    )
+
+
+def _columns(b: Array) -> Array:
+    return b.transpose(-1, -2).unsqueeze(-1)
 
 
 def _spread(x: Array, batch: tuple[sizes.Size, ...], rank: int = 2) -> Array:

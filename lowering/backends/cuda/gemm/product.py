@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from devir.dialect.definition.access import Access, Index, broadcast_index, unflatten
+from devir.dialect.definition.access import Access, Index, Lookup, broadcast_index, unflatten
 from devir.dialect.graph import Graph, Node
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
+from devir.lowering.backends.cuda.emitter import GpuEmitter
+from devir.lowering.codegen.value import Value
 from devir.lowering.fusion.fusion import Fusion
 from devir.lowering.fusion.loop_nest import Loop
 from devir.runtime.dtypes import DType
@@ -16,7 +18,7 @@ class Product:
 
     def __init__(self, graph: Graph, node: Node) -> None:
         *batch, rows, columns = node.type.shape
-        left, right = (graph.type_of(value) for value in node.inputs)
+        left, right = (graph.type_of(value) for value in node.inputs[:2])
         self.dtype = left.dtype
         self.needs_library = self.dtype is DType.float64
         self.batch, self.k = Counter("batch", sizes.product(batch)), Counter("k", right.shape[-2])
@@ -25,9 +27,22 @@ class Product:
         self.left = Access(
             node.inputs[0], broadcast_index((*self.matrix, self.row.expr, self.k.expr), left.shape)
         )
+        # Where it says which of the right input's matrices to take, as in a mixture of experts.
+        self.chosen = [
+            Access(value, broadcast_index(self.matrix, graph.type_of(value).shape))
+            for value in node.inputs[2:]
+        ]
+        matrix = [Lookup(each, right.shape[0]).expr for each in self.chosen] or self.matrix
         self.right = Access(
-            node.inputs[1], broadcast_index((*self.matrix, self.column.expr, self.k.expr, 0), right.shape)
+            node.inputs[1], broadcast_index((*matrix, self.column.expr, self.k.expr, 0), right.shape)
         )
+
+    def at_matrix(self, emitter: GpuEmitter, batch: Value) -> GpuEmitter:
+        """An emitter that can read the inputs of one matrix of the result."""
+        at = emitter.inner({self.batch: batch})
+        for access in self.chosen:
+            at.element(access)
+        return at
 
 
 class Epilogue:

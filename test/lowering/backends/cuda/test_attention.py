@@ -81,6 +81,12 @@ def test_few_queries_split_their_keys(shapes, dtype):
     assert launches(check(plain, shapes, dtype)) == 2
 
 
+def test_a_prompt_does_not_split_the_keys_of_its_cache():
+    for queries, count in ((128, 2), (129, 1)):
+        shapes = (queries, 16), (2048, 16), (2048, 16), (queries, 2048)
+        assert launches(devir.compile(build(plain, *shapes, dtype="float16"))) == count
+
+
 def from_merged_product(qkv, residual):
     """Four heads of queries and two of keys and values, which are repeated as transformers does it."""
     length = qkv.shape[0]

@@ -9,6 +9,10 @@ import torch
 
 import devir
 from devir.dialect import reference
+from devir.dialect.ops.quantized.blocks import BlockFormat
+from devir.dialect.ops.quantized.weights import QuantizedMatmul
+from devir.lowering.backends.cuda.attention.kernel import FEW_QUERIES
+from devir.lowering.quantization.rounding import rounded
 from devir.runtime.dtypes import DType
 from devir.runtime.plan import LibraryCall
 
@@ -18,6 +22,7 @@ from support.products import (
     channels_last_convolution,
     check,
     compile_with,
+    gated,
     launches,
     linear,
     normed,
@@ -223,10 +228,38 @@ def test_narrow_weights_widen_as_they_are_loaded(rows):
     assert launches(program) == 1
 
 
+@pytest.mark.parametrize(
+    ("bits", "group", "dtype", "method", "m", "n", "k"),
+    [
+        (8, 64, "bfloat16", "gemv", 3, 37, 203),
+        (4, 80, "float16", "gemv", 1, 5, 1048),
+        (4, 88, "bfloat16", "mma_64x64", 67, 35, 168),
+        (8, 40, "float32", "mma_32x32", 7, 33, 131),
+    ],
+)
+def test_quantized_weights_at_awkward_sizes(bits, group, dtype, method, m, n, k):
+    form = BlockFormat(bits, group)
+    module = build(
+        lambda x, rows: x.builder.emit(QuantizedMatmul(bits, group), x, rows),
+        ((m, k), dtype),
+        ((n, form.blocks(k) * form.words), "int32"),
+    )
+    program, rng = compile_with(module, method), np.random.default_rng(0)
+    arguments = random_array(rng, (m, k), DType[dtype]), rounded(rng.normal(size=(n, k)), form)
+    (found,), (wanted,) = run(program, *arguments), reference.evaluate(module, *arguments)
+    assert_same(found, wanted, TOLERANCES[DType[dtype]])
+    assert launches(program) == 1
+
+
 def test_cublaslt_adds_the_bias_of_a_16_bit_model():
     layer = torch.nn.Linear(2048, 1024, dtype=torch.bfloat16)
     x = torch.empty(1024, 2048, dtype=torch.bfloat16)
     assert launches(devir.compile(layer, (x,), device="cuda:0")) == 1
+
+
+def test_a_large_gate_stays_in_one_launch_for_as_many_rows_as_attention_splits_its_keys():
+    for rows, count in ((FEW_QUERIES, 1), (FEW_QUERIES + 1, 2)):
+        assert launches(devir.compile(build(gated, (rows, 4096), (8192, 4096), dtype="bfloat16"))) == count
 
 
 def test_a_pool_before_a_product_is_not_repeated_in_each_block():
