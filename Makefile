@@ -52,7 +52,8 @@ test-soak: install ## Check that memory stays flat and that Ctrl-C is safe; take
 	$(BIN)/pytest -q -m soak
 
 test-fuzz: install ## Run the random programs and the readers' fuzzers at length; PROGRAMS sets how long
-	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/lowering/test_random_programs.py test/lowering/linalg
+	DEVIR_TEST_PROGRAMS=$(or $(PROGRAMS),3000) $(BIN)/pytest -q test/fuzz test/lowering/test_random_programs.py test/lowering/linalg \
+		test/lowering/backends/cuda/test_kernels.py::test_random_programs
 
 test-stateful: install ## Compare random stateful modules with eager PyTorch; SEEDS="0 5000" is the range
 	DEVIR_CACHE_SIZE=0 PYTHONPATH=test $(BIN)/python -m support.stateful_programs $(or $(SEEDS),0 5000)

@@ -56,13 +56,19 @@ ARCHITECTURES = {
 }
 
 
+@pytest.fixture(params=["cpu", "cuda:0"])
+def device(request):
+    with devir.emulate_cuda():
+        yield request.param
+
+
 @pytest.mark.parametrize("name", ARCHITECTURES)
-def test_architecture(name):
+def test_architecture(name, device):
     torch.manual_seed(0)
     config, inputs, dims = ARCHITECTURES[name]
     model, example = hf.AutoModel.from_config(config).eval(), inputs(2, 12)
     shapes = {key: dict.fromkeys(dims, Dim.DYNAMIC) for key in example}
-    program = devir.compile(model, kwargs=example, dynamic_shapes=shapes)
+    program = devir.compile(model, kwargs=example, dynamic_shapes=shapes, device=device)
     for given in (example, inputs(3, 19)):
         with torch.no_grad():
             pairs = zip(pytree.tree_leaves(program(**given)), pytree.tree_leaves(model(**given)), strict=True)

@@ -19,6 +19,10 @@ def tokens(batch, length):
     return {"input_ids": ids, "attention_mask": (torch.arange(length) < kept[:, None]).long()}
 
 
+def uncached(batch, length):
+    return {**tokens(batch, length), "use_cache": False}
+
+
 def compare(model, example, shapes, calls, **options):
     program = devir.compile(
         model, kwargs=example, dynamic_shapes={name: shapes.get(name) for name in example}, **options
@@ -34,6 +38,7 @@ def compare(model, example, shapes, calls, **options):
 
 
 SHAPES = dict.fromkeys(["input_ids", "attention_mask"], (BATCH, LENGTH))
+IMAGE_SHAPES = {"pixel_values": {0: BATCH, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}}
 
 
 def test_minilm():
@@ -45,7 +50,7 @@ def test_minilm():
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_decoder(name):
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    example, *calls = ({**tokens(*size), "use_cache": False} for size in [(2, 8), (1, 5), (3, 19)])
+    example, *calls = (uncached(*size) for size in [(2, 8), (1, 5), (3, 19)])
     compare(model, example, SHAPES, calls)
 
 
@@ -80,8 +85,7 @@ def images(batch, height=224, width=224):
 
 def test_resnet():
     model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
-    shapes = {"pixel_values": {0: BATCH, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}}
-    compare(model, images(2), shapes, [images(1), images(3, 160, 201)])
+    compare(model, images(2), IMAGE_SHAPES, [images(1), images(3, 160, 201)])
 
 
 def test_vit():
@@ -89,7 +93,25 @@ def test_vit():
     compare(model, images(2), {"pixel_values": {0: BATCH}}, [images(1), images(3)])
 
 
-def test_bfloat16_is_as_accurate_as_eagers():
+@pytest.mark.parametrize(
+    ("kind", "name", "inputs", "sizes"),
+    [
+        ("AutoModel", "sentence-transformers/all-MiniLM-L6-v2", tokens, [(2, 16), (1, 1), (3, 37)]),
+        ("AutoModelForCausalLM", "distilbert/distilgpt2", uncached, [(2, 8), (1, 3), (2, 11)]),
+        ("AutoModelForCausalLM", "HuggingFaceTB/SmolLM2-135M-Instruct", uncached, [(2, 8), (1, 3), (2, 11)]),
+        ("AutoModelForImageClassification", "microsoft/resnet-50", images, [(2, 224, 224), (1, 67, 75)]),
+    ],
+    ids=["minilm", "distilgpt2", "smollm2", "resnet"],
+)
+def test_on_an_emulated_gpu(kind, name, inputs, sizes):
+    model = getattr(transformers, kind).from_pretrained(name, dtype=torch.float32)
+    example, *calls = (inputs(*size) for size in sizes)
+    with devir.emulate_cuda():
+        compare(model, example, SHAPES | IMAGE_SHAPES, calls, device="cuda:0")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_bfloat16_is_as_accurate_as_eagers(device):
     model, inputs = (
         transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2"),
         tokens(4, 48),
@@ -97,6 +119,7 @@ def test_bfloat16_is_as_accurate_as_eagers():
     with torch.no_grad():
         exact = model(**inputs).last_hidden_state
         eagers = model.bfloat16()(**inputs).last_hidden_state
-    ours = devir.compile(model, kwargs=inputs)(**inputs).last_hidden_state
+    with devir.emulate_cuda():
+        ours = devir.compile(model, kwargs=inputs, device=device)(**inputs).last_hidden_state
     assert ours.dtype == torch.bfloat16
     assert (ours - exact).norm() <= (eagers - exact).norm()
