@@ -40,6 +40,6 @@ class Step(nn.Module):
             use_cache=False,
             caches=self.caches,
             slots=positions,
-            visible=torch.arange(self.capacity) <= positions[:, None],
+            visible=torch.arange(self.capacity, device=positions.device) <= positions[:, None],
         ).last_hidden_state
         return self.model.lm_head(hidden[0, -1])

@@ -58,7 +58,8 @@ def peers(case: Case, inputs: Sequence[np.ndarray]) -> dict[str, float | str]:
             with torch.no_grad():
                 found[peer] = seconds_per_call(lambda model=model: model(*tensors))
         except Exception as error:  # A peer may need a compiler that this machine lacks.
-            found[peer] = f"failed ({type(error).__name__})"
+            reason = str(error).partition("\n")[0]
+            found[peer] = f"failed ({type(error).__name__}: {reason})"
     return found
 
 

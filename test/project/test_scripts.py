@@ -53,6 +53,15 @@ def test_the_gpu_check_times_what_it_takes_for_a_real_gpu(gpu_check, monkeypatch
     assert re.search(line, capsys.readouterr().out)
 
 
+def test_the_gpu_checks_reference_and_peers_mix_no_devices(gpu_check, monkeypatch):
+    monkeypatch.setattr(gpu_check.timing, "seconds_per_call", lambda call: (call(), 1.0)[1])
+    with devir.checking() as report:
+        for case in gpu_check.cases.SMALL_MODELS.values():
+            (sample,) = gpu_check.checks.samples(case, [2])
+            assert gpu_check.timing.peers(case, sample.inputs) == {"eager": 1.0, "torch.compile": 1.0}
+    assert not report.errors
+
+
 def test_the_gpu_check_reports_no_emulated_time_and_fails_on_a_wrong_result(gpu_check, monkeypatch, capsys):
     with devir.emulate_cuda(1):
         assert gpu_check.main(["--only=released", "--only=two_gpus", "--only=softmax"]) == 0
@@ -70,3 +79,13 @@ def test_the_gpu_check_reports_no_emulated_time_and_fails_on_a_wrong_result(gpu_
 def test_the_whole_gpu_check(gpu_check, capsys):
     with devir.emulate_cuda(2):
         assert gpu_check.main([]) == 0, capsys.readouterr().out
+
+
+@pytest.mark.models
+def test_the_gpu_check_times_each_kind_of_case(gpu_check, monkeypatch, capsys):
+    fake_cupy.install(monkeypatch, sys.modules)
+    monkeypatch.setattr(gpu_check.timing, "COPY_BYTES", 1024)
+    monkeypatch.setattr(gpu_check.timing, "ROUND_SECONDS", 0)
+    names = [*gpu_check.cases.SMALL_MODELS, "graph_replay", "two_gpus"]
+    assert gpu_check.main([f"--only={name}" for name in names]) == 0, capsys.readouterr().out
+    assert capsys.readouterr().out.count("at 1: devir") == len(names)
