@@ -23,11 +23,12 @@ class Parser(argparse.ArgumentParser):
 
 def exit_status(program: str, command: Callable[[], int | None]) -> int:
     """Run `command`, turning what may go wrong outside devir's code into a message."""
+    sys.stdout = sys.stdout or open(os.devnull, "w")  # noqa: SIM115 (The shell has closed it.)
     try:
         try:
             return command() or 0
         finally:
-            sys.stdout.flush()
+            flush_stdout()
     except BrokenPipeError:
         _discard_stdout()
         return 128 + signal.SIGPIPE
@@ -45,10 +46,15 @@ def exit_status(program: str, command: Callable[[], int | None]) -> int:
     return 1
 
 
+def flush_stdout() -> None:
+    if not sys.stdout.closed:  # A checked script may close it.
+        sys.stdout.flush()
+
+
 def _discard_stdout() -> None:
     """Python flushes once more as it exits, and would complain of what cannot be written."""
     try:
-        sys.stdout.flush()
+        flush_stdout()
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 

@@ -13,6 +13,7 @@ import os
 import sys
 from collections.abc import Iterator
 
+from devir.console import flush_stdout
 from devir.runtime.errors import ArgumentError, install_hint
 
 
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
         errors, warnings = ([each.as_json() for each in found] for found in (report.errors, report.warnings))
         print(json.dumps({"errors": errors, "warnings": warnings, "status": status}, indent=2))
     else:
-        sys.stdout.flush()
+        flush_stdout()
         print(report, file=sys.stderr)
     return 1 if report.errors else status
 
@@ -58,6 +59,6 @@ def _output_to_stderr() -> Iterator[None]:
     try:
         yield
     finally:
-        sys.stdout.flush()
+        flush_stdout()
         os.dup2(saved, 1)
         os.close(saved)

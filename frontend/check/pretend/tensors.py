@@ -13,6 +13,8 @@ from torch.nn.parallel import comm
 from devir.frontend.check.machine import Machine
 from devir.frontend.check.pretend.patches import Patches
 from devir.frontend.check.tracker import Record, torch_device
+from devir.frontend.check.watcher import Watcher
+from devir.frontend.device_rules import Operand, tensors_in
 from devir.runtime.device import CPU
 
 
@@ -28,7 +30,22 @@ def install(patches: Patches) -> None:
         """A DataLoader's worker collates into shared memory on the samples' device."""
         return original(storage, size, device="cpu")
 
+    def from_dlpack(original: Callable[[Any], torch.Tensor], capsule: Any) -> torch.Tensor:
+        """It has another storage for the same memory."""
+        tensor = original(capsule)
+        for storage, record in machine.tracker.storages.copy().items():
+            if record.device is not CPU and 0 <= tensor.data_ptr() - storage.data_ptr() < storage.nbytes():
+                machine.tracker.set(tensor, record)
+        return tensor
+
+    def set_(original: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        placed = [Operand("", x, machine.tracker.device(x)) for x in tensors_in((tensor, args, kwargs))]
+        Watcher(machine, "Tensor.set_").check("set_", placed)
+        return original(tensor, *args, **kwargs)
+
     patches.wrap(torch, "from_numpy", from_numpy)
+    patches.wrap(torch._C, "_from_dlpack", from_dlpack)
+    patches.wrap(torch.Tensor, "set_", set_)
     patches.wrap(torch.TypedStorage, "_new_shared", new_shared)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", functools.partial(_group, machine))
     patches.replace(comm, broadcast_coalesced=_broadcast, scatter=_scatter, gather=_gather)

@@ -47,6 +47,9 @@ def test_mixed_operands(mode):
         gpu * gpu.to(1)  # error
         gpu * gpu.to(1).sum()  # error
         torch.add(gpu, gpu, out=cpu)  # error
+        torch.empty(0).set_(gpu)  # error
+        gpu.new_empty(0).set_(gpu) + torch.from_dlpack(gpu[1]) + torch.from_dlpack(torch.to_dlpack(gpu))
+        gpu + torch.from_dlpack(torch.ones(3))  # error
 
 
 @checked()
