@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from devir.frontend.dynamo.weights.watching import Watch
+from devir.runtime.errors import ArgumentError
 from devir.runtime.program import Program
 
 # A weight stays an argument once it has so often changed within so few calls of being packed.
@@ -34,6 +35,7 @@ class _Packed:
     ) -> None:
         self.calls = 0
         self.passed = sorted(set(range(len(weights))) - set(watch.positions))
+        self.written = [at for at, argument in enumerate(program.plan.arguments) if argument.written]
         self.held = held = [(program, watch)]
         self._weights = {
             at: weakref.ref(weights[at].untyped_storage(), lambda _: held.clear()) for at in steady
@@ -67,6 +69,8 @@ class PackedPrograms:
                 program, watch = held[0]
                 if not (changed := watch.changed(weights)):
                     entry.calls += 1
+                    if any(watch.shares_memory(arguments[at]) for at in entry.written):
+                        raise ArgumentError("it writes to an input that shares memory with a packed weight")
                     return program(*arguments, *[weights[at] for at in entry.passed])
             with self._lock:
                 if self._choice[1] is programs:

@@ -66,6 +66,10 @@ class Watch:
         self._watchers = [each for each in watchers if each.positions]
         self.positions = sorted(at for each in self._watchers for at in each.positions)
         self._places = _places([tensors[at] for at in self.positions])
+        self._addresses = set(self._places[0])
+
+    def shares_memory(self, tensor: torch.Tensor) -> bool:
+        return internals.storage_address(tensor) in self._addresses
 
     def changed(self, tensors: Any) -> list[int]:
         """`tensors` has the same objects at the same positions as before. Every call runs this."""

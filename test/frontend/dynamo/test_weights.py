@@ -176,6 +176,15 @@ def test_reading_a_weight_compiles_nothing_and_writing_is_followed(programs, tmp
 
 
 @torch.no_grad()
+def test_an_input_that_is_written_to_becomes_a_view_of_a_weight():
+    weight = nn.Parameter(torch.ones(2))
+    fast = compiled(lambda x: x.add_(1) * weight)
+    assert fast(torch.ones(2)).tolist() == [2, 2]
+    with pytest.warns(UserWarning, match="shares memory with a packed weight"):
+        assert fast(weight.detach()).tolist() == [4, 4]
+
+
+@torch.no_grad()
 def test_a_weight_that_becomes_another_view_of_its_memory():
     model = nn.Linear(SIZE, SIZE)
     fast = compiled(lambda x: model(x))
