@@ -19,6 +19,7 @@ from devir.frontend.state.changes import Changes, Watch
 from devir.frontend.state.names import could_spell_name
 from devir.frontend.state.sharing import is_dense_data
 from devir.frontend.state.snapshot import Snapshot
+from devir.frontend.state.stores import lend_attributes
 from devir.frontend.state.unknown import UnknownUsed, changing_value
 from devir.frontend.torch_internals import (
     DataDependentOutputException,
@@ -161,6 +162,7 @@ class _Holder(torch.nn.Module):
             fakes, leaves = self._tensors(), pytree.tree_leaves((args, kwargs))
             for name, fake in fakes.items():
                 tracer.represent(real[name], fake)
+                lend_attributes(real[name], fake)
             originals = {id(fake): real[name] for name, fake in fakes.items()}
             args, kwargs = entry.arguments(leaves, tracer)
             shape_env = cast(Any, detect_fake_mode(leaves)).shape_env

@@ -15,11 +15,11 @@ import torch
 
 from devir.frontend.origins import LIBRARY_FILES
 from devir.frontend.state.snapshot import Snapshot
-from devir.frontend.state.stores import ITEM
 
 _FIELD = re.compile(r"\{[^{}]*\}|%(?:\(\w*\))?[-+ #\d.]*[a-z]")
 _VALUE = r"-?\d++(?:\.\d++)?|True|False"
-_SEQUENCES = (torch.nn.Sequential, torch.nn.ModuleList, torch.nn.ParameterList)
+_CONTAINERS = (dict, list, tuple, set, frozenset, torch.nn.ModuleDict, torch.nn.ParameterDict)
+_LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "_modules", "_buffers", "_parameters"}
 
 
 def could_spell_name(model: Snapshot, frame: FrameType) -> bool:
@@ -29,7 +29,7 @@ def could_spell_name(model: Snapshot, frame: FrameType) -> bool:
     own, slots = set(_strings([frame.f_code])), model.slots.values()
     at_hand = [*frame.f_locals.values(), *(slot.value for slot in slots if slot.key in frame.f_code.co_names)]
     pieces = {piece for text in own.union(_strings(at_hand)) for piece in _FIELD.split(text) if piece}
-    for name in own.union(_names(model)):
+    for name in own.union(_names(model, frame.f_code)):
         if re.search(_VALUE, name):
             parts = [re.escape(piece) for piece in pieces if piece in name and piece != name]
             if re.fullmatch(f"(?:{'|'.join([_VALUE, *parts])})+", name):
@@ -37,17 +37,19 @@ def could_spell_name(model: Snapshot, frame: FrameType) -> bool:
     return False
 
 
-def _names(model: Snapshot) -> Iterator[str]:
-    """Its keys, attributes and strings. Nearly every model has "0" and "1", as positions or in its code."""
+def _names(model: Snapshot, running: CodeType) -> Iterator[str]:
+    """Its keys and strings, and its attributes if it looks any up by name.
+
+    Nearly every model has "0" and "1", in its code or as the names of layers.
+    """
     for value in model.objects():
-        if isinstance(value, dict | list | tuple | set | frozenset):
+        if isinstance(value, _CONTAINERS):
             yield from _strings(value)
-    for value, store, key, parent in model.slots.values():
-        owner = model.slots[parent].value if parent in model.slots else model.roots[0][1]
-        is_attribute = store.label != ITEM and not isinstance(owner, _SEQUENCES)
-        yield from _strings([value, key] if is_attribute else [value])
-    constants = _strings(function.__code__ for function in model.functions())
-    yield from (text for text in constants if not text.isdigit())
+    yield from _strings(slot.value for slot in model.slots.values())
+    codes = [function.__code__ for function in model.functions()]
+    looks_up = any(_LOOKUPS.intersection(code.co_names) for code in [*codes, running])
+    attributes = [slot.key for slot in model.slots.values()] if looks_up else []
+    yield from (text for text in _strings([*codes, *attributes]) if not text.isdigit())
 
 
 def _strings(values: Iterable[Any]) -> Iterator[str]:

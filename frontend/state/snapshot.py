@@ -15,10 +15,9 @@ import torch
 
 from devir.frontend.state.stores import ITEM, Store, companions_of, contents_of, is_users_function, stores_of
 from devir.frontend.state.unknown import Unknown
-from devir.frontend.torch_internals import FakeTensor
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, np.generic, torch.Size, torch.dtype, torch.device)
-_LEAVES = (*PLAIN, FakeTensor, Unknown, *weakref.ProxyTypes)
+_LEAVES = (*PLAIN, Unknown, *weakref.ProxyTypes)
 _CONTAINERS = {dict, collections.OrderedDict, list, set}
 # A container of more plain values than this, such as a vocabulary, is compared as a whole.
 _MOST_PLAIN_SLOTS = 256

@@ -22,11 +22,12 @@ import numpy as np
 import torch
 
 from devir.frontend.origins import LIBRARY_FILES
-from devir.frontend.torch_internals import untraced
+from devir.frontend.torch_internals import FakeTensor, untraced
 
 Items = dict[Any, Any]
 
 ATTRIBUTE, ITEM, VARIABLE = "{path}.{key}", "{path}[{key!r}]", "{key}"
+_FAKES_OWN = "_devir_own"
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 _INSTALLED = (
@@ -72,6 +73,10 @@ class Contents(NamedTuple):
 
 
 def stores_of(value: Any) -> Iterator[Store]:
+    if isinstance(value, FakeTensor):
+        if _FAKES_OWN in vars(value):
+            yield _attribute_store(ATTRIBUTE, value, functools.partial(_lent_attributes, value))
+        return
     if isinstance(value, dict):
         yield _dict_store(ITEM, value)
     elif isinstance(value, list | collections.deque):
@@ -152,6 +157,18 @@ def _generator_contents(generator: torch.Generator) -> Contents:
         untraced()(lambda: generator.get_state().tolist()),
         untraced()(lambda data: generator.set_state(torch.tensor(data, dtype=torch.uint8))),
     )
+
+
+def lend_attributes(tensor: torch.Tensor, fake: torch.Tensor) -> None:
+    """The model finds its parameter's own attributes on the fake one, where changes to them then show."""
+    if isinstance(fake, FakeTensor):
+        vars(fake).update(vars(tensor) | vars(fake) | {_FAKES_OWN: {*vars(fake), _FAKES_OWN}})
+
+
+def _lent_attributes(fake: FakeTensor) -> Items:
+    """PyTorch adds memos to a fake tensor's own."""
+    own = vars(fake)[_FAKES_OWN]
+    return {key: item for key, item in vars(fake).items() if key not in own and "_memo" not in key}
 
 
 def is_users_function(value: Any) -> bool:

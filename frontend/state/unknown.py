@@ -131,7 +131,7 @@ for _name in (
     setattr(Unknown, f"__r{_name}__", Unknown._same)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "abs", "round", "call", "next", "contains"):
     setattr(Unknown, f"__{_name}__", Unknown._same)
-for _name in ("getitem", "setitem", "delitem", "setattr"):
+for _name in ("getitem", "setitem", "delitem", "setattr", "array_function"):
     setattr(Unknown, f"__{_name}__", Unknown._same)
 for _name in ("len", "iter", "hash", "array"):
     setattr(Unknown, f"__{_name}__", Unknown._refuse)

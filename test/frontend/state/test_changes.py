@@ -77,7 +77,7 @@ RIGHT = {
     "old formatting": ("s.n = 0", "s.n += 1; s.text = '%d: %.2f %s' % (s.n, s.n / 2, s.n); return x + 1"),
     "text beside names": (
         "s.n = 0; s.fc1 = nn.Sequential(nn.ReLU()); s.norm = 'l2'",
-        "s.n += 1; print(f'call {s.n}', s.norm); s.fc1.zero_grad(); return s.fc1(x)",
+        "s.n += 1; print('fc', f'call {np.mean(s.n)}', s.norm); s.fc1.zero_grad(); return s.fc1(x)",
     ),
     "logging": ("s.n = 0", "import logging; s.n += 1; logging.getLogger().error('%d', s.n); return x + 1"),
     "array of objects": ("s.a = np.empty(1, object); s.a[0] = z()", "s.a[0] = s.a[0] + x; return s.a[0]"),
@@ -94,6 +94,10 @@ RIGHT = {
     "literal": ("", "t = torch.tensor([1.0, 2.0]); t += x; return t"),
     "new array": ("", "t = torch.from_numpy(np.ones(2, 'f4')); t += x; return t"),
     "tensor's attribute": ("s.h = z(); s.h.m = z()", "s.h.m = s.h.m + x; return s.h.m"),
+    "parameter's attributes": (
+        "s.w = nn.Parameter(z()); s.w.m = z(); s.w.k = 3; s.w.calls = 0",
+        "s.w.m = s.w.m + x; s.w.calls += 1; return s.w.m * getattr(s.w, 'k', 1) + s.w",
+    ),
     "data of two names": ("s.a = s.b = z()", "s.a.data = s.a + x; return s.b * 1"),
     "max_norm": (
         "s.e = nn.Embedding(5, 3, max_norm=1.5); s.b = nn.EmbeddingBag(5, 3, max_norm=1, norm_type=1)",
@@ -120,6 +124,7 @@ REFUSED = {
     "digits": ("s.n = 0", "s.n += 1; return x * 2 if len(str(s.n)) > 3 else x", "'n'"),
     "checked type": ("s.n = 0", "s.n += 1; return x * 2 if isinstance(s.n, int) and s.n > 50 else x", "'n'"),
     "iterator in a key": ("s.c = count(); s.d = {'k5': 2}", "return x * s.d.get(f'k{next(s.c)}', 1)", "'c'"),
+    "on a buffer": (BUFFER, "s.h.n = getattr(s.h, 'n', 0) + 1; return x * s.h.n", "'h.n'"),
     "gradient": ("s.w = nn.Parameter(z()); s.w.grad = z()", "s.w.grad += x; return x", "grad.*use a buffer"),
     "generator": ("s.g = torch.Generator()", "return x + torch.randn(2, generator=s.g)", "random numbers"),
     "in a name": ("s.n = 0; s.k0 = 1", "s.n += 1; return x * getattr(s, 'k%d' % (s.n // 50))", "'n'"),
