@@ -110,7 +110,9 @@ class AttentionKernel(CpuKernel, name="attention"):
             count = (block + 1) * rows // blocks - first
             self._start_rows(emitter, first, count)
             limit = self._greatest_limit(code.integer(0), count)
-            with code.loop(0, limit, self.key_block) as first_key:
+            with code.loop(
+                self._first_seen(emitter, first, count, limit), limit, self.key_block
+            ) as first_key:
                 key_count = (limit - first_key).least(self.key_block)
                 self._stage_keys(emitter, first_key, key_count)
                 with code.loop(0, count, self.tile_rows) as row:
@@ -152,13 +154,30 @@ class AttentionKernel(CpuKernel, name="attention"):
             searching = code.variable(limit.get() > 0)
             with code.repeat_while(searching.get):
                 start = (limit.get() - 1) & -self.lanes
-                at = emitter.along(
-                    self.indices.key, start, self.lanes, code.first_lanes(limit.get() - start, self.lanes)
-                )
-                hidden = ~(self._masked(at, code.constant(0, self.dtype)).ne(-math.inf) & at.mask).any()
+                hidden = self._are_hidden(emitter, start, limit.get())
                 limit.set(hidden.where(start, limit.get()))
                 searching.set(hidden & (start > 0))
         return limit.get()
+
+    def _first_seen(self, emitter: Emitter, first: Value, count: Value, limit: Value) -> Value:
+        """None of these rows sees a key before this one, as with a sliding window."""
+        code = emitter.code
+        if not self.indices.masks:
+            return code.integer(0)
+        least = code.variable(limit)
+        with code.loop(first, first + count) as row:
+            at, start = emitter.inner({self.indices.row: row}), code.variable(0)
+            with code.repeat_while(lambda: start.get() < least.get()):
+                hidden = self._are_hidden(at, start.get(), least.get())
+                least.set(hidden.where(least.get(), start.get()))
+                start.set(start.get() + self.lanes)
+        return least.get()
+
+    def _are_hidden(self, emitter: Emitter, start: Value, stop: Value) -> Value:
+        """Whether the masks hide one vector of keys from `start` on, as far as those are before `stop`."""
+        code = emitter.code
+        at = emitter.along(self.indices.key, start, self.lanes, code.first_lanes(stop - start, self.lanes))
+        return ~(self._masked(at, code.constant(0, self.dtype)).ne(-math.inf) & at.mask).any()
 
     def _greatest_limit(self, row: Value, count: Value) -> Value:
         greatest = row.code.variable(0)

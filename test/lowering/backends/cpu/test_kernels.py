@@ -219,6 +219,20 @@ def test_attention_over_many_keys_and_shared_heads(causal):
     assert len(launches(lambda b, q, k, mask: q.attention(k, k, mask, causal=causal), q, k, mask)) == 1
 
 
+@pytest.mark.parametrize("queries", [1, 70])
+def test_attention_in_a_sliding_window_reads_no_older_key(queries):
+    q, k = data(2, queries, 24) / 4, data(2, 1100, 24)
+    age = np.arange(1000, 1000 + queries)[:, None] - np.arange(1100)
+    mask, spoiled = (age >= 0) & (age < 45), np.where(np.arange(1100)[:, None] < 900, np.nan, k)
+    b = devir.Builder()
+    inputs = [b.input(f"x{at}", x.shape, x.dtype) for at, x in enumerate((q, k, mask))]
+    program = devir.compile(b.finish(inputs[0].attention(inputs[1], inputs[1], inputs[2])))
+    weights = np.where(mask, np.exp(q @ k.mT / 24**0.5), 0)
+    np.testing.assert_allclose(
+        program(q, spoiled, mask), weights / weights.sum(-1, keepdims=True) @ k, atol=1e-5
+    )
+
+
 @pytest.mark.parametrize(
     ("shape", "group", "side", "settings"),
     [
