@@ -49,6 +49,7 @@ class AssignDevices(Pass, name="assign-devices"):
                     site.place(homes[name])
             chosen = self._choose(function, sites, model)
             follow_users(sites, chosen)
+            _follow_writes(function, sites, chosen)
             for site in sites:
                 if site.device is None:
                     site.place(chosen[site])
@@ -80,6 +81,18 @@ class AssignDevices(Pass, name="assign-devices"):
         # A device that nothing is on can only add copies, but it may save time.
         unnamed = [CPU] if self.objective == "time" and CPU not in named else []
         return named + unnamed or [get_default_device()]
+
+
+def _follow_writes(function: func.FuncOp, sites: Sequence[Site], chosen: dict[Site, Device]) -> None:
+    """Open state that is only overwritten goes where its new value is."""
+    if writes := writes_of(function):
+        by_value, returned = (
+            {site.value: site for site in sites},
+            function.entry_block.operations[-1].operands,
+        )
+        for result, position in writes.items():
+            if (target := by_value[function.arguments[position]]).device is None and not target.users:
+                chosen[target] = chosen[by_value[returned[result]]]
 
 
 def _stated_homes(module: Module) -> dict[str, Device]:

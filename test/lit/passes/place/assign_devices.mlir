@@ -51,3 +51,10 @@ func.func @other_dialects(%x: !any_gpu, %y: !host, %z: tensor<?xcomplex<f32>>, %
   %2 = arith.addf %1, %x : !any_gpu
   return %2 : !any_gpu
 }
+
+// CHECK-LABEL: @overwritten_state
+// BYTES-SAME: %arg2: tensor<4xf32, #devir.device<"cuda:0">>
+func.func @overwritten_state(%x: !gpu, %y: !host, %last: !open {devir.state}) -> (!open {devir.writes = 2}) {
+  %0 = "devir.neg"(%x) : (!gpu) -> !open
+  return %0 : !open
+}
