@@ -57,7 +57,7 @@ def compile_generator(
     if model.device.type != "cpu" and options.get("device") is None:
         options["device"] = str(model.device)
     options["passes"] = [_AddStep(), options.get("passes")]
-    return generator_of(compile(copy, entries=entries, **options), settings)
+    return generator_of(compile(copy, entries=entries, **options)._contents(), settings)
 
 
 class _AddStep(Pass):

@@ -54,16 +54,16 @@ def read_program(path: Any, device_map: Mapping[Any, Any] | None, threads: int |
         raise ArgumentError(
             f"device_map names {min(unused)}, which '{path}' does not use; it uses {', '.join(used) or 'cpu'}"
         )
-    program = Program(contents if threads is None else replace(contents, threads=threads))
-    return program if contents.generator is None else generator_of(program, contents.generator)
+    contents = contents if threads is None else replace(contents, threads=threads)
+    return Program(contents) if contents.generator is None else generator_of(contents, contents.generator)
 
 
-def generator_of(program: Program, settings: Settings) -> Generator:
+def generator_of(contents: format.Contents, settings: Settings) -> Generator:
     # Other programs start sooner without these.
     from devir.runtime.generation.generator import Generator
     from devir.runtime.generation.whisper import WhisperGenerator
 
-    return (Generator if settings.whisper is None else WhisperGenerator)(program, settings)
+    return (Generator if settings.whisper is None else WhisperGenerator)(contents, settings)
 
 
 def _moves(device_map: Mapping[Any, Any] | None) -> dict[str, Device]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from devir.runtime.program import Program
+from devir.runtime.execute.executor import Executor
 from devir.runtime.saved.generation import Settings
 
 # Attention reads the cache up to a multiple of this, so that most steps have the sizes of the step before,
@@ -13,10 +13,8 @@ SPAN_STEP = 128
 
 
 class Cache:
-    def __init__(self, program: Program, settings: Settings) -> None:
-        self._prefill, self._step = program["prefill"], program["step"]
-        self._encode = program["encode"] if settings.is_encoder_decoder else None
-        self._settings = settings
+    def __init__(self, executor: Executor, settings: Settings) -> None:
+        self._run, self._settings = executor.run_in_turn, settings
         self._tokens = np.zeros((settings.max_batch, settings.max_length), np.int64)
         self._mask = np.zeros(self._tokens.shape, bool)
         self._source_mask: tuple[np.ndarray, ...] = ()
@@ -27,10 +25,9 @@ class Cache:
 
     def encode(self, source: np.ndarray, mask: np.ndarray) -> None:
         """Runs the encoder, on whose result all of the decoder's cache depends."""
-        assert self._encode is not None
         self.forget()
         self._source_mask = (mask,)
-        self._encode(source, mask)
+        self._run("encode", (source, mask))
 
     def start(self, tokens: np.ndarray, mask: np.ndarray) -> None:
         """Computes the logits that follow a prompt, from where it first differs from what is cached."""
@@ -54,6 +51,12 @@ class Cache:
         start, stop = self._filled, self._filled + count
         mask = np.zeros((rows, min(stop + -stop % SPAN_STEP, self._settings.max_length)), bool)
         mask[:, :stop] = self._mask[:rows, :stop]
-        entry = self._step if count == 1 else self._prefill
-        entry(self._tokens[:rows, start:stop], positions, np.arange(start, stop), mask, *self._source_mask)
+        arguments = (
+            self._tokens[:rows, start:stop],
+            positions,
+            np.arange(start, stop),
+            mask,
+            *self._source_mask,
+        )
+        self._run("step" if count == 1 else "prefill", arguments)
         self._filled, self._last_positions = stop, positions[:, -1:]

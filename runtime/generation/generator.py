@@ -43,9 +43,9 @@ class Request(NamedTuple):
 class Generator(Program):
     """A program that generates tokens, from `devir.compile_generator` or `devir.load`."""
 
-    def __init__(self, program: Program, settings: Settings) -> None:
-        vars(self).update(vars(program))
-        self._settings, self._cache = settings, Cache(program, settings)
+    def __init__(self, contents: Contents, settings: Settings) -> None:
+        super().__init__(contents)
+        self._settings, self._cache = settings, Cache(self._executor, settings)
         self._defaults = json.loads(settings.defaults)
         self._busy = threading.Lock()
 
@@ -186,7 +186,11 @@ class Generator(Program):
         return replace(super()._contents(), states={}, generator=self._settings)
 
     def __reduce__(self) -> Any:
-        return type(self), (Program(self._contents()), self._settings)
+        return type(self)._around, (Program(self._contents()), self._settings)
+
+    @classmethod
+    def _around(cls, program: Program, settings: Settings) -> Generator:
+        return cls(program._contents(), settings)
 
     def __repr__(self) -> str:
         return (

@@ -2,36 +2,30 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from devir.runtime.errors import ArgumentError
+from devir.runtime.interop.libraries import find_adapter, host_array
+from devir.runtime.interop.torch_adapter import TORCH, to_torch
 from devir.runtime.saved.generation import Settings
-from devir.runtime.tensor import Tensor
-
-
-def _is_torch(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
 def converter_like(given: Any) -> Callable[[np.ndarray], Any]:
     """Copies a result to a PyTorch tensor on the device of `given` if that is one, and else to an array."""
-    if _is_torch(given):
-        return lambda array: sys.modules["torch"].from_numpy(array.copy()).to(given.device)
+    if TORCH.owns(type(given)):
+        return lambda array: to_torch(array.copy()).to(given.device)
     return np.copy
 
 
 def as_array(name: str, given: Any) -> np.ndarray:
-    if _is_torch(given):
-        given = given.detach().to("cpu", sys.modules["torch"].float32 if given.is_floating_point() else None)
     try:
-        array = np.asarray(given.numpy() if isinstance(given, Tensor) else given)
+        array = host_array(given) if find_adapter(type(given)) else np.asarray(given)
     except (TypeError, ValueError) as error:
         raise ArgumentError(f"{name} is not an array ({error}); pad its rows to one length") from None
-    if array.dtype.kind not in "biuf":
+    if not np.can_cast(array.dtype, np.float64):
         raise ArgumentError(f"{name} must hold numbers, but is a {type(given).__name__}; use the tokenizer")
     return array
 

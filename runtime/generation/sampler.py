@@ -32,12 +32,14 @@ class Sampler:
         self._random = np.random.default_rng(_seed(options)) if options.do_sample else None
         self._penalty = np.array(options.repetition_penalty, np.float32)
         self._seen = np.zeros((len(prompt), vocabulary), bool)
+        self._banned = np.zeros_like(self._seen)
         for seen, tokens, padding in zip(self._seen, prompt, mask.argmax(1), strict=True):
             _mark(seen, tokens[padding:])
 
     def next_tokens(self, sequences: np.ndarray) -> np.ndarray:
         options, rows = self._options, len(sequences)
-        arguments = [self._seen, self._penalty, self._banned(sequences)]
+        self._ban(sequences)
+        arguments = [self._seen, self._penalty, self._banned]
         if self._random is not None:
             limits = options.temperature, options.top_k or self._seen.shape[1], options.top_p
             arguments += [*(np.array(each, np.float32) for each in limits), self._random.random(rows)]
@@ -50,9 +52,10 @@ class Sampler:
         self._seen[np.arange(rows), tokens] = True
         return tokens
 
-    def _banned(self, sequences: np.ndarray) -> np.ndarray:
+    def _ban(self, sequences: np.ndarray) -> None:
         options, length = self._options, sequences.shape[1]
-        banned, made = np.zeros(self._seen.shape, bool), length - self._prompt_length
+        banned, made = self._banned, length - self._prompt_length
+        banned[:] = False
         if 0 < (size := options.no_repeat_ngram_size) <= length:
             for row, tokens in zip(banned, sequences, strict=True):
                 ngrams = np.lib.stride_tricks.sliding_window_view(tokens, size)
@@ -66,7 +69,6 @@ class Sampler:
         _mark(banned, options.suppress_tokens)
         if made == (self._prompt_length == 1 and options.forced_bos_token_id is not None):
             _mark(banned, options.begin_suppress_tokens)
-        return banned
 
 
 def _mark(flags: np.ndarray, tokens: object, value: bool = True) -> None:
