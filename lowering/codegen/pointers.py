@@ -58,12 +58,19 @@ class Pointer:
     def __setitem__(self, offset: Value | int, value: Number) -> None:
         (self + offset).store(value)
 
-    def load(self, width: int = 1, mask: Value | None = None, alignment: int | None = None) -> Value:
+    def load(
+        self,
+        width: int = 1,
+        mask: Value | None = None,
+        alignment: int | None = None,
+        is_volatile: bool = False,
+    ) -> Value:
         """`width` elements from here on. A lane that `mask` hides reads no memory, and is 0."""
         width, alignment = max(width, self.width), alignment or self.dtype.itemsize
         result = register_type(self.stored, width)
         if mask is None and self.width == 1:
-            value = emit("llvm.load", result, self.value, alignment=integer_attribute(alignment))
+            flags = {"volatile_": ir.UnitAttr.get()} if is_volatile else {}
+            value = emit("llvm.load", result, self.value, alignment=integer_attribute(alignment), **flags)
         elif mask is not None and mask.width == self.width == 1:
             loaded = self.code.variable(self.code.constant(0, self.dtype).spread(width))
             with self.code.when(mask):

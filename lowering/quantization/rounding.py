@@ -13,7 +13,7 @@ from devir.runtime import interrupts
 from devir.runtime.dtypes import DType
 
 # For each number of bits, the groups in order of preference. With each, the scales add at most a tenth.
-GROUPS = {8: (64, *range(40, 257, GROUP_STEP)), 4: tuple(range(80, 257, GROUP_STEP))}
+GROUPS = {8: (128, 64, *range(40, 257, GROUP_STEP)), 4: tuple(range(80, 257, GROUP_STEP))}
 # The elements that are rounded at a time, so that the temporaries stay in the cache.
 CHUNK = 1 << 16
 # Beyond this, the span of a group could overflow.
@@ -23,11 +23,15 @@ LEAST_COLUMN_SCALE = 2.0**-8
 
 
 def format_for(bits: int, depth: int) -> BlockFormat:
-    """The first whose scales and padding add at most a tenth. Short rows are one group."""
+    """The first whose scales and padding add at most a tenth, and that needs no padding if one does not."""
     if depth < min(GROUPS[bits]):
         return BlockFormat(bits, -(-depth // GROUP_STEP) * GROUP_STEP)
     formats = (BlockFormat(bits, group) for group in GROUPS[bits])
-    return min(formats, key=lambda form: max(form.blocks(depth) * form.words * 320, depth * bits * 11))
+    allowed = depth * bits * 11
+    return min(
+        formats,
+        key=lambda form: (max(form.blocks(depth) * form.words * 320, allowed), depth % form.group > 0),
+    )
 
 
 def column_scales(weights: Sequence[Data]) -> Data:
@@ -38,7 +42,7 @@ def column_scales(weights: Sequence[Data]) -> Data:
     squares = np.zeros(weights[0].shape[-1])
     for _, part in itertools.chain.from_iterable(map(_chunks, weights)):
         with np.errstate(all="ignore"):
-            part = part * part
+            part = np.square(part.reshape(-1, part.shape[-1]))
             means = part.mean(1, keepdims=True)
             squares += (part / means).sum(0, where=(means > 0) & (means < np.inf))
     return convert(

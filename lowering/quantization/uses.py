@@ -18,12 +18,14 @@ from devir.dialect.ops.linear import Matmul
 from devir.dialect.ops.quantized.blocks import BlockFormat
 from devir.dialect.ops.quantized.weights import Dequantize, QuantizedConvolution, QuantizedMatmul
 from devir.dialect.symbolic import sizes
+from devir.lowering.simplify.experts import gather_of
 from devir.runtime.dtypes import DType
 
 # Shorter rows would be mostly scales and padding, so they get bfloat16 in place of integers.
 MIN_DEPTH = 32
-# A product with so many times more outputs than inputs gives the logits of a vocabulary.
-VOCABULARY_RATIO = 12
+# A product with so many times more outputs than inputs gives the logits of a vocabulary, and one with so many
+# times fewer gives those of a classifier or of a mixture's router.
+LOGITS_RATIO = 12
 # A convolution with so few channels in a group is depthwise. It has few weights, and does not gain.
 DEPTHWISE_CHANNELS = 8
 
@@ -87,10 +89,11 @@ class _Product(Use):
         return self.weight.rank == 2 and super().takes_integers
 
     def is_sensitive(self, siblings: Sequence[Use]) -> bool:
-        """A vocabulary's logits are, and so are keys and values that several heads of queries share."""
+        """Logits are, and so are keys and values that several heads of queries share."""
         own, largest = self.weight.type.numel, max(sizes.example(use.weight.type.numel) for use in siblings)
         is_shared = len(siblings) >= 3 and sizes.at_most(2 * own, largest)
-        return is_shared or sizes.at_most(VOCABULARY_RATIO * self.depth**2, own)
+        fewer, more = sorted(self.weight.type.extents)
+        return is_shared or LOGITS_RATIO * fewer <= more
 
     def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
         op = QuantizedMatmul(form.bits, form.group, form.wide_scales, rounds_input)
@@ -102,6 +105,37 @@ class _LeftProduct(_Product):
 
     def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
         return super().with_blocks(x.transpose(-1, -2), rows, form, rounds_input).transpose(-1, -2)
+
+
+class _Experts(_Product):
+    """Its right input is gathered from the weight."""
+
+    @property
+    def gather(self) -> Node:
+        node = gather_of(super().weight)
+        assert node is not None
+        return node
+
+    @property
+    def weight(self) -> Array:
+        return self.builder.wrap(self.gather.inputs[0])
+
+    @property
+    def takes_integers(self) -> bool:
+        return self.other.shape[:-2] == super().weight.shape[:1] and self.depth >= MIN_DEPTH
+
+    def is_sensitive(self, siblings: Sequence[Use]) -> bool:
+        return False
+
+    def with_bfloat16(self, x: Array, weight: Array) -> Array:
+        return super().with_bfloat16(x, self._chosen(weight))
+
+    def with_blocks(self, x: Array, rows: Array, form: BlockFormat, rounds_input: bool) -> Array:
+        return super().with_blocks(x, self._chosen(rows), form, rounds_input)
+
+    def _chosen(self, matrices: Array) -> Array:
+        with self.builder.on(self.gather.type.device):
+            return self.builder.emit(self.gather.op, matrices, self.builder.wrap(self.gather.inputs[1]))
 
 
 class _Convolution(Use):
@@ -134,13 +168,14 @@ def uses_of(builder: OpBuilder, node: Node) -> list[Use]:
     """One for each input that has the type of a weight."""
     op, uses = node.op, list[Use]()
     if isinstance(op, Matmul):
-        uses = [_Product(builder, node, 1), _LeftProduct(builder, node, 0)]
+        right = _Experts if gather_of(builder.wrap(node.inputs[1])) else _Product
+        uses = [right(builder, node, 1), _LeftProduct(builder, node, 0)]
     elif isinstance(op, Convolution):
         is_depthwise = op.groups > 1 and sizes.at_most(
             builder.wrap(node.inputs[1]).shape[1], DEPTHWISE_CHANNELS
         )
         uses = [] if is_depthwise else [_Convolution(builder, node, 1)]
-    elif isinstance(op, Gather) and op.dim == 0:
+    elif isinstance(op, Gather) and op.dim == 0 and builder.wrap(node.inputs[0]).rank == 2:
         uses = [_Table(builder, node, 0)]
     return [use for use in uses if _could_be_weight(use.weight)]
 

@@ -90,18 +90,22 @@ class QuantizedContraction(ReadsBlocks, Contraction, Composite):
 
 
 class QuantizedMatmul(QuantizedContraction, name="quantized_matmul"):
-    """`x @ dequantize(rows).T`. With `rounds_input`, a kernel may round `x` to 8 bits, in groups."""
+    """`x @ dequantize(rows).mT`. With `rounds_input`, a kernel may round `x` to 8 bits, in groups.
+
+    `rows` is one matrix, or else one for each matrix of an `x` of rank 3.
+    """
 
     def infer(self, need: Constraints, x: TensorType, rows: TensorType) -> TensorType:
         require_rank(x, 2)
-        self._check(x, rows, x.shape[-1], 2)
-        return x.with_shape((*x.shape[:-1], rows.shape[0]))
+        is_batch = x.rank == 3 and rows.shape[:-2] == x.shape[:1]
+        self._check(x, rows, x.shape[-1], 3 if is_batch else 2)
+        return x.with_shape((*x.shape[:-1], rows.shape[-2]))
 
     def reference(self, result: TensorType, x: Data, rows: Data) -> Data:
-        return wide_matmul(x, self.format.unpack(rows)[:, : x.shape[-1]].T)
+        return wide_matmul(x, self.format.unpack(rows)[..., : x.shape[-1]].mT)
 
     def decompose(self, x: Array, rows: Array) -> Array:
-        return x.matmul(self.dequantized(rows, x.shape[-1], x.dtype).T, rounded=False)
+        return x.matmul(self.dequantized(rows, x.shape[-1], x.dtype).transpose(-1, -2), rounded=False)
 
 
 class QuantizedConvolution(QuantizedContraction, name="quantized_convolution"):

@@ -41,7 +41,9 @@ class Quantize(Pass, name="quantize"):
         for uses in by_weight.values():
             wanted = (self._precision(each, siblings[each]) for each in uses)
             precision = min(wanted, key=PRECISIONS.index)
-            may_equalize = precision == "int4" and all(each.use.takes_column_scales for each in uses)
+            may_equalize = precision in ("int8", "int4") and all(
+                each.use.takes_column_scales for each in uses
+            )
             for each in uses:
                 each.precision, each.may_equalize = precision, may_equalize
         narrowing = Narrowing()

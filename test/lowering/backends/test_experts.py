@@ -5,6 +5,8 @@ import torch
 
 import devir
 
+from support.quantized import error
+
 EXPERTS, DEPTH, COLUMNS = 6, 96, 200
 
 
@@ -36,5 +38,23 @@ def test_the_chosen_matrices_are_read_where_they_lie(device, dtype, rows):
         expected = (x.double() @ model.weight.double().mT[chosen]).relu().to(dtype)
         torch.testing.assert_close(program(x, chosen), expected, rtol=2 * torch.finfo(dtype).eps, atol=1e-4)
         assert program.profile(x, chosen).peak_bytes[device] < 1.45 * model.weight.nbytes
+        with pytest.raises(devir.Error, match="out of range"):
+            program(x, chosen + 1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("precision, bits, bound", [("bf16", 16, 0.01), ("int8", 8, 0.02), ("int4", 4, 0.15)])
+def test_quantized_matrices_are_read_where_they_lie(precision, bits, bound, rows, device):
+    torch.manual_seed(0)
+    model, x, chosen = Experts(torch.float32), torch.randn(3, rows, DEPTH), torch.tensor([5, 0, 5])
+    with devir.emulate_cuda():
+        program = devir.compile(model, (x, chosen), device=device, quantize=precision)
+        assert 1e-4 < error(program(x, chosen), model(x, chosen)) < bound
+        activations = 3 * rows * (2 * DEPTH + COLUMNS) * 4
+        assert (
+            program.profile(x, chosen).peak_bytes[device]
+            < 1.3 * model.weight.numel() * bits / 8 + activations
+        )
         with pytest.raises(devir.Error, match="out of range"):
             program(x, chosen + 1)

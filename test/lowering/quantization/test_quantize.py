@@ -8,13 +8,18 @@ from torch import nn
 import devir
 from devir.cli import main
 from devir.dialect.ops.quantized.blocks import BlockFormat
+from devir.lowering.backends.cpu.gemm.dots import dot_for
+from devir.lowering.backends.cpu.target import host_target
 from devir.lowering.quantization.rounding import format_for, rounded
+from devir.runtime.dtypes import DType
 
 from support.quantized import error, weight_bytes
 
 BITS = {"bf16": 16, "int8": 8, "int4": 4}
 # Of the result's norm, after a few layers.
 ERRORS = {"bf16": 0.01, "int8": 0.02, "int4": 0.2}
+# Without VNNI, an input's scale also covers the sums of neighbours, which are larger by the root of 2.
+INT8_ERROR_HERE = ERRORS["int8"] * (2**0.5 if dot_for(host_target(), DType.int8).saturates else 1)
 
 
 class Decoder(nn.Module):
@@ -72,7 +77,7 @@ def test_convolutions(precision, device):
 def test_the_results_keep_the_models_dtype(dtype):
     model = Decoder().to(dtype).eval()
     found = devir.compile(model, (TOKENS,), quantize="int8")(TOKENS)
-    assert found.dtype == dtype and error(found, model(TOKENS)) < ERRORS["int8"]
+    assert found.dtype == dtype and error(found, model(TOKENS)) < INT8_ERROR_HERE
 
 
 @pytest.mark.parametrize("precision", BITS)
@@ -185,4 +190,4 @@ def test_quantized_ir_can_be_copied_and_compiled_for_any_length():
     module = devir.to_ir(model, (TOKENS,), dynamic_shapes=shapes, quantize="int8")
     program = devir.compile(module.clone())
     for tokens in (TOKENS[:, :2], TOKENS):
-        assert error(program(tokens), model(tokens)) < ERRORS["int8"]
+        assert error(program(tokens), model(tokens)) < INT8_ERROR_HERE

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Container
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from devir.lowering.backends.cpu.target import Target
 from devir.lowering.codegen.value import Value, emit, vector_type
@@ -13,7 +15,7 @@ from devir.runtime.errors import ArgumentError
 
 @dataclass(frozen=True)
 class Dot:
-    """For int8, the weight's bytes are unsigned unless `signs_weights`, and the input's are signed."""
+    """`operand` is the input's dtype. Against bytes, the weight's are unsigned unless `signs_weights`."""
 
     operand: DType
     feature: str
@@ -23,29 +25,35 @@ class Dot:
     element: str
     signs_weights: bool = False
 
-    # The registers that a vector of weights, or of inputs, takes on its way into the instruction.
-    parts = 1
+    # Whether it adds each two neighbouring products in an int16, which they must therefore fit.
+    saturates = False
 
-    def add(self, total: Value, weights: Value, inputs: Value) -> Value:
-        """`weights` and `inputs` are int32 words."""
-        return self._call(total.dtype, total, *(_as(each, self.element) for each in (weights, inputs)))
+    def add(self, total: Value, *factors: tuple[Value, Value]) -> Value:
+        """Each of `factors` is weights and inputs, as int32 words."""
+        for weights, inputs in factors:
+            total = self._call(total.dtype, total, *self._operands(weights, inputs))
+        return total
+
+    def _operands(self, weights: Value, inputs: Value) -> list[Value]:
+        operands = [_as(each, self.element) for each in (weights, inputs)]
+        # x86 multiplies unsigned bytes by signed ones, in that order.
+        return operands[::-1] if self.signs_weights else operands
 
     def _call(self, result: DType, *operands: Value) -> Value:
-        return operands[0].code.call(self.intrinsic, *operands, result=result, width=self.vector_bytes // 4)
+        width = self.vector_bytes // result.itemsize
+        return operands[0].code.call(self.intrinsic, *operands, result=result, width=width)
 
 
-class _WideningDot(Dot):
-    """Multiplies the even and the odd bytes as int16, since x86's product of bytes would saturate."""
+class _SaturatingDot(Dot):
+    """What x86 has without VNNI. The products of all `factors` must fit an int16 together."""
 
-    parts = 2
+    saturates = True
 
-    def add(self, total: Value, weights: Value, inputs: Value) -> Value:
-        weights, inputs = (
-            Value(each.code, _as(each, self.element).value, DType.int16, 2 * each.width)
-            for each in (weights, inputs)
-        )
-        even = self._call(DType.int32, weights & 0xFF, inputs << 8 >> 8)
-        return total + even + self._call(DType.int32, weights >> 8 & 0xFF, inputs >> 8)
+    def add(self, total: Value, *factors: tuple[Value, Value]) -> Value:
+        products = (self._call(DType.int16, *self._operands(*each)) for each in factors)
+        pairs = functools.reduce(operator.add, products)
+        widen, ones = _WIDENING_SUMS[self.vector_bytes], pairs.like(1).spread(pairs.width)
+        return total + total.code.call(widen, pairs, ones, result=DType.int32, width=total.width)
 
 
 def _as(words: Value, element: str) -> Value:
@@ -54,16 +62,26 @@ def _as(words: Value, element: str) -> Value:
     return Value(words.code, bits, words.dtype, words.width)
 
 
+_WIDENING_SUMS = {
+    64: "llvm.x86.avx512.pmaddw.d.512",
+    32: "llvm.x86.avx2.pmadd.wd",
+    16: "llvm.x86.sse2.pmadd.wd",
+}
 # The best comes first.
+_X86_BYTE_DOTS = (
+    Dot(DType.int8, "avx512vnni", 64, "llvm.x86.avx512.vpdpbusd.512", "i8"),
+    Dot(DType.int8, "avxvnni", 32, "llvm.x86.avx512.vpdpbusd.256", "i8"),
+    _SaturatingDot(DType.int8, "avx512bw", 64, "llvm.x86.avx512.pmaddubs.w.512", "i8"),
+    _SaturatingDot(DType.int8, "avx2", 32, "llvm.x86.avx2.pmadd.ub.sw", "i8"),
+    _SaturatingDot(DType.int8, "sse4.2", 16, "llvm.x86.ssse3.pmadd.ub.sw.128", "i8"),
+)
 DOTS = (
     Dot(DType.bfloat16, "avx512bf16", 64, "llvm.x86.avx512bf16.dpbf16ps.512", "bf16"),
     Dot(DType.bfloat16, "bf16", 16, "llvm.aarch64.neon.bfdot.v4f32.v8bf16", "bf16"),
-    Dot(DType.int8, "avx512vnni", 64, "llvm.x86.avx512.vpdpbusd.512", "i8"),
-    Dot(DType.int8, "avxvnni", 32, "llvm.x86.avx512.vpdpbusd.256", "i8"),
+    *_X86_BYTE_DOTS,
+    *(replace(dot, operand=DType.uint8, signs_weights=True) for dot in _X86_BYTE_DOTS),
     Dot(DType.int8, "dotprod", 16, "llvm.aarch64.neon.sdot.v4i32.v16i8", "i8", signs_weights=True),
-    _WideningDot(DType.int8, "avx512bw", 64, "llvm.x86.avx512.pmaddw.d.512", "i16"),
-    _WideningDot(DType.int8, "avx2", 32, "llvm.x86.avx2.pmadd.wd", "i16"),
-    _WideningDot(DType.int8, "sse4.2", 16, "llvm.x86.sse2.pmadd.wd", "i16"),
+    Dot(DType.uint8, "dotprod", 16, "llvm.aarch64.neon.udot.v4i32.v16i8", "i8"),
 )
 
 
@@ -75,9 +93,8 @@ def dot_for(target: Target, operand: DType) -> Dot | None:
 
 def extensions_used(target: Target, functions: Container[str]) -> tuple[str, ...]:
     """What kernels that call these `functions` need beyond the target's level."""
-    used = tuple(
-        dot.feature for dot in DOTS if dot.intrinsic in functions and dot.feature not in target.features
-    )
+    needed = dict.fromkeys(dot.feature for dot in DOTS if dot.intrinsic in functions)
+    used = tuple(feature for feature in needed if feature not in target.features)
     if missing := [feature for feature in used if feature not in target.extensions]:
         raise ArgumentError(
             f"these kernels were generated with {', '.join(missing)}, which the target {target.name} lacks; "

@@ -34,6 +34,9 @@ from devir.runtime.dtypes import DType
 
 # The tiles that use one chunk of a deep panel before the next chunk takes its place.
 BAND = 64
+# From so many rows on, the work is ordered by halves of the rows. The kernels before and after share rows
+# between threads too, so less then moves between the cores' caches.
+MANY_ROWS = 96
 # The most panels in a group, and chunks in a panel, that a schedule may ask for.
 MAX_PARTS = 256
 
@@ -91,12 +94,15 @@ class GemmKernel(CpuKernel, name="gemm"):
         self.tile = self.choose_tile()
         self.tile_rows = tiles.choose_rows(schedule, self.tile.rows(self.target, self.width))
         schedule.choose("tile_columns", self.width)  # The packed input fixes it.
-        self.tiles = sizes.ceildiv(self.rows, self.tile_rows)
+        parts = sizes.minimum(sizes.floordiv(self.rows, MANY_ROWS) + 1, 2)
+        self.row_parts = schedule.choose_size("row_parts", parts, [1])
+        # Those of each part.
+        self.tiles = sizes.ceildiv(sizes.ceildiv(self.rows, self.tile_rows), self.row_parts)
         self.group = schedule.choose("panels_per_group", self._panels_per_group(), range(1, MAX_PARTS + 1))
         # The sums that wait between chunks are those of one panel.
         possible = range(1, MAX_PARTS + 1) if self.group == 1 else ()
         self.chunks = schedule.choose("chunks_per_panel", self._chunks_per_panel(), possible)
-        self.extents = [at.batch.extent, sizes.ceildiv(self.panels, self.group), self.tiles]
+        self.extents = [at.batch.extent, self.row_parts, sizes.ceildiv(self.panels, self.group), self.tiles]
 
     def choose_tile(self) -> tiles.Tile:
         is_paired = isinstance(self.anchor.op, PairedMatmul)
@@ -104,17 +110,20 @@ class GemmKernel(CpuKernel, name="gemm"):
 
     def required_dot(self, operand: DType) -> Dot:
         if (dot := dot_for(self.target, operand)) is None or self.width % self.lanes:
-            raise Invalid(
-                f"was packed for a dot product of {operand} that {self.target.name} lacks; "
-                "compile the model, or its IR from before --prepare-layouts"
-            )
+            raise self.packed_for_another(operand)
         return dot
+
+    def packed_for_another(self, operand: DType) -> Invalid:
+        return Invalid(
+            f"was packed for a dot product of {operand} that {self.target.name} lacks; "
+            "compile the model, or its IR from before --prepare-layouts"
+        )
 
     def _panels_per_group(self) -> int:
         """Groups save passes over the left input and the result, where those outgrow the cache."""
         rows, depth, panels = (max(sizes.example(size), 1) for size in (self.rows, self.depth, self.panels))
         budget = self.target.private_cache_bytes // self.dtype.itemsize // 4
-        if rows * (depth + self.width) <= budget:
+        if rows // sizes.example(self.row_parts) * (depth + self.width) <= budget:
             return 1
         return -(-panels // -(-panels // max(budget // (depth * self.width * self.halves), 1)))
 
@@ -137,12 +146,8 @@ class GemmKernel(CpuKernel, name="gemm"):
         """Rows are shared evenly between tiles, so that none is left with too few to hide latency."""
         if not isinstance(self.rows, int):
             return list(range(1, int(min(self.tile_rows, sizes.interval(self.rows)[1])) + 1))
-        return sorted(
-            {
-                self.rows // max(sizes.example(self.tiles), 1),
-                sizes.example(sizes.ceildiv(self.rows, self.tiles)),
-            }
-        )
+        count = max(sizes.example(self.tiles * self.row_parts), 1)
+        return sorted({self.rows // count, -(-self.rows // count)})
 
     def emit(self, emitter: Emitter, begin: Value, end: Value) -> None:
         code, at = emitter.code, self.at
@@ -156,17 +161,18 @@ class GemmKernel(CpuKernel, name="gemm"):
         )
         emitter = emitter.inner({at.lane: code.integer(0)})
         with (
-            runs(emitter, begin, end, self.extents) as ((batch, group), start, stop),
+            runs(emitter, begin, end, self.extents) as ((batch, part, group), start, stop),
             code.loop(start, stop, band) as first,
             code.loop(0, self.chunks) as chunk,
             code.loop(first, (first + band).least(stop)) as number,
         ):
             tile = sums + (number - first) * tile_size
-            self._tile(emitter.inner({at.batch: batch}), group, number, chunk, tile, zeros)
+            self._tile(emitter.inner({at.batch: batch}), part, group, number, chunk, tile, zeros)
 
     def _tile(
         self,
         emitter: Emitter,
+        part: Value,
         group: Value,
         number: Value,
         chunk: Value,
@@ -178,8 +184,9 @@ class GemmKernel(CpuKernel, name="gemm"):
         rows, tile_count = emitter.integer(self.rows), emitter.integer(self.tiles)
         if at.chosen:
             emitter.element(at.chosen)  # The panels' addresses look it up.
-        first = number * rows // tile_count
-        count = (number + 1) * rows // tile_count - first
+        position, all_tiles = part * tile_count + number, tile_count * emitter.integer(self.row_parts)
+        first = position * rows // all_tiles
+        count = (position + 1) * rows // all_tiles - first
         # A chunk is some of the segments or, if there is only one, some of the steps in that.
         left_unit, right_unit = self.tile.step
         extents = [

@@ -23,7 +23,7 @@ from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.backends.cpu.gemm import tiles
 from devir.lowering.backends.cpu.gemm.dots import dot_for
 from devir.lowering.backends.cpu.target import Target
-from devir.lowering.backends.experts import gathered_matrices
+from devir.lowering.simplify.experts import gathered_matrices
 from devir.runtime.dtypes import DType
 
 # A segment of a row shorter than this is not worth the loop around it.

@@ -192,7 +192,7 @@ def _tile(
         for row, start in enumerate(starts):
             factor = start[k * operands.left_step].cast(factors).spread(lanes)
             for vector, total in zip(vectors, sums[row * len(columns) :], strict=False):
-                total.set(dot.add(total.get(), vector, factor) if dot else vector.fma(factor, total.get()))
+                total.set(dot.add(total.get(), (vector, factor)) if dot else vector.fma(factor, total.get()))
 
     with code.loop(0, operands.segments) as segment:
         starts = [Pointer.at(operands.left[segment * MAX_ROWS + row], left) for row in range(rows)]

@@ -8,7 +8,7 @@ import operator
 
 from devir.dialect.definition.access import Access, stride_of, unflatten
 from devir.dialect.graph import Graph, Node
-from devir.dialect.ops.quantized.packed import LEAST_PEAK, TOP_CODE, BlockedInput
+from devir.dialect.ops.quantized.packed import LEAST_PEAK, BlockedInput
 from devir.dialect.symbolic import sizes
 from devir.dialect.symbolic.sizes import Counter
 from devir.lowering.backends.cpu.kernel import CpuKernel
@@ -66,11 +66,13 @@ class BlockedInputKernel(CpuKernel, name="blocked_input"):
     def _store(self, block: Pointer, vectors: list[Value]) -> None:
         floats, scale = block.to(DType.float32), block.code.constant(1, DType.float32)
         if self.op.rounds:
+            neighbours = [lane ^ 1 for lane in range(self.width)]
+            pairs = [each + each.shuffle(each, neighbours) for each in vectors if self.op.bounds_pairs]
             # As integers, magnitudes keep their order and a NaN is the largest.
-            magnitudes = (vector.bitcast(DType.int32) & 0x7FFFFFFF for vector in vectors)
+            magnitudes = (vector.bitcast(DType.int32) & 0x7FFFFFFF for vector in vectors + pairs)
             peak = functools.reduce(Value.greatest, magnitudes).fold(Value.greatest)
             peak = peak.greatest(scale.like(LEAST_PEAK).bitcast(DType.int32)).bitcast(DType.float32)
-            scale, factor = peak / TOP_CODE, TOP_CODE / peak
+            scale, factor = peak / self.op.top_code, self.op.top_code / peak
             shifted = [vector * factor + _ROUNDER for vector in vectors]
             vectors = [each - _ROUNDER for each in shifted]
             for number, each in enumerate(shifted):

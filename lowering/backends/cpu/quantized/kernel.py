@@ -12,11 +12,13 @@ from devir.dialect.ops.quantized.weights import QuantizedContraction, QuantizedC
 from devir.dialect.ops.views import Relayout
 from devir.dialect.symbolic import sizes
 from devir.lowering.backends.cpu.gemm import packing, tiles
-from devir.lowering.backends.cpu.gemm.dots import dot_for
+from devir.lowering.backends.cpu.gemm.dots import Dot, dot_for
 from devir.lowering.backends.cpu.gemm.kernel import GemmKernel
 from devir.lowering.backends.cpu.quantized.tile import BlockedTile
 from devir.lowering.backends.cpu.target import Target, target_of
 from devir.lowering.framework.rewrite import inputs_of
+from devir.lowering.quantization.signs import is_unsigned
+from devir.lowering.simplify.experts import gathered_matrices
 from devir.runtime.dtypes import DType
 
 
@@ -27,9 +29,9 @@ class QuantizedGemmKernel(GemmKernel, name="quantized_gemm"):
     def prepare(builder: OpBuilder, node: Node) -> Array:
         op, target, (x, rows) = node.op, target_of(builder.graph.function), inputs_of(builder, node)
         assert isinstance(op, QuantizedContraction)
-        blocked = BlockedInput(op.group, op.rounds_input and dot_for(target, DType.int8) is not None)
+        blocked = _input_form(target, op, x)
         if not isinstance(op, QuantizedConvolution):
-            return _product(target, op, _blocks(blocked, x), rows, blocked.rounds)
+            return _product(target, op, _blocks(blocked, x), rows, blocked)
         # Each pixel has its own blocks, so windows read them in place, and a block of zeros is the padding.
         rank, taps = x.rank - 2, rows.shape[1:-1]
         pixels = _blocks(blocked, x.permute(0, *range(2, x.rank), 1))
@@ -37,13 +39,27 @@ class QuantizedGemmKernel(GemmKernel, name="quantized_gemm"):
         windows = windows.permute(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
         count = math.prod(map(sizes.example, taps))
         left = windows.reshape(*windows.shape[: rank + 1], count * pixels.shape[-1])
-        result = _product(target, op, left, rows.reshape(rows.shape[0], -1), blocked.rounds, count)
+        result = _product(target, op, left, rows.reshape(rows.shape[0], -1), blocked, count)
         return builder.emit(Relayout((0, rank + 1, *range(1, rank + 1))), result)
 
     def choose_tile(self) -> tiles.Tile:
         op = self.anchor.op
         assert isinstance(op, BlockedMatmul)
-        return BlockedTile(op.format, op.input, self.required_dot(DType.int8) if op.is_rounded else None)
+        dot = self.required_dot(op.input_codes) if op.input.rounds else None
+        if dot and _could_saturate(dot, op.bits) and not op.bounds_pairs:
+            raise self.packed_for_another(op.input_codes)
+        return BlockedTile(op.format, op.input, dot)
+
+
+def _input_form(target: Target, op: QuantizedContraction, x: Array) -> BlockedInput:
+    dot = dot_for(target, DType.uint8 if is_unsigned(x) else DType.int8)
+    if dot is None or not op.rounds_input:
+        return BlockedInput(op.group, DType.float32)
+    return BlockedInput(op.group, dot.operand, _could_saturate(dot, op.bits))
+
+
+def _could_saturate(dot: Dot, bits: int) -> bool:
+    return dot.saturates and bits == 8
 
 
 def _blocks(op: BlockedInput, x: Array) -> Array:
@@ -51,11 +67,12 @@ def _blocks(op: BlockedInput, x: Array) -> Array:
 
 
 def _product(
-    target: Target, op: QuantizedContraction, left: Array, rows: Array, is_rounded: bool, segments: int = 1
+    target: Target, op: QuantizedContraction, left: Array, rows: Array, form: BlockedInput, segments: int = 1
 ) -> Array:
-    columns, segments = rows.shape[0], segments if segments <= packing.MAX_SEGMENTS else 1
-    product = BlockedMatmul(columns, segments, op.bits, op.group, op.wide_scales, is_rounded)
-    flat = left.reshape(sizes.product(left.shape[:-1]), left.shape[-1])
-    return left.builder.emit(product, flat, packing.panels_of(target, rows.T)).reshape(
-        *left.shape[:-1], columns
-    )
+    columns, segments = rows.shape[-2], segments if segments <= packing.MAX_SEGMENTS else 1
+    fields = op.bits, op.group, op.wide_scales, form.codes, form.bounds_pairs
+    matrices, *chosen = gathered_matrices(rows) or [rows]
+    flat = left.reshape(sizes.product(left.shape[:-1]), left.shape[-1]) if rows.rank == 2 else left
+    panels = packing.panels_of(target, matrices.transpose(-1, -2))
+    product = left.builder.emit(BlockedMatmul(columns, segments, *fields), flat, panels, *chosen)
+    return product.reshape(*left.shape[:-1], columns)

@@ -34,7 +34,7 @@ class BlockedTile:
     @property
     def name(self) -> str:
         form = self.weight
-        return f"int{form.bits}x{form.group}" + "_wide" * form.wide_scales + "_rounded" * self.input.rounds
+        return f"int{form.bits}x{form.group}" + "_wide" * form.wide_scales + f"_by_{self.input.codes}"
 
     @property
     def step(self) -> tuple[int, int]:
@@ -42,9 +42,8 @@ class BlockedTile:
 
     def rows(self, target: Target, width: int) -> int:
         """As many as leave registers for a row of the panel, its unpacked codes and an input."""
-        vectors, parts = -(-width // target.lanes()), self.dot.parts if self.dot else 1
-        is_unpacked = self.dot is None or self.weight.bits == 4
-        taken = vectors * (parts + is_unpacked) + 2 * parts
+        vectors, is_unpacked = -(-width // target.lanes()), self.dot is None or self.weight.bits == 4
+        taken = vectors * (1 + is_unpacked) + 2 + self._saturates * self._together
         return max(1, min(MAX_ROWS, (target.registers - taken) // vectors))
 
     def emit(self, code: CpuFunctionBuilder, rows: int, width: int, operands: Operands) -> None:
@@ -80,16 +79,19 @@ class BlockedTile:
         zero = code.constant(0, DType.int32 if self.dot else DType.float32).spread(lanes)
         sums = [[code.variable(zero) for _ in row] for row in results]
         per_word = self.input.code_words // form.code_words
-        unroll = math.gcd(form.code_words, max(4 // per_word, 1))
+        # LLVM would reorder the additions of unrolled steps, and then lack the registers.
+        is_unrolled = not self._saturates or len(inputs) <= FEW_ROWS
+        unroll = math.gcd(form.code_words, max(4 // per_word, 1)) if is_unrolled else 1
         with code.loop(0, form.code_words, unroll) as word:
             moved, panel = [start + word * per_word for start in inputs], weights + word * width
             for ahead in range(unroll):
-                parts = zip(*map(self._unpacked, row_of(panel + ahead * width)), strict=True)
-                for position, vectors in enumerate(parts, ahead * per_word):
+                columns = [list(self._unpacked(words)) for words in row_of(panel + ahead * width)]
+                for first in range(0, per_word, self._together):
+                    parts = range(first, first + self._together)
                     for start, totals in zip(moved, sums, strict=True):
-                        factor = start[position].spread(lanes)
-                        for vector, total in zip(vectors, totals, strict=True):
-                            total.set(self._add(total.get(), vector, factor))
+                        factors = {part: start[ahead * per_word + part].spread(lanes) for part in parts}
+                        for codes, total in zip(columns, totals, strict=True):
+                            total.set(self._add(total.get(), [(codes[at], factors[at]) for at in parts]))
         header = [row_of(weights + word * width) for word in range(form.code_words, form.words)]
         for column, words in enumerate(zip(*header, strict=True)):
             scale, offset = form.scale_and_offset(*words)
@@ -97,12 +99,22 @@ class BlockedTile:
             for start, totals, row in zip(inputs, sums, results, strict=True):
                 own = start.to(DType.float32) + self.input.code_words
                 product = totals[column].get().cast(DType.float32).fma(scale, offset * own[1])
-                row[column].store(product.fma(own[0], row[column].load(lanes)))
+                # LLVM would keep these sums in registers that the inner loop needs, and so spill them.
+                row[column].store(product.fma(own[0], row[column].load(lanes, is_volatile=True)))
 
     @property
     def _is_signed(self) -> bool:
         """Whether 128 is taken from each code, for an instruction that wants signed bytes."""
         return self.dot is not None and self.dot.signs_weights and self.weight.bits == 8
+
+    @property
+    def _saturates(self) -> bool:
+        return self.dot is not None and self.dot.saturates
+
+    @property
+    def _together(self) -> int:
+        """The input's words whose products are added before they widen. With 4-bit codes, two fit."""
+        return 2 if self._saturates and self.weight.bits == 4 else 1
 
     def _unpacked(self, words: Value) -> Iterator[Value]:
         """What each of the input's words is multiplied by."""
@@ -113,7 +125,8 @@ class BlockedTile:
         else:
             yield words ^ _SIGN_BITS if self._is_signed else words
 
-    def _add(self, total: Value, weights: Value, inputs: Value) -> Value:
+    def _add(self, total: Value, factors: list[tuple[Value, Value]]) -> Value:
         if self.dot:
-            return self.dot.add(total, weights, inputs)
+            return self.dot.add(total, *factors)
+        [(weights, inputs)] = factors
         return weights.fma(inputs.bitcast(DType.float32), total)

@@ -15,7 +15,7 @@ from devir.dialect.ops.views import Stored
 from devir.dialect.symbolic import sizes
 from devir.lowering.backends.cuda.gemm import library
 from devir.lowering.backends.cuda.gemm.operands import COPY_BYTES
-from devir.lowering.backends.experts import gathered_matrices
+from devir.lowering.simplify.experts import gathered_matrices
 from devir.runtime.dtypes import DType
 
 # A group with fewer outputs would leave most of a tile empty.

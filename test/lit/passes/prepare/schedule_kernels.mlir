@@ -6,7 +6,7 @@
 
 // CHECK-LABEL: @cpu
 // CHECK: devir.packed_matmul
-// CHECK: devir.schedule = {chunks_per_panel = 1 : i64, kernel = "gemm", panels_per_group = 1 : i64, tile_columns = 16 : i64, tile_rows = 6 : i64}
+// CHECK: devir.schedule = {chunks_per_panel = 1 : i64, kernel = "gemm", panels_per_group = 1 : i64, row_parts = 1 : i64, tile_columns = 16 : i64, tile_rows = 6 : i64}
 // CHECK: devir.schedule = {kernel = "loop_nest", reduction0_width = 32 : i64, reduction1_width = 8 : i64, vector_loop = "inner", vector_width = 8 : i64}
 // CHECK: devir.schedule = {kernel = "transpose", tile = 8 : i64}
 func.func @cpu(%a: !a, %b: !b) -> (!a, !t) attributes {devir.cpu = "x86-64-v3"} {

@@ -26,6 +26,10 @@ def linear(columns):
     return lambda b, x: x @ b.constant(data(x.shape[-1], columns), name="w") + 1
 
 
+def after_relu(b, x):
+    return linear(70)(b, x.relu())
+
+
 def gate(b, x):
     first, second = (x @ b.constant(data(x.shape[-1], 128) + shift, name=f"w{shift}") for shift in (0, 0.01))
     return first + second
@@ -70,13 +74,49 @@ def require(target):
 @pytest.mark.parametrize("target", [BEST, "x86-64-v4", "x86-64-v3+avxvnni", "x86-64-v3", "x86-64-v2"])
 def test_every_instruction_set(target, precision):
     require(target)
-    Case(linear(70), (7, 204), precision, target).run()
+    for build in linear(70), after_relu:
+        Case(build, (7, 204), precision, target).run()
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+@pytest.mark.parametrize("is_unsigned", [False, True])
+@pytest.mark.parametrize("target", ["x86-64-v4", "x86-64-v3", "x86-64-v2"])
+def test_the_largest_codes_do_not_saturate(target, is_unsigned, precision):
+    require(target)
+    weight = np.tile(np.float32([1, -1]), (128, 8))
+    weight[0] *= -1
+
+    def build(b, x):
+        return (x.relu() if is_unsigned else x) @ b.constant(weight, name="w")
+
+    case = Case(build, (3, 128), precision, target)
+    case.calls = [[np.tile(np.float32([[1, 1], [-1, -1], [1, 0.5]]), 64)]]
+    case.run()
+
+
+@pytest.mark.parametrize(
+    ("before", "codes"),
+    [
+        (lambda x: x.relu(), "uint8"),
+        (lambda x: (x.relu() + x.exp()).pad(0, 1, 0), "uint8"),
+        (lambda x: x.maximum(0).minimum(6), "uint8"),
+        (lambda x: x.maximum(-1), "int8"),
+        (lambda x: x.relu() + x, "int8"),
+        (lambda x: x.relu() * -2, "int8"),
+        (lambda x: x.relu() - 1, "int8"),
+    ],
+)
+def test_an_input_that_is_never_negative_has_no_sign_bit(before, codes):
+    case = Case(lambda b, x: linear(16)(b, before(x)), (2, 64), "int8", None)
+    case.run()
+    assert f'input_codes = "{codes}"' in str(case.module)
 
 
 @pytest.mark.parametrize(
     ("build", "shape", "precision", "rows"),
     [
         (linear(40), (3, 128), "int8", (0, 1, 2, 3, 20)),
+        (linear(40), (3, 128), "int8", (95, 96, 97, 200)),
         (linear(40), (1, 131), "bf16", ()),
         (linear(40), (1, 1100), "bf16", ()),
         (linear(1), (2, 3, 33), "int8", ()),
@@ -95,7 +135,7 @@ def test_awkward_shapes(build, shape, precision, rows):
 @needs_arm
 @pytest.mark.parametrize("target", ["armv8-a", "armv8-a+dotprod+bf16"])
 def test_on_arm(target, tmp_path):
-    shapes = {linear(70): (7, 204), gate: (1, 192), convolution: (2, 35, 5, 4)}
+    shapes = {linear(70): (7, 204), after_relu: (7, 204), gate: (1, 192), convolution: (2, 35, 5, 4)}
     cases = [Case(*item, precision, target) for item in shapes.items() for precision in ERRORS]
     results = run_on_arm(tmp_path, [(case.program, case.calls) for case in cases])
     for case, found in zip(cases, results, strict=True):
@@ -122,6 +162,13 @@ def test_lowered_kernels_are_refused_on_a_target_without_their_instruction():
     run_passes(module, after_placement())
     with pytest.raises(devir.Error, match="avx512vnni, which the target x86-64-v3 lacks"):
         devir.compile(module, target="x86-64-v3")
+
+
+def test_an_input_that_was_rounded_for_vnni_is_refused_where_it_could_saturate():
+    module = Case(linear(16), (1, 96), "int8", BEST).module
+    run_passes(module, fusing())
+    with pytest.raises(devir.Error, match="was packed for a dot product of int8 that x86-64-v4 lacks"):
+        devir.compile(module, target="x86-64-v4")
 
 
 def test_an_unknown_extension():
