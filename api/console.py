@@ -47,7 +47,7 @@ def exit_status(program: str, command: Callable[[], int | None]) -> int:
 
 
 def flush_stdout() -> None:
-    if not sys.stdout.closed:  # A checked script may close it.
+    if not getattr(sys.stdout, "closed", False):  # A checked script may close or replace it.
         sys.stdout.flush()
 
 

@@ -44,7 +44,10 @@ def run(options: argparse.Namespace) -> int:
         report, status = check_script(command[0], command[1:], is_module, options.count)
     if options.json:
         errors, warnings = ([each.as_json() for each in found] for found in (report.errors, report.warnings))
-        print(json.dumps({"errors": errors, "warnings": warnings, "status": status}, indent=2))
+        with open(1, "w", closefd=False) as stdout:  # The script may have closed or replaced Python's.
+            print(
+                json.dumps({"errors": errors, "warnings": warnings, "status": status}, indent=2), file=stdout
+            )
     else:
         flush_stdout()
         print(report, file=sys.stderr)

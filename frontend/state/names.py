@@ -6,6 +6,8 @@ only shown. It can steer the model if the model has a string to match it, such a
 
 from __future__ import annotations
 
+import dis
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
@@ -56,5 +58,18 @@ def _strings(values: Iterable[Any]) -> Iterator[str]:
     for value in values:
         if type(value) is str:
             yield value
-        elif type(value) in (CodeType, tuple, frozenset):
-            yield from _strings(getattr(value, "co_consts", value))
+        elif type(value) in (tuple, frozenset):
+            yield from _strings(value)
+        elif type(value) is CodeType:
+            yield from _strings(_constants(value))
+
+
+def _constants(code: CodeType) -> Iterator[Any]:
+    """Without format specifications, such as the "04" of `f"{n:04}"`."""
+    for each, following in itertools.pairwise([*dis.get_instructions(code), None]):
+        if (
+            each
+            and each.opcode in dis.hasconst
+            and not (following and following.opname.startswith("FORMAT_"))
+        ):
+            yield code.co_consts[each.arg or 0]

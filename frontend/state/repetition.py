@@ -20,6 +20,7 @@ from devir.frontend.state.changes import Changes
 from devir.frontend.state.names import could_spell_name
 from devir.frontend.state.sharing import identity, is_dense_data
 from devir.frontend.state.snapshot import PLAIN, Snapshot
+from devir.frontend.state.stores import users_attributes
 from devir.frontend.state.terms import Dependence, Term, Terms
 from devir.frontend.state.unknown import BUILTINS, Unknown, UnknownUsed, changing_value
 from devir.frontend.torch_internals import as_in_export, pytree
@@ -115,7 +116,17 @@ class _Repetition:
         term = self._terms.of((pytree.tree_map_only(torch.Tensor, self._tracer.current, shown), state))
         self._check_tensors(tensors)
         self._terms.end_call()
+        self._carry_attributes(tensors)
         return term
+
+    def _carry_attributes(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """The next call gets the first tensor of each state, which must have what the new one has."""
+        for path, old in self._carried.items():
+            if (attributes := users_attributes(tensors.get(path, old))) or vars(old):
+                vars(old).clear()
+                vars(old).update(attributes)
+                self._now.assign(path, old)
+                self._now = self._model.again()
 
     def _check_tensors(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """A buffer that builds on its last value is meant as state, whether or not the results show it.

@@ -75,6 +75,7 @@ def separate(model: Snapshot, assignments: Collection[Assignment], tracer: Trace
         if is_shared and all(tensors[path] is each.old for path in each.paths):
             copy = each.old.detach().clone()
             copy = torch.nn.Parameter(copy, False) if isinstance(each.old, torch.nn.Parameter) else copy
+            vars(copy).update(vars(each.old))
             tracer.place(copy, tracer.device_of(each.old))
             for path in each.paths:
                 model.assign(path, copy)

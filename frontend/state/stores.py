@@ -22,12 +22,13 @@ import numpy as np
 import torch
 
 from devir.frontend.origins import LIBRARY_FILES
-from devir.frontend.torch_internals import FakeTensor, untraced
+from devir.frontend.torch_internals import FakeTensor, FakeTensorMode, untraced
 
 Items = dict[Any, Any]
 
 ATTRIBUTE, ITEM, VARIABLE = "{path}.{key}", "{path}[{key!r}]", "{key}"
 _FAKES_OWN = "_devir_own"
+_MEMOS = ("_memo", "_memo_vc", "_memo_epoch")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 _INSTALLED = (
@@ -51,8 +52,8 @@ _HOLDERS = (
     "Event",
 )
 _DATA = {
-    *(type(None), bool, int, float, str, torch.Tensor, np.ndarray),
-    *(dict, list, set, collections.OrderedDict, collections.defaultdict, collections.deque),
+    *(type(None), bool, int, float, str, torch.Tensor, FakeTensor, np.ndarray),
+    *(dict, list, tuple, set, collections.OrderedDict, collections.defaultdict, collections.deque),
 }
 
 
@@ -74,8 +75,7 @@ class Contents(NamedTuple):
 
 def stores_of(value: Any) -> Iterator[Store]:
     if isinstance(value, FakeTensor):
-        if _FAKES_OWN in vars(value):
-            yield _attribute_store(ATTRIBUTE, value, functools.partial(_lent_attributes, value))
+        yield _attribute_store(ATTRIBUTE, value, functools.partial(users_attributes, value))
         return
     if isinstance(value, dict):
         yield _dict_store(ITEM, value)
@@ -122,7 +122,7 @@ def companions_of(value: Any) -> list[Any]:
     if isinstance(value, types.FunctionType):
         return [value.__defaults__, value.__kwdefaults__, *_installed_home(value)]
     if isinstance(value, type):
-        return _installed_home(value) if _is_models_class(value) else []
+        return [home for base in filter(_is_models_class, value.__mro__) for home in _installed_home(base)]
     return [type(value)] if _is_models_class(type(value)) else []
 
 
@@ -165,10 +165,16 @@ def lend_attributes(tensor: torch.Tensor, fake: torch.Tensor) -> None:
         vars(fake).update(vars(tensor) | vars(fake) | {_FAKES_OWN: {*vars(fake), _FAKES_OWN}})
 
 
-def _lent_attributes(fake: FakeTensor) -> Items:
-    """PyTorch adds memos to a fake tensor's own."""
-    own = vars(fake)[_FAKES_OWN]
-    return {key: item for key, item in vars(fake).items() if key not in own and "_memo" not in key}
+def users_attributes(tensor: torch.Tensor) -> Items:
+    """A fake tensor has attributes of its own, to which PyTorch adds memos."""
+    own = vars(tensor).get(_FAKES_OWN, _fields_of_fakes()) if isinstance(tensor, FakeTensor) else ()
+    return {key: item for key, item in vars(tensor).items() if key not in own and not key.endswith(_MEMOS)}
+
+
+@functools.cache
+def _fields_of_fakes() -> frozenset[str]:
+    with untraced():
+        return frozenset(vars(FakeTensorMode().from_tensor(torch.empty(0))))
 
 
 def is_users_function(value: Any) -> bool:

@@ -37,7 +37,7 @@ class Terms(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self._numbers: dict[Hashable, int] = {}
-        self._terms: dict[Any, Term] = {}  # of storages, and of the symbols that item() gives
+        self._terms: dict[Any, Term] = {}  # of storages, and of the symbols that item() and masks give
 
     def define(self, tensor: torch.Tensor, name: Hashable, dependence: Dependence) -> None:
         self._terms |= dict.fromkeys(storages(tensor), self._term(dependence, name))
@@ -72,7 +72,8 @@ class Terms(TorchDispatchMode):
                 data = pickle.dumps(value.tolist()) if is_dense_data(value) else id(value)
                 return self._term(Dependence.CONSTANT, (value.dtype, data))
         term = self._stored(value)
-        layout = str((value.shape, value.stride(), value.storage_offset()))
+        numbers = *value.shape, *value.stride(), value.storage_offset()
+        layout = tuple(self._leaf(each) if isinstance(each, SYMBOLIC) else each for each in numbers)
         return self._term(term.dependence, (term, value.dtype, layout))
 
     def _term(self, dependence: Dependence, key: Hashable) -> Term:
@@ -89,4 +90,7 @@ class Terms(TorchDispatchMode):
             places = leaf.node.expr.free_symbols if isinstance(leaf, SYMBOLIC) else storages(leaf)
             for place in places if written else places - self._terms.keys():
                 self._terms[place] = self._term(call.dependence, (call, at))
+            for dim, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else ()):
+                for symbol in size.node.expr.free_symbols if isinstance(size, SYMBOLIC) else ():
+                    self._terms.setdefault(symbol, self._term(call.dependence, (call, at, dim)))
         return result

@@ -105,6 +105,7 @@ class Tracer(TorchFunctionMode):
                 copy = tensor.detach().cpu()
                 if isinstance(tensor, torch.nn.Parameter):
                     copy = torch.nn.Parameter(copy, requires_grad=False)
+            vars(copy).update(vars(tensor))
             self._host_copies[id(tensor)] = tensor, copy
             self.place(copy, Device.of(tensor.device))
         return self._host_copies[id(tensor)][1]

@@ -76,6 +76,18 @@ def test_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+TEE = "class Tee:\n    write, flush = sys.stdout.write, sys.stdout.flush\nsys.stdout = Tee()"
+
+
+@pytest.mark.parametrize("change", ["sys.stdout.close()", TEE, "sys.stdout = open('log', 'w')"])
+def test_a_script_may_close_or_replace_its_output(change, tmp_path):
+    (tmp_path / "train.py").write_text(f"import sys\n{change}\n")
+    main = "import sys, devir.cli; sys.exit(devir.cli.main())"
+    command = [sys.executable, "-c", main, "check", "--json", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert (done.returncode, json.loads(done.stdout)["errors"], done.stderr) == (0, [], "")
+
+
 def test_pytest_with_json_and_without_mlir(tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import sys, pytest, torch\n"

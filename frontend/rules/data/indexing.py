@@ -106,7 +106,7 @@ def gather(call: Call, x: Array, dim: int, index: Array, *_: Any) -> Array:
 
 @rule("index.Tensor", "_unsafe_index.Tensor")
 def index(call: Call, x: Array, indices: Sequence[Array | None]) -> Array:
-    """The result has a type, so tracing has learnt from its uses how many elements a mask chooses."""
+    """With a mask, the result's shape says how many elements that chooses, as tracing has found out."""
     given = by_dimension(indices)
     if any(map(is_mask, given.values())):
         given = without_masks(given, call.shape[-dims_after(x, given) - 1])

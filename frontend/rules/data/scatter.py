@@ -152,7 +152,11 @@ def put(call: Call, x: Array, index: Array, source: Array, accumulate: bool) -> 
 def embedding_renorm(call: Call, table: Array, index: Array, most: float, order: float) -> Array:
     rows = call.widened(table.gather(index, wrap=True))
     sizes = rows.abs()
-    norms = (sizes.amax(-1) if order == math.inf else (sizes**order).sum(-1) ** (1 / order)).unsqueeze(-1)
+    if math.isinf(order):
+        norms = sizes.amax(-1) if order > 0 else sizes.amin(-1)
+    else:
+        norms = (sizes**order).sum(-1) ** (1 / order) if order else sizes.ne(0).cast(sizes.dtype).sum(-1)
+    norms = norms.unsqueeze(-1)
     rows = call.builder.where(norms > most, rows * (most / (norms + 1e-7)), rows)
     return table.scatter([index], rows.cast(table.dtype), wrap=True)
 

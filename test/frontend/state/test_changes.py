@@ -98,6 +98,21 @@ RIGHT = {
         "s.w = nn.Parameter(z()); s.w.m = z(); s.w.k = 3; s.w.calls = 0",
         "s.w.m = s.w.m + x; s.w.calls += 1; return s.w.m * getattr(s.w, 'k', 1) + s.w",
     ),
+    "attribute named like a memo": (
+        f"{BUFFER}; s.h.k_memory = z()",
+        "s.h.k_memory = s.h.k_memory + x; return s.h.k_memory",
+    ),
+    "attribute of shared state": (
+        "s.g = z(); s.h = s.g[:]; s.h.k = 3",
+        "s.h.data = s.h + x; return s.h * getattr(s.h, 'k', 1)",
+    ),
+    "counter beside a mask": ("s.n = 0", "s.n += 1; y = x * 1; y[x > 0] = y[x > 0] * 2; return y"),
+    "idle attribute": ("s.h = nn.Buffer(z()); s.h.note = 1", "s.h = s.h + x; s.h.note = 2; return s.h"),
+    "padded number": ("s.n = 0", "s.n += 1; s.text = f'step {s.n:04}'; return x + 1"),
+    "max_norm of other orders": (
+        "s.e = nn.ModuleList(nn.Embedding(5, 3, max_norm=0.2, norm_type=p) for p in (0, -1e999))",
+        "return [e(x.long() % 5) for e in s.e]",
+    ),
     "data of two names": ("s.a = s.b = z()", "s.a.data = s.a + x; return s.b * 1"),
     "max_norm": (
         "s.e = nn.Embedding(5, 3, max_norm=1.5); s.b = nn.EmbeddingBag(5, 3, max_norm=1, norm_type=1)",
@@ -125,6 +140,21 @@ REFUSED = {
     "checked type": ("s.n = 0", "s.n += 1; return x * 2 if isinstance(s.n, int) and s.n > 50 else x", "'n'"),
     "iterator in a key": ("s.c = count(); s.d = {'k5': 2}", "return x * s.d.get(f'k{next(s.c)}', 1)", "'c'"),
     "on a buffer": (BUFFER, "s.h.n = getattr(s.h, 'n', 0) + 1; return x * s.h.n", "'h.n'"),
+    "on new state": (
+        f"{BUFFER}; s.h.n = 0",
+        "h = s.h + x; h.n = s.h.n + 1; s.h = h; return h * h.n",
+        "'h.n'",
+    ),
+    "on old state": (
+        f"{BUFFER}; s.h.n = 2",
+        "y = x * getattr(s.h, 'n', 1); s.h = s.h + x; return y",
+        "'h.n'",
+    ),
+    "only on new state": (
+        BUFFER,
+        "h = s.h + x; h.n = getattr(s.h, 'n', 0) + 1; s.h = h; return h if h.n < 50 else x",
+        "'h.n'",
+    ),
     "gradient": ("s.w = nn.Parameter(z()); s.w.grad = z()", "s.w.grad += x; return x", "grad.*use a buffer"),
     "generator": ("s.g = torch.Generator()", "return x + torch.randn(2, generator=s.g)", "random numbers"),
     "in a name": ("s.n = 0; s.k0 = 1", "s.n += 1; return x * getattr(s, 'k%d' % (s.n // 50))", "'n'"),
@@ -213,7 +243,7 @@ def test_a_refusal_leaves_no_mark_on_context_variables_and_generators():
 
 INSTALLED = """
 import functools, torch
-calls, tables = 0, {}
+calls, tables, seen = 0, {}, ()
 
 @functools.cache
 def ramp(n):
@@ -228,6 +258,12 @@ class Counting(torch.nn.Module):
         global calls
         calls += 1
         return x * calls
+
+class Remembering(torch.nn.Module):
+    def forward(self, x):
+        global seen
+        seen += (1,)
+        return x * len(seen)
 """
 
 
@@ -240,6 +276,11 @@ def test_the_global_variables_of_an_installed_model(monkeypatch):
     assert run(INPUTS[0]).tolist() == package.Cached()(INPUTS[0]).tolist() == [3, 7]
     with pytest.raises(devir.Error, match=r"'installed\.calls'"):
         imported(package.Counting(), INPUTS[0])
+    with pytest.raises(devir.Error, match=r"'installed\.calls'"):
+        imported(type("Own", (package.Counting,), {})(), INPUTS[0])
+    with pytest.raises(devir.Error, match=r"'installed\.seen"):
+        imported(package.Remembering(), INPUTS[0])
+    assert package.seen == ()
     assert package.calls == 0
 
 
