@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from devir.runtime.cpu.threads import map_in_threads
 from devir.runtime.device import CPU, Device
 from devir.runtime.memory.allocator import Allocator, allocator_for, trim_heap
 from devir.runtime.memory.storage import Storage
 from devir.runtime.plan import ALIGNMENT, Plan, Weight
 
-Map = Callable[..., Iterable[Any]]  # `map`, or that of a pool of threads
+Map = Callable[..., Iterable[Any]]  # `map`, or one that uses threads
 
 _PART_BYTES = 1 << 20
 # The arrays that have been copied go back to the system once they add up to this.
@@ -57,8 +58,8 @@ class Weights:
         for weight in bindings:
             named.setdefault(weight.device, {})[weight.name] = arrays[weight.name]
         arrays.clear()
-        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
-            self._placed = {device: _resident(each, pool.map) for device, each in named.items()}
+        mapped = functools.partial(map_in_threads, min(threads, _MOST_THREADS))
+        self._placed = {device: _resident(each, mapped) for device, each in named.items()}
 
     def upload(self) -> None:
         """Put each weight on its device, as that is now."""

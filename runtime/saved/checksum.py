@@ -7,10 +7,9 @@ import os
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
-from devir.runtime.cpu.threads import thread_count
+from devir.runtime.cpu.threads import map_in_threads, thread_count
 
 PART = 8 << 20
 # Small enough to stay in the cache between being read and being summed.
@@ -51,5 +50,5 @@ def trailer_of(file: BinaryIO, nbytes: int, part: int = PART) -> bytes:
             total = zlib.crc32(read(start, min(_CHUNK, end - start)), total)
         return struct.pack("<I", total)
 
-    with ThreadPoolExecutor(min(thread_count(None), _MOST_THREADS)) as threads:
-        return b"".join(threads.map(sum_part, range(0, nbytes, part)))
+    threads = min(thread_count(None), _MOST_THREADS)
+    return b"".join(map_in_threads(threads, sum_part, range(0, nbytes, part)))
