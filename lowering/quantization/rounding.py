@@ -23,7 +23,7 @@ LEAST_COLUMN_SCALE = 2.0**-8
 
 
 def format_for(bits: int, depth: int) -> BlockFormat:
-    """The first whose scales and padding add at most a tenth, and that needs no padding if one does not."""
+    """The first whose scales and padding add at most a tenth. One that needs no padding is preferred."""
     if depth < min(GROUPS[bits]):
         return BlockFormat(bits, -(-depth // GROUP_STEP) * GROUP_STEP)
     formats = (BlockFormat(bits, group) for group in GROUPS[bits])

@@ -12,6 +12,7 @@ from devir.dialect.builders.array import Array
 from devir.dialect.builders.op_builder import OpBuilder
 from devir.dialect.constants import Data
 from devir.dialect.graph import Node
+from devir.dialect.mlir import ir
 from devir.dialect.ops.convolution import Convolution
 from devir.dialect.ops.indexing import Gather
 from devir.dialect.ops.linear import Matmul
@@ -168,16 +169,30 @@ def uses_of(builder: OpBuilder, node: Node) -> list[Use]:
     """One for each input that has the type of a weight."""
     op, uses = node.op, list[Use]()
     if isinstance(op, Matmul):
-        right = _Experts if gather_of(builder.wrap(node.inputs[1])) else _Product
+        right = _Experts if _are_experts(builder.wrap(node.inputs[1])) else _Product
         uses = [right(builder, node, 1), _LeftProduct(builder, node, 0)]
     elif isinstance(op, Convolution):
         is_depthwise = op.groups > 1 and sizes.at_most(
             builder.wrap(node.inputs[1]).shape[1], DEPTHWISE_CHANNELS
         )
         uses = [] if is_depthwise else [_Convolution(builder, node, 1)]
-    elif isinstance(op, Gather) and op.dim == 0 and builder.wrap(node.inputs[0]).rank == 2:
+    elif isinstance(op, Gather) and op.dim == 0 and not _are_experts(builder.wrap(node.result)):
         uses = [_Table(builder, node, 0)]
     return [use for use in uses if _could_be_weight(use.weight)]
+
+
+def _are_experts(x: Array) -> bool:
+    """Whether they are matrices gathered from a weight, which are only the right input of matmuls."""
+
+    def is_right_input(use: ir.OpOperand) -> bool:
+        user = (
+            x.builder.graph.node(use.owner.results[0])
+            if use.operand_number == 1 and use.owner.results
+            else None
+        )
+        return user is not None and isinstance(user.op, Matmul)
+
+    return gather_of(x) is not None and all(map(is_right_input, x.value.uses))
 
 
 def _could_be_weight(x: Array) -> bool:

@@ -42,19 +42,21 @@ class Joins:
     """Joins matrices once, however many functions have them. `parts` has each weight as a slice of that."""
 
     def __init__(self) -> None:
-        self._joined: dict[Hashable, Data] = {}
+        # Each with its parts, so that no other matrix can come to lie in their memory.
+        self._joined: dict[Hashable, tuple[Data, list[Data]]] = {}
         self.parts: dict[str, Data] = {}
 
     def of(self, builder: OpBuilder, matrices: Sequence[ir.Value], rows: Callable[[Data], Data]) -> Data:
         """`rows` gives a matrix in the form in which rows are joined, and back."""
         parts = [rows(_data(builder, matrix)) for matrix in matrices]
         if (key := tuple(map(memory_of, parts))) not in self._joined:
-            self._joined[key] = np.concatenate(parts)
-        slices = np.split(self._joined[key], np.cumsum([len(part) for part in parts[:-1]]))
+            self._joined[key] = np.concatenate(parts), parts
+        joined, _ = self._joined[key]
+        slices = np.split(joined, np.cumsum([len(part) for part in parts[:-1]]))
         for node, part in zip(map(builder.graph.node, matrices), slices, strict=True):
             if node and isinstance(node.op, Weight):
                 self.parts[node.op.key] = rows(part)
-        return rows(self._joined[key])
+        return rows(joined)
 
 
 def merge(

@@ -58,3 +58,20 @@ def test_quantized_matrices_are_read_where_they_lie(precision, bits, bound, rows
         )
         with pytest.raises(devir.Error, match="out of range"):
             program(x, chosen + 1)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x, chosen: x @ chosen.mT,
+        lambda x, chosen: chosen @ x.mT,
+        lambda x, chosen: chosen + x,
+        lambda x, chosen: x @ chosen + chosen,
+    ],
+)
+def test_matrices_that_are_gathered_for_other_uses_are_quantized_too(forward):
+    torch.manual_seed(0)
+    weight, x, chosen = torch.randn(40, DEPTH, DEPTH), torch.randn(2, DEPTH, DEPTH), torch.tensor([5, 0])
+    program = devir.compile(lambda x, chosen: forward(x, weight[chosen]), (x, chosen), quantize="int8")
+    assert 1e-4 < error(program(x, chosen), forward(x, weight[chosen])) < 0.02
+    assert program.profile(x, chosen).peak_bytes["cpu"] < weight.nbytes * 0.6

@@ -43,7 +43,7 @@ def pack_matmul(target: Target, a: Array, b: Array) -> Array:
     (depth, columns), wide = b.shape[-2:], a.dtype.compute
     if not a.dtype.is_float:
         return pack(target, a, b)
-    if columns != 1 and (gathered := gathered_matrices(b)):
+    if columns != 1 and (gathered := gathered_matrices(b)) and _is_weight(gathered[0]):
         table, chosen = gathered
         return pack(target, _widened(target, a, table, depth), table, chosen=chosen)
     is_transposed = b.builder.data_of(b.value) is None and _is_transposed(b)

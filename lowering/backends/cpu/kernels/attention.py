@@ -2,8 +2,8 @@
 
 A work item is a block of queries of one head, or of the heads that share their keys. It goes through the
 keys a block at a time and keeps a running softmax. Its inputs are first copied to the stack, in the compute
-type and in the layout that the matrix tiles want, so they may be any views. Keys after the last one that a
-query sees are skipped.
+type and in the layout that the matrix tiles want, so they may be any views. Keys before the first and after
+the last one that a block of queries sees are skipped.
 """
 
 from __future__ import annotations
@@ -162,7 +162,7 @@ class AttentionKernel(CpuKernel, name="attention"):
     def _first_seen(self, emitter: Emitter, first: Value, count: Value, limit: Value) -> Value:
         """None of these rows sees a key before this one, as with a sliding window."""
         code = emitter.code
-        if not self.indices.masks:
+        if not self.indices.skips_by_mask:
             return code.integer(0)
         least = code.variable(limit)
         with code.loop(first, first + count) as row:
