@@ -25,10 +25,12 @@ _CPUID = bytes.fromhex(
 # uint32_t saved_registers(void)
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")  # xor ecx, ecx; xgetbv; ret
 
-_EAX, _EBX, _ECX = range(3)
+_EAX, _EBX, _ECX, _EDX = range(4)
 _BASIC, _STRUCTURED, _EXTENDED = 1, 7, 0x8000_0001
 # The registers that the operating system must save, as bits of XCR0.
-_YMM, _ZMM = 0x06, 0xE6
+_YMM, _ZMM, _TILES = 0x06, 0xE6, 0x60000
+# Linux saves AMX's tiles only for a process that has asked, with these arguments to `syscall`.
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 class _Flag(NamedTuple):
@@ -60,11 +62,13 @@ _FLAGS = {
     "avx512vnni": _Flag(_STRUCTURED, _ECX, 11, _ZMM),
     "avxvnni": _Flag(_STRUCTURED, _EAX, 4, _YMM, subleaf=1),
     "avx512bf16": _Flag(_STRUCTURED, _EAX, 5, _ZMM, subleaf=1),
+    "amx-bf16": _Flag(_STRUCTURED, _EDX, 22, _TILES),
+    "amx-int8": _Flag(_STRUCTURED, _EDX, 25, _TILES),
 }
 # On Arm the kernel answers, with a bit of AT_HWCAP or AT_HWCAP2.
 _ARM_FLAGS = {"dotprod": (16, 20), "bf16": (26, 14)}
 # The features that are part of no level.
-DOT_PRODUCTS = ("avx512vnni", "avxvnni", "avx512bf16", *_ARM_FLAGS)
+DOT_PRODUCTS = ("avx512vnni", "avxvnni", "avx512bf16", "amx-int8", "amx-bf16", *_ARM_FLAGS)
 
 
 @functools.cache
@@ -92,6 +96,8 @@ def host_features() -> frozenset[str]:
         return flag.leaf <= last_leaf and bool(answer(flag.leaf, flag.subleaf)[flag.register] >> flag.bit & 1)
 
     saved = saved_registers() if is_set(_OSXSAVE) else 0
+    if saved & _TILES and ctypes.CDLL(None).syscall(_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA) != 0:
+        saved &= ~_TILES
     return frozenset(name for name, flag in _FLAGS.items() if is_set(flag) and not flag.registers & ~saved)
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Container
 from dataclasses import replace
 
 from devir.dialect.mlir import ir
 from devir.dialect.module import Module
+from devir.lowering.backends.cpu.amx.instructions import PRODUCTS
+from devir.lowering.backends.cpu.amx.kernel import AmxGemmKernel
 from devir.lowering.backends.cpu.function import KernelModule
-from devir.lowering.backends.cpu.gemm.dots import extensions_used
+from devir.lowering.backends.cpu.gemm.dots import DOTS
 from devir.lowering.backends.cpu.gemm.kernel import GemmKernel
 from devir.lowering.backends.cpu.gemm.winograd import WinogradKernel
 from devir.lowering.backends.cpu.kernels.attention import AttentionKernel
@@ -28,12 +31,14 @@ from devir.lowering.backends.cpu.thread_pool import define_pool
 from devir.lowering.codegen import llvm_ir
 from devir.lowering.codegen.cache import cached
 from devir.lowering.host.builder import find_kernels
+from devir.runtime.errors import ArgumentError
 from devir.runtime.plan import CpuCode
 
 KERNELS = (
     AttentionKernel,
     DepthwiseKernel,
     WinogradKernel,
+    AmxGemmKernel,
     GemmKernel,
     QuantizedGemmKernel,
     BlockedInputKernel,
@@ -50,11 +55,24 @@ def compile(module: Module) -> CpuCode:
     target, kernels = target_of(module.entries()[0]), find_kernels(module, "cpu")
     # The program needs only the extensions that its kernels use, so LLVM is told of no others.
     target = replace(
-        target, extensions=extensions_used(target, ir.SymbolTable(kernels) if kernels is not None else ())
+        target, extensions=_extensions_used(target, ir.SymbolTable(kernels) if kernels is not None else ())
     )
     objects = () if kernels is None else (_kernels(kernels, target),)
     pool = _pool(replace(target, extensions=()))
     return CpuCode(objects, pool, target.triple, target.features + target.extensions)
+
+
+def _extensions_used(target: Target, functions: Container[str]) -> tuple[str, ...]:
+    """What kernels that call these `functions` need beyond the target's level."""
+    instructions = [*((dot.feature, dot.intrinsic) for dot in DOTS), *PRODUCTS.values()]
+    needed = dict.fromkeys(feature for feature, intrinsic in instructions if intrinsic in functions)
+    used = tuple(feature for feature in needed if feature not in target.features)
+    if missing := [feature for feature in used if feature not in target.extensions]:
+        raise ArgumentError(
+            f"these kernels were generated with {', '.join(missing)}, which the target {target.name} lacks; "
+            "compile the model, or its IR from before --prepare-layouts"
+        )
+    return used
 
 
 def _kernels(kernels: ir.Operation, target: Target) -> bytes:

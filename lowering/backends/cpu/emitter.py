@@ -8,7 +8,7 @@ import operator
 
 from devir.dialect.definition.access import Access, counters_in, stride_of
 from devir.dialect.symbolic import sizes
-from devir.dialect.symbolic.sizes import Size
+from devir.dialect.symbolic.sizes import Counter, Size
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
@@ -66,6 +66,21 @@ class CpuEmitter(Emitter):
                 return None
             places.append(place)
         return places
+
+
+def prefetch_epilogue(emitter: Emitter, root: Access, row: Counter, ahead: int) -> None:
+    """What this vector's epilogue reads and writes, `ahead` rows later. The CPU misses such short runs."""
+    fusion, buffers = emitter.fusion, emitter.inputs | emitter.outputs
+    assert fusion.anchor is not None and emitter.lane is not None
+    anchor = fusion.anchor.result
+    reads = (
+        each for each in fusion.walk(root, lambda at: at.value == anchor) if each.value in fusion.buffers
+    )
+    for access in (*reads, *fusion.stores(root)):
+        offset = access.offset(emitter.graph)
+        if not access.looks_up and row in counters_in([offset]) and stride_of(offset, emitter.lane) == 1:
+            later = sizes.substitute(offset, lambda atom: atom.expr + ahead if atom == row else atom.expr)
+            (buffers[access.value] + emitter.integer(later)).prefetch()
 
 
 def _read(active: Value, places: list[int], elements: range) -> Value:

@@ -58,7 +58,7 @@ TARGETS = {
 }
 # What may be added to each level, as in "x86-64-v3+avxvnni".
 EXTENSIONS = {
-    "x86-64-v4": ("avx512vnni", "avx512bf16"),
+    "x86-64-v4": ("avx512vnni", "avx512bf16", "amx-int8", "amx-bf16"),
     "x86-64-v3": ("avxvnni",),
     "armv8-a": ("dotprod", "bf16"),
 }

@@ -487,12 +487,18 @@ static inline int devir_x86_level(void) {
 /* Fails unless this CPU has a dot-product extension, which is named as in a target. */
 static inline AOTITorchError devir_require(const char *extension, DevirError *error) {
 #ifdef __x86_64__
-  unsigned a, b, c, d, first = 0, second = 0;
-  __get_cpuid_count(7, 0, &a, &b, &first, &d);
+  unsigned a, b, c, d, first = 0, second = 0, third = 0;
+  __get_cpuid_count(7, 0, &a, &b, &first, &third);
   __get_cpuid_count(7, 1, &second, &b, &c, &d);
   unsigned long bits = !strcmp(extension, "avx512vnni") ? first >> 11
                        : !strcmp(extension, "avxvnni")  ? second >> 4
                                                         : second >> 5; /* avx512bf16 */
+  if (!strncmp(extension, "amx", 3)) {
+    /* Linux saves AMX's tiles only for a process that has asked: arch_prctl(ARCH_REQ_XCOMP_PERM, 18). */
+    long refused = 158;
+    __asm__ volatile("syscall" : "+a"(refused) : "D"(0x1023L), "S"(18L) : "rcx", "r11", "memory");
+    bits = refused ? 0 : third >> (strcmp(extension, "amx-bf16") ? 25 : 22);
+  }
 #else
   unsigned long bits = !strcmp(extension, "dotprod") ? getauxval(AT_HWCAP) >> 20 : getauxval(AT_HWCAP2) >> 14;
 #endif

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from devir.lowering.backends.cpu.target import Target
 from devir.lowering.codegen.value import Value, emit, vector_type
 from devir.runtime.dtypes import DType
-from devir.runtime.errors import ArgumentError
 
 
 @dataclass(frozen=True)
@@ -89,15 +87,3 @@ def dot_for(target: Target, operand: DType) -> Dot | None:
     features = target.features + target.extensions
     usable = (dot for dot in DOTS if dot.feature in features and dot.vector_bytes == target.vector_bytes)
     return next((dot for dot in usable if dot.operand is operand), None)
-
-
-def extensions_used(target: Target, functions: Container[str]) -> tuple[str, ...]:
-    """What kernels that call these `functions` need beyond the target's level."""
-    needed = dict.fromkeys(dot.feature for dot in DOTS if dot.intrinsic in functions)
-    used = tuple(feature for feature in needed if feature not in target.features)
-    if missing := [feature for feature in used if feature not in target.extensions]:
-        raise ArgumentError(
-            f"these kernels were generated with {', '.join(missing)}, which the target {target.name} lacks; "
-            "compile the model, or its IR from before --prepare-layouts"
-        )
-    return used

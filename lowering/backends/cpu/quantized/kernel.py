@@ -42,7 +42,7 @@ class QuantizedGemmKernel(GemmKernel, name="quantized_gemm"):
         result = _product(target, op, left, rows.reshape(rows.shape[0], -1), blocked, count)
         return builder.emit(Relayout((0, rank + 1, *range(1, rank + 1))), result)
 
-    def choose_tile(self) -> tiles.Tile:
+    def inner_loop(self) -> tiles.Tile:
         op = self.anchor.op
         assert isinstance(op, BlockedMatmul)
         dot = self.required_dot(op.input_codes) if op.input.rounds else None

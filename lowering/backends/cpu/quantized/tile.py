@@ -23,6 +23,21 @@ from devir.runtime.dtypes import DType
 _LOW_HALVES, _SIGN_BITS = 0x0F0F0F0F, -0x7F7F7F80
 
 
+def split_halves(words: Value) -> tuple[Value, Value]:
+    """Words of 4-bit codes as twice as many words of bytes."""
+    return words & _LOW_HALVES, words >> 4 & _LOW_HALVES
+
+
+def add_block(
+    result: Pointer, total: Value, form: BlockedInput, block: Pointer, scale: Value, offset: Value
+) -> None:
+    """`total` has the sums of products with the codes of the input's `block`."""
+    own = block.to(DType.float32) + form.code_words
+    product = total.cast(DType.float32).fma(scale, offset * own[1])
+    # LLVM would keep these sums in registers that the inner loop needs, and so spill them.
+    result.store(product.fma(own[0], result.load(total.width, is_volatile=True)))
+
+
 @dataclass(frozen=True)
 class BlockedTile:
     """A step is a block. Without a `dot`, the input is not rounded, and the weight's codes become floats."""
@@ -97,10 +112,7 @@ class BlockedTile:
             scale, offset = form.scale_and_offset(*words)
             offset = scale.fma(128, offset) if self._is_signed else offset
             for start, totals, row in zip(inputs, sums, results, strict=True):
-                own = start.to(DType.float32) + self.input.code_words
-                product = totals[column].get().cast(DType.float32).fma(scale, offset * own[1])
-                # LLVM would keep these sums in registers that the inner loop needs, and so spill them.
-                row[column].store(product.fma(own[0], row[column].load(lanes, is_volatile=True)))
+                add_block(row[column], totals[column].get(), self.input, start, scale, offset)
 
     @property
     def _is_signed(self) -> bool:
@@ -121,7 +133,7 @@ class BlockedTile:
         if self.dot is None:
             yield from (self.weight.code(words, position) for position in range(32 // self.weight.bits))
         elif self.weight.bits == 4:
-            yield from (words & _LOW_HALVES, words >> 4 & _LOW_HALVES)
+            yield from split_halves(words)
         else:
             yield words ^ _SIGN_BITS if self._is_signed else words
 

@@ -14,6 +14,7 @@ from support.arm import needs_arm, run_on_arm
 from support.programs import assert_same
 
 BEST = "x86-64-v4+avx512vnni+avx512bf16"
+AMX = f"{BEST}+amx-int8+amx-bf16"
 # The error against float32 that one product may have, as a part of the largest result.
 ERRORS = {"bf16": 0.01, "int8": 0.02, "int4": 0.15}
 
@@ -130,6 +131,26 @@ def test_an_input_that_is_never_negative_has_no_sign_bit(before, codes):
 )
 def test_awkward_shapes(build, shape, precision, rows):
     Case(build, shape, precision, None, rows).run()
+
+
+@pytest.mark.parametrize("precision", ERRORS)
+@pytest.mark.parametrize(
+    ("build", "shape", "rows"),
+    [
+        (linear(70), (7, 204), (0, 1, 2, 15, 31, 32, 33, 97)),
+        (after_relu, (200, 66), ()),
+        (linear(48), (45, 9002), ()),
+        (gate, (19, 192), ()),
+        (convolution, (2, 35, 9, 6), (1, 3)),
+        (convolution, (1, 1100, 9, 8), ()),
+    ],
+)
+def test_amx(build, shape, rows, precision):
+    """Its kernels are generated on any machine."""
+    case = Case(build, shape, precision, AMX, rows)
+    assert any(name.startswith("amx") for name in case.program._executor.executable.code["cpu"].features)
+    require(AMX)
+    case.run()
 
 
 @needs_arm

@@ -1,0 +1,1 @@
+"""GEMMs on Intel's Advanced Matrix Extensions."""
