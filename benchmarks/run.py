@@ -58,7 +58,12 @@ def parse_options() -> argparse.Namespace:
 
 def engines_for(section: str, workload: str, options: argparse.Namespace) -> list[str]:
     able = [engine for engine in options.engines if WORKLOADS[workload].kind in ENGINES[engine].kinds]
-    return [engine for engine in SECTIONS[section].engines or able if split(engine)[0] in able]
+    named = ((name, *split(name)) for name in SECTIONS[section].engines or able)
+    return [
+        name
+        for name, engine, precision in named
+        if engine in able and precision in WORKLOADS[workload].precisions
+    ]
 
 
 def measure(options: argparse.Namespace) -> Results:
@@ -97,7 +102,7 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     results = Results.load(options.results) if options.report else measure(options)
     texts = report.blocks(results)
-    for name in ("machine", *dict(options.plan), "targets"):
+    for name in (name for name in ("versions", *dict(options.plan)) if name in texts):
         print(f"\n## {name}\n\n{texts[name]}")
     if options.write_docs:
         from harness.report import plot

@@ -28,6 +28,10 @@ def describe(threads: int) -> str:
     return f"{cpu}, {threads} threads on {len(os.sched_getaffinity(0))} cores"
 
 
+def has_bfloat16() -> bool:
+    return any("bf16" in extension for extension in host_target().extensions)
+
+
 def load(seconds: float = 0.15) -> float:
     """How many of this process's cores are at work while it sleeps."""
     cores = {f"cpu{core}" for core in os.sched_getaffinity(0)}

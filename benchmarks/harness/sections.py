@@ -20,7 +20,7 @@ from harness import BUILD, ceilings, machine, tasks
 from harness.engines import at
 from harness.results import Cell, Row, mismatch
 from harness.worker import Failure, Worker, environment
-from harness.workloads import WORKLOADS, quality
+from harness.workloads import PRECISIONS, WORKLOADS, quality
 
 LAYERS = (3, 30)
 
@@ -75,7 +75,11 @@ class Bench:
         return row
 
     def generation(self, name: str, engines: Sequence[str]) -> Row:
-        row = self._scored(name, engines, divergence=quality.divergence)
+        if WORKLOADS[name].task:
+            row = self._scored(name, engines, divergence=quality.divergence)
+        else:
+            row = {engine: Cell() for engine in engines}
+            self._on_each(row, lambda engine: self._weigh(engine, name, row[engine]))
         with self._watching(row):
             for engine in interleaved(row, self.rounds):
                 with noting_failure(row[engine]):
@@ -166,11 +170,15 @@ class Bench:
             row[engine].add(
                 **{quantity: measure(answers, expected) for quantity, measure in measures.items()}
             )
-            folder = Path(self._ask(engine, name, tasks.file)).parent
-            row[engine].add(bytes=sum(path.stat().st_size for path in folder.iterdir()))
+            self._weigh(engine, name, row[engine])
 
         self._on_each(row, score)
         return row
+
+    def _weigh(self, engine: str, name: str, cell: Cell) -> None:
+        folder = Path(self._ask(engine, name, tasks.file)).parent
+        cell.add(bytes=sum(path.stat().st_size for path in folder.iterdir()))
+        self._ask(engine, name, tasks.drop_model)
 
     def _on_each(self, row: Row, step: Callable[[str], Any]) -> dict[str, Any]:
         """Take an untimed step for the engines still running, side by side. The slowest start first."""
@@ -259,16 +267,20 @@ def _has_task(name: str) -> bool:
     return _is_one_call(name) and WORKLOADS[name].task is not None
 
 
+def _has_task_in_bf16(name: str) -> bool:
+    """OpenVINO emulates bfloat16 on a CPU that lacks it, and that would be no fair race."""
+    return _has_task(name) and machine.has_bfloat16()
+
+
 _MODELS = ("minilm-128", "distilgpt2", "resnet-50")
-_NARROW = ("devir", "devir:bf16", "openvino:bf16", "devir:int8", "openvino:int8", "onnxruntime:int8")
-_GENERATORS = tuple(
-    at(engine, precision)
-    for precision in ("float32", "bf16", "int8", "int4")
-    for engine in ("devir", "llama.cpp")
-)
+_SCORED = (*_MODELS, "vit-base")
+_GENERATORS = tuple(at(engine, precision) for precision in PRECISIONS for engine in ("devir", "llama.cpp"))
 SECTIONS = {
     "latency": Section(Bench.latency, tuple(WORKLOADS), accepts=_is_one_call),
-    "precision": Section(Bench.precision, (*_MODELS, "vit-base"), _NARROW, _has_task),
+    "bf16": Section(Bench.precision, _SCORED, ("devir", "devir:bf16", "openvino:bf16"), _has_task_in_bf16),
+    "int8": Section(
+        Bench.precision, _SCORED, ("devir", "devir:int8", "openvino:int8", "onnxruntime:int8"), _has_task
+    ),
     "generation": Section(Bench.generation, ("smollm2",), _GENERATORS, lambda name: not _is_one_call(name)),
     "symbolic": Section(Bench.symbolic, ("mlp-64", "minilm-37", "distilgpt2"), ("devir",), _can_vary),
     "busy": Section(Bench.busy, ("mlp-64", "minilm-37"), accepts=_is_one_call),
@@ -281,11 +293,11 @@ SECTIONS = {
 def select(words: Sequence[str]) -> list[tuple[str, str]]:
     """Sections with workloads. A word names a section, a workload, the start of some, or a kind of them."""
     named = []
-    for word in words:
+    for word in (word for word in words if word not in SECTIONS):
         matches = [name for name, each in WORKLOADS.items() if name.startswith(word) or word == each.kind]
         if word in WORKLOADS:
             matches = [word]
-        if not matches and word not in SECTIONS:
+        if not matches:
             raise ValueError(f"unknown name '{word}'; use some of {', '.join([*SECTIONS, *WORKLOADS])}")
         named += matches
     sections = [name for name in SECTIONS if name in words] or (

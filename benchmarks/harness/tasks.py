@@ -45,6 +45,12 @@ def file() -> str:
     return str(_engine.file())
 
 
+def drop_model() -> None:
+    """An engine that has its file needs no PyTorch model, and a large one would fill the memory."""
+    vars(_engine).pop("model", None)
+    gc.collect()
+
+
 def samples() -> list[Arrays]:
     return _engine.workload.task.samples()
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness import ceilings, report
+from harness import ceilings, machine, report
 from harness.results import Cell, Results, mismatch
 from harness.sections import SECTIONS, interleaved, select
 from harness.timing import time_calls
@@ -47,9 +47,9 @@ def test_a_failed_model_cannot_meet_a_target():
     for (_, name), peer in zip(select(["model"]), [1, 4] * 3 + [2], strict=True):
         results.record("latency", name, row(devir=1, eager=peer))
     mean = "speed of whole models, geometric"
-    assert line(report.blocks(results)["targets"], mean).endswith("| 2.00x | at least 1.30x | yes |")
+    assert line(report.blocks(results)["latency"], mean).endswith("| 2.00x | at least 1.30x | yes |")
     results.record("latency", "minilm-16", row(devir="no rule"))
-    assert line(report.blocks(results)["targets"], mean).endswith(
+    assert line(report.blocks(results)["latency"], mean).endswith(
         "(6 of 7 workloads) | at least 1.30x | unknown |"
     )
 
@@ -64,16 +64,24 @@ def test_parts_of_a_run_are_merged_and_marked(tmp_path):
 
 
 def test_the_page_has_a_place_for_every_table():
-    page, texts = (ROOT / "docs/reference/performance.md").read_text(), report.blocks(Results("a \\1 CPU"))
+    page = (ROOT / "docs/reference/performance.md").read_text()
+    texts = report.blocks(Results("a \\1 CPU", sections={section: {} for section in SECTIONS}))
     filled = report.fill(page, texts)
     assert texts.keys() > SECTIONS.keys() and "a \\1 CPU" in filled and report.fill(filled, texts) == filled
-    with pytest.raises(ValueError, match="no section 'machine'"):
+    with pytest.raises(ValueError, match="no section 'versions'"):
         report.fill("", texts)
 
 
-def test_selection():
+def test_a_run_leaves_the_sections_that_it_did_not_measure():
+    page = "<!-- versions --><!-- /versions --><!-- int8 -->another CPU<!-- /int8 -->"
+    assert "another CPU" in report.fill(page, report.blocks(Results("a CPU")))
+
+
+def test_selection(monkeypatch):
+    monkeypatch.setattr(machine, "has_bfloat16", lambda: True)
     assert select(["minilm-16", "mlp"]) == [("latency", name) for name in ("minilm-16", "mlp-1", "mlp-64")]
     assert select(["compile", "vit"]) == [("compile", "vit-base")]
+    assert select(["generation"]) == [("generation", "smollm2")]
     assert {section for section, _ in select([])} == SECTIONS.keys()
     with pytest.raises(ValueError, match="unknown name 'bert'"):
         select(["bert"])
@@ -103,10 +111,10 @@ def test_a_precision_is_compared_with_the_fastest_peer_at_that_precision():
 
     results = Results("a CPU")
     cells = {"openvino:bf16": cell(1, 0.01), "openvino:int8": cell(3, 0.1), "onnxruntime:int8": cell(5, 0.4)}
-    results.record("precision", "vit-base", {"devir:int8": cell(2, 0.2), **cells})
+    results.record("int8", "vit-base", {"devir:int8": cell(2, 0.2), **cells})
     texts = report.blocks(results)
-    assert "| devir, int8 | 2.00 (1.50x) | 2.0e-01 | 97.5% of classes | 88.0 |" in texts["precision"]
-    assert line(texts["targets"], "error in int8").endswith("2.00x (1 of 4 workloads) | at most 1.00x | no |")
+    assert "| devir, int8 | 2.00 (1.50x) | 2.0e-01 | 97.5% of classes | 88.0 |" in texts["int8"]
+    assert line(texts["int8"], "error in int8").endswith("2.00x (1 of 4 workloads) | at most 1.00x | no |")
 
 
 def test_measures_of_quality():

@@ -9,10 +9,13 @@ from harness.results import Results
 
 
 def blocks(results: Results) -> dict[str, str]:
-    """The text for each marked section of the docs."""
+    """The text for each section that was measured. Each names its machine, so a page can have several."""
     versions = ", ".join(f"{package} {version}" for package, version in sorted(results.versions.items()))
-    machine = f"{results.machine}.\n\nVersions: {versions}."
-    return {"machine": machine, "targets": targets.verdicts(results), **tables.by_section(results)}
+    return {"versions": f"Versions: {versions}."} | {
+        section: f"Measured on {results.machine}.\n\n"
+        f"{tables.section_table(results, section)}\n\n{targets.verdicts(results, section)}"
+        for section in results.sections
+    }
 
 
 def fill(page: str, texts: dict[str, str]) -> str:

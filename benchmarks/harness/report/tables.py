@@ -17,19 +17,16 @@ EngineColumn = tuple[str, Callable[[str, Row, str], str]]
 _UNITS = {"ms": 1e-3, "s": 1, "MB": 1e6}
 
 
-def by_section(results: Results) -> dict[str, str]:
-    texts = {}
-    for section in SECTIONS:
-        rows = rows_of(results, section)
-        lines = _by_workload(section, rows) if section in _COLUMNS else _by_engine(section, rows)
-        failures = [
-            f"- {_title(engine)} failed on {WORKLOADS[name].title}: {html.escape(cell.failure, quote=False)}"
-            for name, row in rows.items()
-            for engine, cell in row.items()
-            if cell.failure
-        ]
-        texts[section] = with_notes(table(lines), failures) if rows else "Not measured."
-    return texts
+def section_table(results: Results, section: str) -> str:
+    rows = rows_of(results, section)
+    lines = _by_workload(section, rows) if section in _COLUMNS else _by_engine(section, rows)
+    failures = [
+        f"- {_title(engine)} failed on {WORKLOADS[name].title}: {html.escape(cell.failure, quote=False)}"
+        for name, row in rows.items()
+        for engine, cell in row.items()
+        if cell.failure
+    ]
+    return with_notes(table(lines), failures)
 
 
 def _by_workload(section: str, rows: dict[str, Row]) -> list[list[str]]:
@@ -104,22 +101,28 @@ def _rate(quantity: str) -> EngineColumn:
 
 def _agreement(name: str, row: Row, engine: str) -> str:
     task = WORKLOADS[name].task
-    return task.wording.format(median(row, engine, "agreement"))
+    return task.wording.format(median(row, engine, "agreement")) if task else "-"
+
+
+def _divergence(name: str, row: Row, engine: str) -> str:
+    return f"{median(row, engine, 'divergence'):.1e}" if WORKLOADS[name].task else "-"
 
 
 _QUALITY: Sequence[EngineColumn] = (
     ("agreement", _agreement),
     ("file, MB", lambda name, row, engine: _in_unit(row, engine, "MB", "bytes")),
 )
+_PRECISION: Sequence[EngineColumn] = (
+    ("ms", lambda name, row, engine: _in_unit(row, engine, "ms") + _speed(row, engine)),
+    ("error", lambda name, row, engine: f"{median(row, engine, 'error'):.1e}"),
+    *_QUALITY,
+)
 _ENGINE_COLUMNS: dict[str, Sequence[EngineColumn]] = {
-    "precision": (
-        ("ms", lambda name, row, engine: _in_unit(row, engine, "ms") + _speed(row, engine)),
-        ("error", lambda name, row, engine: f"{median(row, engine, 'error'):.1e}"),
-        *_QUALITY,
-    ),
+    "bf16": _PRECISION,
+    "int8": _PRECISION,
     "generation": (
         *map(_rate, GENERATIONS),
-        ("KL divergence", lambda name, row, engine: f"{median(row, engine, 'divergence'):.1e}"),
+        ("KL divergence", _divergence),
         *_QUALITY,
     ),
 }

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.engines import PEERS, at
-from harness.report.figures import DEEP, SHALLOW, marks, rows_of, slowdown, speedup, table, times, with_notes
+from harness.report.figures import DEEP, SHALLOW, marks, rows_of, slowdown, speedup, table, times
 from harness.results import Results, Row, median, ratio
 from harness.sections import SECTIONS
 from harness.workloads import GENERATIONS, WORKLOADS
@@ -44,11 +44,10 @@ class Target:
         return [self.what, self.text(value) + part + marks(chosen), target, verdict]
 
 
-def verdicts(results: Results) -> str:
+def verdicts(results: Results, section: str) -> str:
     targets = (*_float32(), *_narrow(), *_generation(), *_costs())
-    return with_notes(
-        table([["what", "measured", "target", "met"], *(each.line(results) for each in targets)])
-    )
+    lines = [each.line(results) for each in targets if each.section == section]
+    return table([["what", "measured", "target", "met"], *lines])
 
 
 def _float32() -> Iterator[Target]:
@@ -73,9 +72,9 @@ def _narrow() -> Iterator[Target]:
     for precision in ("bf16", "int8"):
         speed = functools.partial(speedup, precision=precision)
         error = functools.partial(_errors, precision=precision)
-        yield Target(f"speed in {precision}, geometric mean", "precision", speed, 1.25, is_mean=True)
-        yield Target(f"speed in {precision}, worst", "precision", speed, 1)
-        yield Target(f"error in {precision}, to the fastest peer's, worst", "precision", error, most=1)
+        yield Target(f"speed in {precision}, geometric mean", precision, speed, 1.25, is_mean=True)
+        yield Target(f"speed in {precision}, worst", precision, speed, 1)
+        yield Target(f"error in {precision}, to the fastest peer's, worst", precision, error, most=1)
 
 
 def _generation() -> Iterator[Target]:

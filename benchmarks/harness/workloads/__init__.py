@@ -18,6 +18,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What is timed of a language model: the length of a prompt, and how many tokens follow it.
 GENERATIONS = {"generation": (1, 64), "prompt of 128": (128, 1), "prompt of 1,024": (1024, 1)}
 MAX_LENGTH = 2048
+PRECISIONS = ("float32", "bf16", "int8", "int4")
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Workload:
     varying: tuple[int, ...] = ()
     task: Task | None = None
     is_transformer: bool = False
+    precisions: tuple[str, ...] = PRECISIONS
 
     def inputs(self) -> Arrays:
         return [_aligned(array) for array in self.make_inputs()]
@@ -118,6 +120,14 @@ _ALL = (
         ("language_model", SMOLLM2),
         lambda: _tokens(16)()[:1],
         task=quality.next_tokens(SMOLLM2, 128, 4),
+    ),
+    Workload(
+        "llama-1b",
+        "Llama, 1.2B, random weights",
+        "generation",
+        ("random_llama", 16),
+        lambda: _tokens(16)()[:1],
+        precisions=("int8", "int4"),  # Each engine keeps its weights in memory for the whole race.
     ),
 )
 WORKLOADS = {workload.name: workload for workload in _ALL}

@@ -100,6 +100,16 @@ def language_model(name: str) -> nn.Module:
     return _pretrained("AutoModelForCausalLM", name)
 
 
+def random_llama(layers: int) -> nn.Module:
+    """With 16 layers, it has 1.2 billion parameters."""
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    config = transformers.LlamaConfig(num_hidden_layers=layers, tie_word_embeddings=True, **sizes, **heads)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
 def _pretrained(loader: str, name: str, **options: Any) -> nn.Module:
     import transformers
 

@@ -23,7 +23,7 @@ from devir.runtime.dtypes import DType
 # With no more rows than this, a GEMM waits for its weight, and vectors are as quick.
 FEW_ROWS = 4
 # Rows that are not evenly spaced, such as a convolution's windows, are first copied to the stack.
-MAX_STAGED_BYTES = 1 << 20
+MAX_STAGED_BYTES = 768 << 10
 
 
 class AmxGemmKernel(PanelKernel, name="amx_gemm"):

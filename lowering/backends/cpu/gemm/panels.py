@@ -25,8 +25,8 @@ from devir.lowering.codegen.value import Value
 from devir.lowering.fusion.fusion import Fusion
 from devir.runtime.dtypes import DType
 
-# The tiles that use one chunk of a deep panel before the next chunk takes its place.
-BAND = 64
+# The rows that use one chunk of a deep panel before the next chunk takes its place.
+BAND_ROWS = 384
 # From so many rows on, the work is ordered by halves of the rows. The kernels before and after share rows
 # between threads too, so less then moves between the cores' caches.
 MANY_ROWS = 96
@@ -160,7 +160,8 @@ class PanelKernel(CpuKernel):
     def emit(self, emitter: Emitter, begin: Value, end: Value) -> None:
         code, at = emitter.code, self.at
         # Between chunks the sums of a band of tiles wait on the stack.
-        band, tile_size = BAND if self.chunks > 1 else 1, self.halves * self.tile_rows * self.width
+        band = BAND_ROWS // self.tile_rows if self.chunks > 1 else 1
+        tile_size = self.halves * self.tile_rows * self.width
         sums = code.stack(self.anchor.type.dtype.compute, band * tile_size)
         zeros = (
             tiles.zeros(code, self.left_dtype, int(sizes.interval(at.k.extent)[1]))
