@@ -1,4 +1,4 @@
-"""How many threads a program uses, and how loading shares its work between them."""
+"""How many threads a program uses."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ import contextlib
 import math
 import numbers
 import os
-import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,34 +28,6 @@ def thread_count(threads: Any) -> int:
             f"threads={threads!r} is not valid; use None or an integer from 1 to {MAX_THREADS}"
         )
     return int(threads)
-
-
-def map_in_threads(threads: int, function: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
-    """`concurrent.futures` would refuse work once the main thread has returned, as a server's may have."""
-    pending = deque(enumerate(zip(*arguments, strict=True)))
-    results: list[Any] = [None] * len(pending)
-    errors: list[BaseException] = []
-
-    def work() -> None:
-        while not errors:
-            try:
-                position, given = pending.popleft()
-            except IndexError:
-                return
-            try:
-                results[position] = function(*given)
-            except BaseException as error:
-                errors.append(error)
-
-    helpers = [threading.Thread(target=work) for _ in range(min(threads, len(pending)) - 1)]
-    for helper in helpers:
-        helper.start()
-    work()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]
-    return results
 
 
 def _openmp_limit() -> Iterator[int]:

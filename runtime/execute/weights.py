@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from devir.runtime.cpu.threads import map_in_threads
 from devir.runtime.device import CPU, Device
 from devir.runtime.memory.allocator import Allocator, allocator_for, trim_heap
 from devir.runtime.memory.storage import Storage
+from devir.runtime.parallel import map_in_threads
 from devir.runtime.plan import ALIGNMENT, Plan, Weight
 
 Map = Callable[..., Iterable[Any]]  # `map`, or one that uses threads

@@ -9,7 +9,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO
 
-from devir.runtime.cpu.threads import map_in_threads, thread_count
+from devir.runtime.cpu.threads import thread_count
+from devir.runtime.parallel import map_in_threads
 
 PART = 8 << 20
 # Small enough to stay in the cache between being read and being summed.
