@@ -2,7 +2,7 @@
 
 from devir.frontend.rules.data import bits, creation, indexing, scatter, views
 from devir.frontend.rules.layers import bags, convolution, normalization, resampling, windows
-from devir.frontend.rules.math import linear, ordering, pointwise, reductions, solvers, special
+from devir.frontend.rules.math import linear, ordering, pointwise, quantized, reductions, solvers, special
 
 __all__ = [
     "bags",
@@ -14,6 +14,7 @@ __all__ = [
     "normalization",
     "ordering",
     "pointwise",
+    "quantized",
     "reductions",
     "resampling",
     "scatter",

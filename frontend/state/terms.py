@@ -91,6 +91,7 @@ class Terms(TorchDispatchMode):
             for place in places if written else places - self._terms.keys():
                 self._terms[place] = self._term(call.dependence, (call, at))
             for dim, size in enumerate(leaf.shape if isinstance(leaf, torch.Tensor) else ()):
-                for symbol in size.node.expr.free_symbols if isinstance(size, SYMBOLIC) else ():
-                    self._terms.setdefault(symbol, self._term(call.dependence, (call, at, dim)))
+                if isinstance(size, SYMBOLIC):
+                    new = size.node.expr.free_symbols - self._terms.keys()
+                    self._terms |= dict.fromkeys(new, self._term(call.dependence, (call, at, dim)))
         return result

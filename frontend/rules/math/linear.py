@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import operator
 from typing import Any
 
 from devir.dialect.builders.array import Array, Operand
@@ -16,20 +14,6 @@ from devir.frontend.rules.registry import RANDOM, Call, Unsupported, is_number, 
 @rule("matmul", "mm.default", "bmm.default", "mv", "dot", "vdot")
 def matmul(call: Call, a: Array, b: Array) -> Array:
     return a @ b
-
-
-@rule("_int_mm")
-def integer_matmul(call: Call, a: Array, b: Array) -> Array:
-    """In pieces that are exact in float32, where the kernels are fast and read a weight's bytes in place."""
-    depth = a.shape[1]
-    if not isinstance(depth, int) or depth == 0:
-        return a.cast("int32") @ b.cast("int32")
-    step = 2**24 // (128 * (128 if a.dtype.is_signed else 256))
-    pieces = (
-        a.slice(1, at, at + step).cast("float32") @ b.slice(0, at, at + step).cast("float32")
-        for at in range(0, depth, step)
-    )
-    return functools.reduce(operator.add, (piece.cast("int32") for piece in pieces))
 
 
 @rule("linear")

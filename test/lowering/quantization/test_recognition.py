@@ -49,6 +49,17 @@ def test_torchao(ao, scheme, tmp_path):
     assert sum("blocked_matmul" in launch.kernel for launch in program.profile(x).kernels) == 3
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_torchao_int4_in_pytorchs_own_layout(ao, device, tmp_path):
+    config = pytest.importorskip("torchao.prototype.quantization.int4").PrototypeInt4WeightOnlyConfig
+    model, x = nn.Sequential(nn.Linear(512, 208)).eval(), torch.randn(3, 512)
+    ao.quantize_(model, config(group_size=128, set_inductor_config=False))
+    with devir.emulate_cuda():
+        program = devir.compile(model, (x,), device=device)
+        assert error(program(x), model(x)) < 1e-5
+    assert weight_bytes(program, tmp_path) < 0.7 * 512 * 208
+
+
 def test_a_torchao_table_on_a_gpu(ao):
     model, tokens = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 8)).eval(), torch.tensor([[3, 49]])
     config = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32), ao.MappingType.ASYMMETRIC)

@@ -45,6 +45,16 @@ print(sys.argv[1] in open("/proc/self/maps").read())"""
     assert python(code, saved).split() == ["False", "[]", "True"]
 
 
+def test_a_thread_can_load_after_the_main_one_has_returned(saved):
+    code = """
+import devir, threading
+def serve():
+    threading.main_thread().join()
+    print(type(devir.load(sys.argv[1], threads=2)).__name__)
+threading.Thread(target=serve).start()"""
+    assert python(code, saved).split() == ["Program"]
+
+
 def test_saving_over_a_file_leaves_its_loaded_program_working(saved):
     loaded = devir.load(saved)
     loaded.save(saved)
