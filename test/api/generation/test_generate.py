@@ -40,14 +40,13 @@ def generator(model):
 def calls(generator, monkeypatch):
     """The number of new tokens, and of places in the cache, in each call of the model."""
     generator.reset()
-    made = []
+    made, run = [], generator._cache._run
 
-    def record(entry, tokens, positions, slots, mask):
-        made.append((tokens.shape[1], mask.shape[1]))
-        entry(tokens, positions, slots, mask)
+    def record(entry, arguments):
+        made.append((arguments[0].shape[1], arguments[3].shape[1]))
+        run(entry, arguments)
 
-    for name in "prefill", "step":
-        monkeypatch.setattr(generator._cache, f"_{name}", functools.partial(record, generator[name]))
+    monkeypatch.setattr(generator._cache, "_run", record)
     return made
 
 
