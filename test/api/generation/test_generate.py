@@ -1,7 +1,6 @@
 """One tiny Llama's `generate` against Hugging Face's."""
 
 import concurrent.futures
-import functools
 import pickle
 import subprocess
 import sys

@@ -15,6 +15,7 @@ from devir.lowering.backends.cpu.gemm import tiles
 from devir.lowering.backends.cpu.gemm.packing import GemmIndices
 from devir.lowering.backends.cpu.gemm.panels import Panel, PanelKernel, Piece
 from devir.lowering.backends.cpu.target import target_of
+from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.codegen.pointers import Pointer
 from devir.lowering.codegen.value import Value
@@ -41,7 +42,7 @@ class AmxGemmKernel(PanelKernel, name="amx_gemm"):
         fits = _is_evenly_spaced(graph, at, stored) or SPAN * depth * left.dtype.itemsize <= MAX_STAGED_BYTES
         return fits and not sizes.at_most(at.row.extent, FEW_ROWS)
 
-    def choose_tile(self) -> tuple[int, tuple[int, int]]:
+    def choose_tile(self, schedule: Schedule) -> tuple[int, tuple[int, int]]:
         op = self.anchor.op
         self.tile: AmxTile = (
             QuantizedTile(op.format, op.input)

@@ -12,6 +12,7 @@ from devir.dialect.definition.op import Op
 from devir.dialect.diagnostics import Invalid
 from devir.dialect.graph import Node
 from devir.dialect.ops.convolution import Convolution
+from devir.dialect.ops.creation import Weight
 from devir.dialect.ops.internal import PackedMatmul, PairedMatmul
 from devir.dialect.ops.linear import Matmul
 from devir.dialect.symbolic import sizes
@@ -19,6 +20,7 @@ from devir.lowering.backends.cpu.gemm import packing, tiles
 from devir.lowering.backends.cpu.gemm.dots import Dot, dot_for
 from devir.lowering.backends.cpu.gemm.panels import Panel, PanelKernel, Piece
 from devir.lowering.backends.cpu.target import target_of
+from devir.lowering.backends.kernel import Schedule
 from devir.lowering.codegen.emitter import Emitter
 from devir.lowering.framework.rewrite import inputs_of
 from devir.runtime.dtypes import DType
@@ -35,13 +37,23 @@ class GemmKernel(PanelKernel, name="gemm"):
             return packing.pack_convolution(target, node.op, a, b)
         return packing.pack_matmul(target, a, b)
 
-    def choose_tile(self) -> tuple[int, tuple[int, int]]:
+    def choose_tile(self, schedule: Schedule) -> tuple[int, tuple[int, int]]:
+        self.pages_ahead = 1
+        if sizes.interval(self.rows)[0] <= tiles.FEW_ROWS:
+            self.pages_ahead = schedule.choose("pages_ahead", self._pages_ahead(), (1, 2, 4, 8))
         self.tile = self.inner_loop()
         return self.tile.rows(self.target, self.width), self.tile.step
 
+    def _pages_ahead(self) -> int:
+        """Looking far ahead only costs time where the weights stay in the cores' own caches."""
+        weights = (node for node in self.fusion.graph.nodes() if isinstance(node.op, Weight))
+        nbytes = sum(sizes.example(node.type.nbytes) for node in weights)
+        return 8 if nbytes > 4 * self.target.private_cache_bytes else 1
+
     def inner_loop(self) -> tiles.Tile:
         is_paired = isinstance(self.anchor.op, PairedMatmul)
-        return tiles.PlainTile(self.left_dtype, self.required_dot(DType.bfloat16) if is_paired else None)
+        dot = self.required_dot(DType.bfloat16) if is_paired else None
+        return tiles.PlainTile(self.left_dtype, dot, self.pages_ahead)
 
     def required_dot(self, operand: DType) -> Dot:
         if (dot := dot_for(self.target, operand)) is None or self.width % self.lanes:

@@ -103,7 +103,7 @@ class PanelKernel(CpuKernel):
         self.left_dtype, self.dtype = (fusion.graph.type_of(value).dtype for value in anchor.inputs[:2])
         self.left, self.right = fusion.stored(at.left), fusion.stored(at.right)
         self.root = fusion.root_access(at.result)
-        rows, self.step = self.choose_tile()
+        rows, self.step = self.choose_tile(schedule)
         self.tile_rows = tiles.choose_rows(schedule, rows)
         schedule.choose("tile_columns", self.width)  # The packed input fixes it.
         parts = sizes.minimum(sizes.floordiv(self.rows, self._many_rows()) + 1, 2)
@@ -116,7 +116,7 @@ class PanelKernel(CpuKernel):
         self.chunks = schedule.choose("chunks_per_panel", self._chunks_per_panel(), possible)
         self.extents = [at.batch.extent, self.row_parts, sizes.ceildiv(self.panels, self.group), self.tiles]
 
-    def choose_tile(self) -> tuple[int, tuple[int, int]]:
+    def choose_tile(self, schedule: Schedule) -> tuple[int, tuple[int, int]]:
         """Gives its most rows, and the elements of a left row and the rows of a panel in each step."""
         raise NotImplementedError
 

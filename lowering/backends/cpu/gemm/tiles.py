@@ -22,8 +22,8 @@ from devir.runtime.dtypes import DType
 
 # Each row takes a general register for its address.
 MAX_ROWS = 8
-# A tile of so few rows only waits for memory, so it asks for its own panel, so many bytes ahead.
-FEW_ROWS, AHEAD = 2, 4096
+# A tile of so few rows only waits for memory, so it asks for its own panel, some pages ahead.
+FEW_ROWS, PAGE = 2, 4096
 # The steps of a tile between two looks at what is left to do and to prefetch.
 UNROLL = 4
 
@@ -75,6 +75,9 @@ class Tile(Protocol):
     """An inner loop, for one form of the inputs."""
 
     @property
+    def pages_ahead(self) -> int: ...
+
+    @property
     def name(self) -> str: ...
 
     @property
@@ -93,6 +96,7 @@ class PlainTile:
 
     left: DType
     dot: Dot | None = None
+    pages_ahead: int = 1
 
     @property
     def name(self) -> str:
@@ -110,9 +114,9 @@ class PlainTile:
             words = replace(
                 operands, right=operands.right.to(DType.int32), upcoming_step=operands.upcoming_step * 2
             )
-            _tile(code, rows, width, DType.int32, words, self.dot)
+            _tile(code, rows, width, replace(self, left=DType.int32), words)
         else:
-            _tile(code, rows, width, self.left, operands, None)
+            _tile(code, rows, width, self, operands)
 
 
 def multiply(module: KernelModule, rows: int, width: int, tile: Tile | DType, operands: Operands) -> None:
@@ -125,6 +129,7 @@ def multiply(module: KernelModule, rows: int, width: int, tile: Tile | DType, op
         del given["left_step"]
     name = f"tile_{rows}x{width}_{tile.name}_{operands.right.dtype}"
     name += ("_strided" if is_strided else "") + ("_prefetching" if operands.upcoming else "")
+    name += f"_{tile.pages_ahead}_pages" if rows <= FEW_ROWS and tile.pages_ahead > 1 else ""
     if name not in module:
         kinds = [
             Buffer(v.dtype, exclusive=False) if isinstance(v, Pointer) else DType.int64
@@ -172,9 +177,8 @@ def prefetch_share(row_bytes: int, tiles: Value) -> Value:
     return (tiles.code.integer(row_bytes - 1) // tiles + 1).least(128)
 
 
-def _tile(
-    code: CpuFunctionBuilder, rows: int, width: int, left: DType, operands: Operands, dot: Dot | None
-) -> None:
+def _tile(code: CpuFunctionBuilder, rows: int, width: int, tile: PlainTile, operands: Operands) -> None:
+    left, dot = tile.left, tile.dot
     # A register at a time: LLVM takes a vector whose length is no power of two apart into scalars.
     dtype, lanes = operands.result.dtype, math.gcd(code.target.lanes(operands.result.dtype), width)
     columns, factors = range(0, width, lanes), left if dot else dtype
@@ -208,7 +212,7 @@ def _tile(
                 _prefetch(operands, segment * depth + k)
             for ahead in range(UNROLL):
                 if rows <= FEW_ROWS:
-                    fetch_ahead(panel + operands.right_stride * ahead, width)
+                    fetch_ahead(panel + operands.right_stride * ahead, width, tile.pages_ahead)
                 step(moved, panel, ahead)
         with code.loop(done, depth) as k:
             step(starts, right, k)
@@ -216,9 +220,26 @@ def _tile(
         result.store(total.get())
 
 
-def fetch_ahead(row: Pointer, width: int) -> None:
-    for line in range(0, width * row.dtype.itemsize, 64):
-        (row.to(DType.uint8) + (AHEAD + line)).prefetch(locality=3)
+def fetch_ahead(row: Pointer, width: int, pages: int) -> None:
+    nbytes = width * row.dtype.itemsize
+    unit = max(math.gcd(nbytes, PAGE // pages), 64)
+    for first in range(0, nbytes, unit):
+        start = _staggered(row.to(DType.uint8) + first, unit, pages)
+        for line in range(0, unit, 64):
+            (start + line).prefetch(locality=3)
+
+
+def _staggered(position: Pointer, unit: int, pages: int) -> Pointer:
+    """The `unit` bytes to prefetch at each `position` of a stream, from 1 to `pages` pages ahead.
+
+    A core reads several pages at once faster than one. So the units take turns between those pages, and
+    each turn goes through its own part of its page.
+    """
+    if pages == 1:
+        return position + PAGE
+    address, part = position.address(), PAGE // pages
+    turn, within = address // unit & pages - 1, address // pages & part - unit
+    return Pointer.at((address & -PAGE) + turn * (part - PAGE) + within, DType.uint8) + pages * PAGE
 
 
 def _prefetch(operands: Operands, position: Value) -> None:

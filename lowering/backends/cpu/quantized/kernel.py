@@ -48,7 +48,7 @@ class QuantizedGemmKernel(GemmKernel, name="quantized_gemm"):
         dot = self.required_dot(op.input_codes) if op.input.rounds else None
         if dot and _could_saturate(dot, op.bits) and not op.bounds_pairs:
             raise self.packed_for_another(op.input_codes)
-        return BlockedTile(op.format, op.input, dot)
+        return BlockedTile(op.format, op.input, dot, self.pages_ahead)
 
 
 def _input_form(target: Target, op: QuantizedContraction, x: Array) -> BlockedInput:

@@ -45,6 +45,7 @@ class BlockedTile:
     weight: BlockFormat
     input: BlockedInput
     dot: Dot | None
+    pages_ahead: int
 
     @property
     def name(self) -> str:
@@ -88,7 +89,7 @@ class BlockedTile:
 
         def row_of(first: Pointer) -> list[Value]:
             if len(inputs) <= FEW_ROWS:
-                fetch_ahead(first, width)
+                fetch_ahead(first, width, self.pages_ahead)
             return [(first + column).load(lanes) for column in range(0, width, lanes)]
 
         zero = code.constant(0, DType.int32 if self.dot else DType.float32).spread(lanes)

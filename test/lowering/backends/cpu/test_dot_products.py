@@ -7,6 +7,7 @@ import devir
 from devir.dialect import reference
 from devir.lowering.backends.cpu.target import named_target
 from devir.lowering.framework.manager import run_passes
+from devir.lowering.passes.prepare.schedule_kernels import ScheduleKernels
 from devir.lowering.pipeline import after_placement, fusing
 from devir.runtime.cpu.features import host_features
 
@@ -131,6 +132,14 @@ def test_an_input_that_is_never_negative_has_no_sign_bit(before, codes):
 )
 def test_awkward_shapes(build, shape, precision, rows):
     Case(build, shape, precision, None, rows).run()
+
+
+def test_only_a_weight_beyond_the_caches_is_prefetched_in_several_pages():
+    for columns, pages in (48, 1), (1200, 8):
+        case = Case(linear(columns), (1, 1024), "bf16", "x86-64-v2")
+        case.run()
+        run_passes(case.module, [ScheduleKernels()])
+        assert f"pages_ahead = {pages}" in str(case.module)
 
 
 @pytest.mark.parametrize("precision", ERRORS)
