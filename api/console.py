@@ -47,7 +47,7 @@ def exit_status(program: str, command: Callable[[], int | None]) -> int:
 
 
 def flush_stdout() -> None:
-    if not getattr(sys.stdout, "closed", False):  # A checked script may close or replace it.
+    with contextlib.suppress(AttributeError, ValueError):  # A checked script may replace or close it.
         sys.stdout.flush()
 
 

@@ -21,6 +21,7 @@ from devir.frontend.state.snapshot import Snapshot
 _FIELD = re.compile(r"\{[^{}]*\}|%(?:\(\w*\))?[-+ #\d.]*[a-z]")
 _VALUE = r"-?\d++(?:\.\d++)?|True|False"
 _CONTAINERS = (dict, list, tuple, set, frozenset, torch.nn.ModuleDict, torch.nn.ParameterDict)
+_HAS_SPECIFICATION = 4
 _LOOKUPS = {"getattr", "hasattr", "vars", "__dict__", "_modules", "_buffers", "_parameters"}
 
 
@@ -66,10 +67,11 @@ def _strings(values: Iterable[Any]) -> Iterator[str]:
 
 def _constants(code: CodeType) -> Iterator[Any]:
     """Without format specifications, such as the "04" of `f"{n:04}"`."""
-    for each, following in itertools.pairwise([*dis.get_instructions(code), None]):
-        if (
-            each
-            and each.opcode in dis.hasconst
-            and not (following and following.opname.startswith("FORMAT_"))
-        ):
+    instructions = list(dis.get_instructions(code))
+    for each, following in itertools.pairwise([*instructions, instructions[0]]):
+        name, flags = following.opname, following.arg or 0
+        is_specification = name == "FORMAT_WITH_SPEC" or (
+            name == "FORMAT_VALUE" and flags & _HAS_SPECIFICATION
+        )
+        if each.opcode in dis.hasconst and not is_specification:
             yield code.co_consts[each.arg or 0]

@@ -122,7 +122,7 @@ class _Repetition:
     def _carry_attributes(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """The next call gets the first tensor of each state, which must have what the new one has."""
         for path, old in self._carried.items():
-            if (attributes := users_attributes(tensors.get(path, old))) or vars(old):
+            if path in tensors and ((attributes := users_attributes(tensors[path])) or vars(old)):
                 vars(old).clear()
                 vars(old).update(attributes)
                 self._now.assign(path, old)

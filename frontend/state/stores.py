@@ -11,6 +11,7 @@ import functools
 import os
 import pickle
 import random
+import re
 import site
 import sys
 import sysconfig
@@ -28,7 +29,7 @@ Items = dict[Any, Any]
 
 ATTRIBUTE, ITEM, VARIABLE = "{path}.{key}", "{path}[{key!r}]", "{key}"
 _FAKES_OWN = "_devir_own"
-_MEMOS = ("_memo", "_memo_vc", "_memo_epoch")
+_MEMO = re.compile(r"_\w+_memo(_vc|_epoch)?")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 _INSTALLED = (
@@ -167,8 +168,10 @@ def lend_attributes(tensor: torch.Tensor, fake: torch.Tensor) -> None:
 
 def users_attributes(tensor: torch.Tensor) -> Items:
     """A fake tensor has attributes of its own, to which PyTorch adds memos."""
-    own = vars(tensor).get(_FAKES_OWN, _fields_of_fakes()) if isinstance(tensor, FakeTensor) else ()
-    return {key: item for key, item in vars(tensor).items() if key not in own and not key.endswith(_MEMOS)}
+    if not isinstance(tensor, FakeTensor):
+        return dict(vars(tensor))
+    own = vars(tensor).get(_FAKES_OWN, _fields_of_fakes())
+    return {key: item for key, item in vars(tensor).items() if key not in own and not _MEMO.fullmatch(key)}
 
 
 @functools.cache

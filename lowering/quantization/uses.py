@@ -177,7 +177,10 @@ def uses_of(builder: OpBuilder, node: Node) -> list[Use]:
         )
         uses = [] if is_depthwise else [_Convolution(builder, node, 1)]
     elif isinstance(op, Gather) and op.dim == 0 and not _are_experts(builder.wrap(node.result)):
-        uses = [_Table(builder, node, 0)]
+        # A table of small matrices, such as rotary angles, is no embedding and holds no experts.
+        _, *entry = builder.wrap(node.inputs[0]).shape
+        is_table = len(entry) == 1 or all(sizes.at_most(MIN_DEPTH, size) for size in entry)
+        uses = [_Table(builder, node, 0)] if is_table else []
     return [use for use in uses if _could_be_weight(use.weight)]
 
 

@@ -79,7 +79,9 @@ def test_bad_arguments(arguments, message, capsys):
 TEE = "class Tee:\n    write, flush = sys.stdout.write, sys.stdout.flush\nsys.stdout = Tee()"
 
 
-@pytest.mark.parametrize("change", ["sys.stdout.close()", TEE, "sys.stdout = open('log', 'w')"])
+@pytest.mark.parametrize(
+    "change", ["sys.stdout.close()", "sys.stdout = None", TEE, "sys.stdout = open('log', 'w')"]
+)
 def test_a_script_may_close_or_replace_its_output(change, tmp_path):
     (tmp_path / "train.py").write_text(f"import sys\n{change}\n")
     main = "import sys, devir.cli; sys.exit(devir.cli.main())"

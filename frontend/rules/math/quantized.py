@@ -14,6 +14,9 @@ from devir.dialect.ops.creation import Weight
 from devir.frontend.rules.registry import Call, Unsupported, rule
 from devir.frontend.torch_internals import untraced
 
+# PyTorch packs int4 weights in blocks of rows, whose size divides this on every CPU.
+_SLAB_ROWS = 128
+
 
 @rule("_int_mm")
 def integer_matmul(call: Call, a: Array, b: Array) -> Array:
@@ -47,18 +50,25 @@ def int4_matmul(call: Call, x: Array, packed: Array, group: int, scales_and_zero
 
 
 def _int4_codes(packed: Data) -> Data:
-    """PyTorch's order depends on the CPU. It shows when each digit of the codes' positions is packed."""
+    codes = np.empty((len(packed), packed.shape[1] * 2), np.uint8)
+    for first in range(0, len(packed), _SLAB_ROWS):
+        slab = codes[first : first + _SLAB_ROWS]
+        slab.reshape(-1)[_sources(*slab.shape)] = _halves(packed[first : first + _SLAB_ROWS])
+    return codes
 
-    def halves(pairs: Data) -> Data:
-        return np.concatenate([pairs & 15, pairs >> 4], None)
 
-    positions = np.arange(packed.size * 2, dtype=np.int32).reshape(len(packed), -1)
+@functools.lru_cache(4)
+def _sources(rows: int, depth: int) -> Data:
+    """Where each packed code comes from. That depends on the CPU, so it packs the positions' digits."""
+    positions = np.arange(rows * depth, dtype=np.int32).reshape(rows, depth)
     sources = np.zeros(positions.size, np.int32)
     for shift in range(0, positions.size.bit_length(), 4):
         with untraced():
             digits = torch.from_numpy(positions >> shift & 15)
             moved = torch.ops.aten._convert_weight_to_int4pack_for_cpu(digits, 1).numpy()
-        sources |= halves(moved).astype(np.int32) << shift
-    codes = np.empty(positions.size, np.uint8)
-    codes[sources] = halves(packed)
-    return codes.reshape(positions.shape)
+        sources |= _halves(moved).astype(np.int32) << shift
+    return sources
+
+
+def _halves(pairs: Data) -> Data:
+    return np.concatenate([pairs & 15, pairs >> 4], None)

@@ -99,8 +99,8 @@ RIGHT = {
         "s.w.m = s.w.m + x; s.w.calls += 1; return s.w.m * getattr(s.w, 'k', 1) + s.w",
     ),
     "attribute named like a memo": (
-        f"{BUFFER}; s.h.k_memory = z()",
-        "s.h.k_memory = s.h.k_memory + x; return s.h.k_memory",
+        f"{BUFFER}; s.h.k_memo = z()",
+        "s.h.k_memo = s.h.k_memo + x; return s.h.k_memo",
     ),
     "attribute of shared state": (
         "s.g = z(); s.h = s.g[:]; s.h.k = 3",
@@ -154,6 +154,11 @@ REFUSED = {
         BUFFER,
         "h = s.h + x; h.n = getattr(s.h, 'n', 0) + 1; s.h = h; return h if h.n < 50 else x",
         "'h.n'",
+    ),
+    "after a formatted word": (
+        "s.n = 0; s.d = {'b50': 2}",
+        "s.n += 1; return x * s.d.get(f'{1 if s.d is None else \"b\"}{s.n}', 1)",
+        "'n'",
     ),
     "gradient": ("s.w = nn.Parameter(z()); s.w.grad = z()", "s.w.grad += x; return x", "grad.*use a buffer"),
     "generator": ("s.g = torch.Generator()", "return x + torch.randn(2, generator=s.g)", "random numbers"),

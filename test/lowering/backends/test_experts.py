@@ -75,3 +75,9 @@ def test_matrices_that_are_gathered_for_other_uses_are_quantized_too(forward):
     program = devir.compile(lambda x, chosen: forward(x, weight[chosen]), (x, chosen), quantize="int8")
     assert 1e-4 < error(program(x, chosen), forward(x, weight[chosen])) < 0.02
     assert program.profile(x, chosen).peak_bytes["cpu"] < weight.nbytes * 0.6
+
+
+def test_a_table_of_small_matrices_stays_exact():
+    angles, places = torch.randn(50, 1, 64), torch.tensor([3, 49])
+    program = devir.compile(lambda places: angles[places], (places,), quantize="int8")
+    assert torch.equal(program(places), angles[places])

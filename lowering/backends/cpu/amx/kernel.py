@@ -50,7 +50,8 @@ class AmxGemmKernel(PanelKernel, name="amx_gemm"):
             else PairedTile(sizes.example(self.at.k.extent))
         )
         self.is_staged = not _is_evenly_spaced(self.fusion.graph, self.at, self.left)
-        return SPAN, self.tile.step
+        # With one row to a tile, some tiles could be left with none, which AMX does not allow.
+        return schedule.choose("tile_rows", SPAN, range(2, SPAN + 1)), self.tile.step
 
     def _many_rows(self) -> int:
         """Reading the weight twice costs more here, so the rows must outweigh it."""

@@ -42,7 +42,7 @@ class GemmKernel(PanelKernel, name="gemm"):
         if sizes.interval(self.rows)[0] <= tiles.FEW_ROWS:
             self.pages_ahead = schedule.choose("pages_ahead", self._pages_ahead(), (1, 2, 4, 8))
         self.tile = self.inner_loop()
-        return self.tile.rows(self.target, self.width), self.tile.step
+        return tiles.choose_rows(schedule, self.tile.rows(self.target, self.width)), self.tile.step
 
     def _pages_ahead(self) -> int:
         """Looking far ahead only costs time where the weights stay in the cores' own caches."""

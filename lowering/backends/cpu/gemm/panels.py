@@ -103,8 +103,7 @@ class PanelKernel(CpuKernel):
         self.left_dtype, self.dtype = (fusion.graph.type_of(value).dtype for value in anchor.inputs[:2])
         self.left, self.right = fusion.stored(at.left), fusion.stored(at.right)
         self.root = fusion.root_access(at.result)
-        rows, self.step = self.choose_tile(schedule)
-        self.tile_rows = tiles.choose_rows(schedule, rows)
+        self.tile_rows, self.step = self.choose_tile(schedule)
         schedule.choose("tile_columns", self.width)  # The packed input fixes it.
         parts = sizes.minimum(sizes.floordiv(self.rows, self._many_rows()) + 1, 2)
         self.row_parts = schedule.choose_size("row_parts", parts, [1])
