@@ -5,6 +5,9 @@ import torch
 from torch import nn
 
 import devir
+from devir.lowering.backends.cpu.gemm.dots import dot_for
+from devir.lowering.backends.cpu.target import host_target
+from devir.runtime.dtypes import DType
 
 WIDTH = 64
 
@@ -46,7 +49,9 @@ def test_biases_and_scales_stay_in_the_epilogue(device, dtype):
     model = Layers(lambda m, x: torch.cat([(m.a(x) * 0.3).flip(0), m.b(x).flip(0), m.c(x).flip(0)], 1)).to(
         dtype
     )
-    assert usage(model, torch.randn(7, WIDTH, dtype=dtype), device).kernels == 2
+    # A CPU without a dot product for bfloat16 widens the input first.
+    widens = device == "cpu" and dtype is torch.bfloat16 and not dot_for(host_target(), DType.bfloat16)
+    assert usage(model, torch.randn(7, WIDTH, dtype=dtype), device).kernels == 2 + widens
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda:0"])

@@ -10,6 +10,7 @@ import pytest
 import devir
 from devir.dialect import reference
 from devir.lowering.backends.cpu import target as targets
+from devir.lowering.backends.cpu.gemm.tiles import panel_width
 from devir.lowering.backends.cpu.target import TARGETS
 from devir.lowering.codegen import llvm_ir
 from devir.lowering.framework.manager import run_passes
@@ -131,7 +132,8 @@ def test_a_stated_target_does_not_go_by_this_machines_caches(monkeypatch):
 
 @pytest.mark.parametrize("symbolic", [(), (9001, 400)])
 def test_a_deep_gemm(symbolic):
-    assert len(launches(lambda b, x, y: x @ y + 1, data(400, 9001), data(9001, 64), symbolic=symbolic)) == 1
+    one_panel = data(9001, panel_width(targets.host_target(), DType.float32, 64))
+    assert len(launches(lambda b, x, y: x @ y + 1, data(400, 9001), one_panel, symbolic=symbolic)) == 1
 
 
 @functools.cache
