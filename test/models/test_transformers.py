@@ -7,6 +7,8 @@ from torch.export import Dim
 
 import devir
 
+from support.arm import needs_arm, run_on_arm
+
 pytestmark = pytest.mark.models
 
 BATCH, LENGTH = Dim("batch", min=1, max=64), Dim("length", min=1, max=512)
@@ -124,3 +126,24 @@ def test_bfloat16_is_as_accurate_as_eagers(device, factor):
         ours = devir.compile(model, kwargs=inputs, device=device)(**inputs).last_hidden_state
     assert ours.dtype == torch.bfloat16
     assert (ours - exact).norm() <= factor * (eagers - exact).norm()
+
+
+@needs_arm
+@pytest.mark.parametrize(("quantize", "error"), [(None, 1e-4), ("bf16", 0.02), ("int8", 0.06)])
+def test_on_arm(quantize, error, tmp_path):
+    class Encoder(torch.nn.Module):
+        """It returns an array, since the Arm Python has no transformers."""
+
+        def __init__(self):
+            super().__init__()
+            self.model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
+
+        def forward(self, input_ids, attention_mask):
+            return self.model(input_ids, attention_mask).last_hidden_state
+
+    model, inputs = Encoder().eval(), tuple(tokens(2, 11).values())
+    program = devir.compile(model, inputs, target="armv8-a+dotprod+bf16", quantize=quantize)
+    ((found,),) = run_on_arm(tmp_path, [(program, [[each.numpy() for each in inputs]])])
+    with torch.no_grad():
+        expected = model(*inputs)
+    assert (torch.from_numpy(found) - expected).norm() <= error * expected.norm()
