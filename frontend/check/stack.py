@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from devir.frontend.check.report import short_path
+from devir.frontend.packages import is_in_package
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -49,7 +50,7 @@ def owner_of(file: str) -> Owner:
         return Owner.CHECKER
     if file.startswith((os.path.dirname(torch.__file__) + os.sep, "<frozen ", "<eval_with_key>")):
         return Owner.PLATFORM
-    if {"site-packages", "dist-packages"} & set(file.split(os.sep)):
+    if is_in_package(file):
         return Owner.LIBRARY
     return Owner.PLATFORM if file.startswith(sysconfig.get_path("stdlib") + os.sep) else Owner.USER
 

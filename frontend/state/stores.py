@@ -8,11 +8,11 @@ import contextlib
 import contextvars
 import dis
 import functools
+import itertools
 import os
 import pickle
 import random
 import re
-import site
 import sys
 import sysconfig
 import types
@@ -23,6 +23,7 @@ import numpy as np
 import torch
 
 from devir.frontend.origins import LIBRARY_FILES
+from devir.frontend.packages import is_in_package
 from devir.frontend.torch_internals import FakeTensor, FakeTensorMode, untraced
 
 Items = dict[Any, Any]
@@ -32,14 +33,7 @@ _FAKES_OWN = "_devir_own"
 _MEMO = re.compile(r"_\w+_memo(_vc|_epoch)?")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
-_INSTALLED = (
-    *(
-        path + os.sep
-        for path in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    ),
-    *LIBRARY_FILES,
-    "<frozen",
-)
+_PLATFORM_FILES = (sysconfig.get_path("stdlib") + os.sep, *LIBRARY_FILES, "<frozen")
 # Of the standard library's classes, only these hold the user's values rather than a resource.
 _HOLDERS = (
     "SimpleNamespace",
@@ -181,7 +175,7 @@ def _fields_of_fakes() -> frozenset[str]:
 
 
 def is_users_function(value: Any) -> bool:
-    return isinstance(value, types.FunctionType) and not value.__code__.co_filename.startswith(_INSTALLED)
+    return isinstance(value, types.FunctionType) and not _is_installed_file(value.__code__.co_filename)
 
 
 def _refill(sequence: Any, items: Iterable[Any]) -> None:
@@ -286,20 +280,20 @@ def _function_stores(function: types.FunctionType) -> Iterator[Store]:
     yield _dict_store(f"{function.__name__}.{{key}}", vars(function))
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
+@functools.lru_cache(4096)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
     """The global variables that it or a function inside it uses."""
-    yield from (
-        each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME"))
-    )
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)
+    own = (each.argval for each in dis.get_instructions(code) if each.opname.endswith(("_GLOBAL", "_NAME")))
+    inner = (_names_in(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return tuple(itertools.chain(own, *inner))
+
+
+def _is_installed_file(file: str) -> bool:
+    return file.startswith(_PLATFORM_FILES) or is_in_package(file)
 
 
 def _is_installed(module: types.ModuleType) -> bool:
-    return module.__name__ != "__main__" and (vars(module).get("__file__") or "<frozen").startswith(
-        _INSTALLED
-    )
+    return module.__name__ != "__main__" and _is_installed_file(vars(module).get("__file__") or "<frozen")
 
 
 def _home(cls: type) -> types.ModuleType | None:

@@ -16,8 +16,8 @@ from devir.dialect.ops.quantized.weights import ReadsBlocks
 from devir.dialect.types import TensorType
 from devir.runtime.dtypes import DType
 
-# A floor for a group's largest magnitude, which keeps its ratio to the largest code finite.
-LEAST_PEAK = 2.0**-119
+# A floor for a group's largest magnitude. It keeps the scale normal, and so its reciprocal finite.
+LEAST_PEAK = 2.0**-118
 
 
 def _check_codes(codes: DType) -> None:

@@ -289,6 +289,21 @@ def test_the_global_variables_of_an_installed_model(monkeypatch):
     assert package.calls == 0
 
 
+@pytest.mark.parametrize(
+    ("file", "is_followed"),
+    [("other/site-packages/package/a.py", False), ("package/a.py", False), ("app/a.py", True)],
+)
+def test_the_code_of_a_package_is_not_followed_wherever_it_is_installed(
+    file, is_followed, tmp_path, monkeypatch
+):
+    (tmp_path / "package-1.dist-info").mkdir()
+    (tmp_path / "package-1.dist-info/RECORD").write_text("package/a.py,sha256=0,1\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    scope = {"table": [1]}
+    exec(compile("def function(): return table", tmp_path / file, "exec"), scope)
+    assert ("table" in Snapshot([("", scope["function"])]).slots) == is_followed
+
+
 @pytest.mark.parametrize("key", ["x.shape[0]", "x.shape", "f'n{x.shape[0]}'"])
 def test_a_dynamic_size_is_no_key(key):
     model = module("s.d = {5: 2, 'n5': 2}", f"print(f'{{x.shape}}'); return x * s.d.get({key}, 1)")
