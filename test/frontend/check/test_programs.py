@@ -230,16 +230,23 @@ def test_torchscript():
     assert torch.jit.script(network().cuda())(torch.ones(4).cuda()).is_cuda
 
 
+def test_export_runs_unchecked_and_says_so():
+    with devir.checking() as report:
+        assert "aten.linear" in str(torch.export.export(nn.Linear(4, 2).cuda(), (torch.ones(3, 4).cuda(),)))
+    assert not report.errors
+    assert [each.kind for each in report.warnings] == ["not-imitated"]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-def test_tracers_run_unchecked_and_say_so():
+def test_torchscripts_tracer_runs_unchecked_and_says_so():
     with devir.checking() as report:
         model, x, file = nn.Linear(4, 2).cuda(), torch.ones(3, 4).cuda(), io.BytesIO()
-        assert "aten.linear" in str(torch.export.export(model, (x,)))
         torch.jit.save(torch.jit.trace(model, x), file)
         file.seek(0)
         assert torch.jit.load(file, map_location="cuda:1")(x.cuda(1)).device == torch.device("cuda:1")
     assert not report.errors
-    assert [each.kind for each in report.warnings] == ["not-imitated"] * 2
+    assert [each.kind for each in report.warnings] == ["not-imitated"]
 
 
 def test_a_data_set_on_a_gpu_is_one_error_in_a_worker():
