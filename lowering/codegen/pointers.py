@@ -82,6 +82,8 @@ class Pointer:
             value = emit(
                 name, result, self.value, self._mask(mask, width), zeros, alignment=_int32(alignment)
             )
+            # LLVM would make poison of the zeros in unused lanes, and then abort on the load for AVX2.
+            value = emit("llvm.freeze", result, value)
         return Value(self.code, value, self.stored, width).cast(self.dtype)
 
     def store(

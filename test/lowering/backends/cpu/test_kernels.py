@@ -136,6 +136,14 @@ def test_a_deep_gemm(symbolic):
     assert len(launches(lambda b, x, y: x @ y + 1, data(400, 9001), one_panel, symbolic=symbolic)) == 1
 
 
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v2", "armv8-a"])
+@pytest.mark.parametrize("dtype", [DType.int64, DType.float64, DType.float32])
+def test_masked_loads_whose_lanes_are_not_all_used_compile(target, dtype):
+    x = data(3, 2, 3, dtype=dtype)
+    assert assembly(lambda b, x: x.permute(2, 0, 1) + 1, x, target=target)
+    assert assembly(lambda b, x: x.permute(2, 0, 1).sum([]), x, target=target)
+
+
 @functools.cache
 def gemm_loops(target):
     """The assembly of the loops that multiply, for a tile of each width."""
