@@ -2,6 +2,7 @@
 
 import ctypes
 
+import ml_dtypes
 import numpy as np
 from torch_mlir import ir
 from torch_mlir.execution_engine import ExecutionEngine
@@ -29,6 +30,12 @@ def converted(module):
     parsed.operation.walk(lambda op: dialects.add(op.name.partition(".")[0]) or ir.WalkResult.ADVANCE)
     assert dialects <= DIALECTS
     return parsed
+
+
+@ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
+def _truncate_to_bfloat16(value):
+    """LLVM calls this on a CPU without the instruction, and GCC 12's library lacks it."""
+    return np.uint32(ml_dtypes.bfloat16(value).view(np.uint16)).view(np.float32)
 
 
 def _descriptor_class(rank):
@@ -65,6 +72,7 @@ def upstream_program(module):
     with parsed.context:
         PassManager.parse(TO_LLVM).run(parsed.operation)
         engine = ExecutionEngine(parsed, opt_level=0)
+    engine.raw_register_runtime("__truncsfbf2", ctypes.cast(_truncate_to_bfloat16, ctypes.c_void_p))
 
     class Results(ctypes.Structure):
         _fields_ = [(f"result{at}", _descriptor_class(result.rank)) for at, result in enumerate(results)]
