@@ -402,6 +402,18 @@ def is_dynamo_signal(error: Exception) -> bool:
     return isinstance(error, RestartAnalysis | SkipFrame)
 
 
+def skip_frame_if_possible() -> None:
+    """Have Dynamo run the function that it is tracing as Python. It still compiles those that it calls."""
+    from torch._dynamo.exc import SkipFrame
+    from torch._dynamo.external_utils import wrap_inline
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    frame = InstructionTranslator.current_tx()
+    # All of PyTorch's own modules are traced through one wrapper, which would be skipped for good.
+    if not frame.one_graph and frame.f_code is not wrap_inline(print).__code__:
+        raise SkipFrame
+
+
 is_copy_on_write = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 # Of a tensor's storage. Unlike `data_ptr`, it leaves the copy-on-write mark.
 storage_address = torch._C._data_address  # type: ignore[attr-defined]

@@ -10,11 +10,12 @@ import torch
 from torch import fx
 
 from devir.frontend.aliasing.views import DROPOUTS, is_idle, repeats, storages
-from devir.frontend.torch_internals import was_written
+from devir.frontend.torch_internals import StorageWeakRef, was_written
 
 # `x.data = y` becomes one of these.
 _REBINDS = ("set_", "shallow_copy_data_")
 _DROPOUTS = (*DROPOUTS, "dropout1d", "dropout2d", "dropout3d")
+_STATISTICS = ("running_mean", "running_var")
 
 
 def remove_idle_dropouts(module: fx.GraphModule) -> None:
@@ -35,25 +36,23 @@ def rebinds(module: fx.GraphModule) -> bool:
 
 def writes_to_overlapping_memory(module: fx.GraphModule) -> bool:
     nodes = module.graph.nodes
-    lists = [
-        node.args[0] for node in nodes if _name(node).startswith("_foreach_") and _name(node).endswith("_")
-    ]
-    groups = [module.graph.find_nodes(op="placeholder"), *lists]
-    return any(map(_share_written_memory, groups)) or _writes_through_overlap(module)
+    written = _written_memory(nodes)
+    groups = [module.graph.find_nodes(op="placeholder"), *map(_targets, nodes)]
+    return any(_share(group, written) for group in groups) or _writes_through_overlap(module, written)
 
 
-def _share_written_memory(nodes: Iterable[fx.Node]) -> bool:
-    written = [
-        storage
-        for node in nodes
-        for each in _tensors(node)
-        if was_written(each)
-        for storage in storages(each)
-    ]
-    return len(set(written)) < len(written)
+def _written_memory(nodes: Iterable[fx.Node]) -> set[StorageWeakRef]:
+    """Tracing counts no write to a list or to running statistics, and one to `x.data` not against `x`."""
+    counted = [each for node in nodes for each in _tensors(node) if was_written(each)]
+    return storages([counted, [_tensors(target) for node in nodes for target in _targets(node)]])
 
 
-def _writes_through_overlap(module: fx.GraphModule) -> bool:
+def _share(nodes: Iterable[fx.Node], memory: set[StorageWeakRef]) -> bool:
+    found = [storage for node in nodes for each in _tensors(node) for storage in storages(each) & memory]
+    return len(set(found)) < len(found)
+
+
+def _writes_through_overlap(module: fx.GraphModule, memory: set[StorageWeakRef]) -> bool:
     """Whether it writes through `unfold`, or to a view that holds some element twice."""
     overlapping: set[fx.Node] = set()  # with the views of those
     for node in module.graph.nodes:
@@ -65,7 +64,7 @@ def _writes_through_overlap(module: fx.GraphModule) -> bool:
                 return True
             if storages(examples) & storages(_tensors(operand)):
                 overlapping.add(node)
-        written = [each for each in examples if each.layout is torch.strided and was_written(each)]
+        written = [each for each in examples if storages(each) & memory]
         if written and (_name(node) == "unfold" or any(map(repeats, written))):
             overlapping.add(node)
     return False
@@ -86,7 +85,22 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
 
 def _writes(node: fx.Node, operand: fx.Node) -> bool:
     returns_it = node.meta.get("example_value") is operand.meta.get("example_value")
-    is_in_place = node.target is operator.setitem or _name(node).endswith("_")
+    return returns_it or operand in _targets(node)
+
+
+def _targets(node: fx.Node) -> list[fx.Node]:
+    """The operands that a call writes to, as far as its spelling shows."""
+    if not node.op.startswith("call"):
+        return []
+    name = _name(node).partition(".")[0]
+    written: list[Any] = [node.kwargs.get("out")]
+    if "batch_norm" in name:
+        is_functional = node.target is torch.nn.functional.batch_norm
+        operands = (*_STATISTICS, "weight", "bias") if is_functional else ("weight", "bias", *_STATISTICS)
+        given = dict(zip(("input", *operands, "training"), node.args, strict=False)) | node.kwargs
+        written += map(given.get, _STATISTICS) if given.get("training") else ()
+    elif node.target is operator.setitem or (name.endswith("_") and not name.endswith("__")):
+        written += node.args[:1]
     targets: list[fx.Node] = []
-    fx.map_arg((node.args[:1] if is_in_place else (), node.kwargs.get("out")), targets.append)
-    return returns_it or operand in targets
+    fx.map_arg(written, targets.append)
+    return targets

@@ -60,20 +60,26 @@ def _or_in_pytorch(compile: Callable[[], Any], module: fx.GraphModule) -> Any:
         except Exception as error:
             if internals.is_dynamo_signal(error) or isinstance(error, Warning):
                 raise
-            where = next(filter(None, map(position_of, module.graph.nodes)), None)
             cause = str(error).strip().partition("\n")[0]
             announce(
-                f"the graph at {where}" if where else "a graph",
-                cause if isinstance(error, Error) else f"{type(error).__name__}: {cause}",
+                _named(module), cause if isinstance(error, Error) else f"{type(error).__name__}: {cause}"
             )
             return module.forward
     except Warning as warning:  # The user has made warnings errors.
         return raising(warning)
 
 
+def _named(module: fx.GraphModule) -> str:
+    where = next(filter(None, map(position_of, module.graph.nodes)), None)
+    return f"the graph at {where}" if where else "a graph"
+
+
 def _compile(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Inference | Function:
     if rebinds(module):
-        raise Error("it gives a tensor other memory, as `x.data = y` does; use `x.copy_(y)`")
+        announce(_named(module), "it gives a tensor other memory, as `x.data = y` does; use `x.copy_(y)`")
+        # Dynamo's own graph can mistake which tensors share memory afterwards.
+        internals.skip_frame_if_possible()
+        return module.forward
     remove_idle_dropouts(module)
     weights = weights_among(module, inputs) if compiler.packs else {}
     if are_for_plain_inference(inputs) and (compiled := _traced_once(module, inputs, weights, compiler)):

@@ -45,14 +45,37 @@ def test_graph_breaks_keep_views_and_writes(programs):
     assert len(programs) == 2 and got[1].data_ptr() == ours[1].data_ptr()
 
 
-def test_aliased_inputs_that_are_written():
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a, b: a.add_(1),
+        lambda a, b: a.data.add_(1),
+        lambda a, b: torch._foreach_add_([a, b], 1),
+        lambda a, b: torch.ops.aten._foreach_neg_.default([b]),
+        lambda a, b: nn.functional.batch_norm(torch.eye(3), a, torch.ones(3), training=True),
+        lambda a, b: torch.batch_norm(torch.eye(3), None, None, torch.ones(3), b, True, 0.1, 1e-5, False),
+    ],
+)
+def test_aliased_inputs_that_are_written(write):
     def model(a, b):
-        return a.add_(1) * b
+        write(a, b)
+        return a * b
 
     ours, theirs = torch.arange(4.0), torch.arange(4.0)
     with pytest.warns(UserWarning, match="may overlap"):
         got = compiled(model)(ours[:3], ours[1:])
     assert_close((got, ours), (model(theirs[:3], theirs[1:]), theirs))
+
+
+def test_a_list_of_overlapping_views_that_is_written_with_gradients():
+    def model(x, weight):
+        y = x * 2
+        torch._foreach_add_([y[:3], y[1:]], 1)
+        return y * weight
+
+    inputs = torch.arange(4.0), torch.ones(1, requires_grad=True)
+    with pytest.warns(UserWarning, match="may overlap"):
+        assert_close(compiled(model)(*inputs), model(*inputs))
 
 
 @pytest.mark.parametrize("needs_grad", [False, True])
@@ -219,6 +242,25 @@ def test_data_within_a_graph(step):
     theirs, fast = copy.deepcopy(ours), compiled(step)
     for _ in range(3):
         assert_close((fast(ours, x), ours.state_dict()), (step(theirs, x), theirs.state_dict()))
+
+
+class Rebinding(nn.Linear):
+    def forward(self, x):
+        self.old = self.bias.data
+        self.bias.data = self.old * 2
+        self.old += x
+        return self.old + self.bias.data
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@torch.no_grad()
+def test_assigning_to_data_leaves_other_models_compiled(programs, fullgraph):
+    x = torch.randn(8)
+    with pytest.warns(UserWarning, match="other memory"):
+        compiled(nn.Sequential(Rebinding(8, 8)), fullgraph=fullgraph)(x)
+    model = mlp()
+    assert_close(compiled(model)(x), model(x))
+    assert len(programs) == 1
 
 
 def test_gradients_and_running_statistics():

@@ -10,6 +10,6 @@ def test_devir_compile_gives_eagers_answers(seed):
     assert check_compile(stateful_program(seed)) is None
 
 
-@pytest.mark.parametrize("seed", [0, 3, 5, 43])
+@pytest.mark.parametrize("seed", [0, 3, 5, 43, 1866, 1904, 1954])
 def test_torch_compile_gives_eagers_answers(seed):
     check_torch_compile(stateful_program(seed))
