@@ -130,7 +130,12 @@ def _reduces(node: fx.Node, source: _Rows, writes: int) -> bool:
 
 def _all_rows(x: torch.Tensor, indices: list[Any]) -> torch.Tensor:
     first = len(indices) - 1
-    return x.flatten(first, first + indices[-1].dim() - 1).clone()
+    return _dense_copy(x).flatten(first, first + indices[-1].dim() - 1)
+
+
+def _dense_copy(x: torch.Tensor) -> torch.Tensor:
+    """`flatten` is recorded as a view, which other strides might not allow."""
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _put_rows(x: torch.Tensor, indices: list[Any], rows: Any, adds: bool = False, *, in_place: bool) -> Any:
@@ -142,7 +147,7 @@ def _put_rows(x: torch.Tensor, indices: list[Any], rows: Any, adds: bool = False
 
 
 def _reduce_rows(op: Any, mask: torch.Tensor, dim: int, rows: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    chosen = rows.masked_fill(~mask.flatten()[(..., *[None] * (-dim - 1))], 0)
+    chosen = rows.masked_fill(~_dense_copy(mask).flatten()[(..., *[None] * (-dim - 1))], 0)
     if name_of(op) == "sum":
         return op(chosen, *args, **kwargs)
     dtype = kwargs.get("dtype") or rows.dtype

@@ -70,6 +70,14 @@ def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
     return x
 
 
+@_rewrite(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(input: torch.Tensor, sections: Any = None, dim: int = 0, **_: Any) -> Any:
+    """Export would fix the remainder of a dynamic size."""
+    if type(sections) is not int or sections < 1 or not isinstance(size := input.size(dim), torch.SymInt):
+        return NotImplemented
+    return input.split([(size + later) // sections for later in reversed(range(sections))], dim)
+
+
 @_rewrite(torch.lstm)
 def _lstm(x: torch.Tensor, state: Any, *rest: Any) -> Any:
     """PyTorch 2.11 traces the new state with a dimension too many."""

@@ -19,6 +19,8 @@ RIGHT = [
     "h = h[m].mean(0) + h[h > 0].sum() + (h[m] ** 2).mean()",
     "h = h.long(); h[m] //= 2",
     "h = h.unsqueeze(0); h[m[None]] *= 2",
+    "t = h.T; t[t < 0] *= 2",
+    "h = h.T[h.T > 0].sum() + h[:, ::2][h[:, ::2] > 0].sum()",
 ]
 REFUSED = [
     "h = h[m]",

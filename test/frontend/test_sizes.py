@@ -28,6 +28,7 @@ def scaled(factor, mode, **options):
     "model",
     [
         in_blocks,
+        lambda x: [part * 2 for part in (*x.tensor_split(2), *torch.tensor_split(x.T, 3, dim=-1))],
         lambda x: (x @ x.T).fill_diagonal_(0),
         lambda x: F.pad(x, (0, 0, 0, -x.shape[0] % 4)).unflatten(0, (-1, 4)).softmax(1),
         lambda x: (
