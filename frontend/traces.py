@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -13,7 +14,13 @@ from torch.export.graph_signature import InputKind
 
 from devir.dialect.diagnostics import Position
 from devir.frontend.aliasing.aliases import Aliases
-from devir.frontend.aliasing.strides import deciding_inputs, layout_rule
+from devir.frontend.aliasing.strides import (
+    deciding_inputs,
+    deciding_reads,
+    deciding_shared,
+    layout_rule,
+    stride_sources,
+)
 from devir.frontend.capture.convention import parameters_of, tree_of
 from devir.frontend.capture.exporting import Facts
 from devir.frontend.capture.functional import functional_graph
@@ -78,6 +85,18 @@ class Trace:
             for write, base in Aliases(self.graph).writes.items()
             if base in self.weights
         ]
+
+    def assigned(self) -> dict[Any, fx.Node]:
+        """The new values of the model's tensors, by their identities. Each is written through a clone."""
+        return {
+            identity(held.tensor): write.all_input_nodes[-1].all_input_nodes[0]
+            for held, write in self.writes()
+            if is_assignment(write)
+        }
+
+    def identities(self, nodes: Iterable[fx.Node]) -> set[Any]:
+        """Those of the model's tensors among `nodes`."""
+        return {identity(self.weights[node].tensor) for node in nodes if node in self.weights}
 
     def written_literals(self) -> list[torch.Tensor]:
         """The tensors that it makes of Python data or NumPy arrays, and then writes to."""
@@ -153,15 +172,28 @@ def find_state(
                 raise refusal(message, position)
     in_place = [held.tensor for held, write in writes if not is_assignment(write)]
     check_separations(separations, in_place)
-    deciding = {
-        identity(held.tensor)
-        for trace in traces
-        for node, held in trace.weights.items()
-        if node in trace.deciding
-    }
-    for each in (each for trace in traces for each in trace.changes.assignments):
+    assignments = [each for trace in traces for each in trace.changes.assignments]
+    deciding = _deciding_tensors(traces, bool(in_place)) if assignments else set()
+    for each in assignments:
         check_assignment(each, in_place, strides_decide=identity(each.old) in deciding)
     return set(state)
+
+
+def _deciding_tensors(traces: Collection[Trace], writes_in_place: bool) -> set[Any]:
+    """The identities of the model's tensors whose strides matter, in this call or in a later one."""
+    found: set[Any] = set()
+    # Where each tensor that is assigned to may get its next strides from.
+    origins: dict[Any, set[Any]] = defaultdict(set)
+    for trace in traces:
+        assigned = trace.assigned()
+        found |= trace.identities([*trace.deciding, *deciding_reads(trace.graph)])
+        if writes_in_place:
+            found |= trace.identities(deciding_shared(trace.graph, set(assigned.values())))
+        for key, value in assigned.items():
+            origins[key] |= trace.identities(stride_sources(value))
+    while more := {origin for key in found for origin in origins[key]} - found:
+        found |= more
+    return found
 
 
 def check_arrays(model: Snapshot, traces: Collection[Trace]) -> None:

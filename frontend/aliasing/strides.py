@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import torch
@@ -28,33 +28,52 @@ _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d
 # Their results are dense, whatever the strides of their operands.
 _DENSE = ("new_", "linear", "matmul", "mm", "bmm", "addmm", "embedding")
 
+# Tensors that share memory, each with its parent.
 Family = dict[fx.Node, fx.Node | None]
 
 
 def deciding_inputs(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     """The tensors whose strides do, inputs or not, each with the calls that it decides."""
+    found: dict[fx.Node, list[fx.Node]] = {}
+    for call, before, after in _sides(graph):
+        for source in stride_sources(call.all_input_nodes[0]) if _shows(call, before, after) else ():
+            found.setdefault(source, []).append(call)
+    return found
+
+
+def deciding_shared(graph: fx.Graph, kept: Set[fx.Node]) -> Iterator[fx.Node]:
+    """The tensors whose strides decide whether one in `kept` shares memory with another, or with an input."""
+    for call, before, after in _sides(graph):
+        if after & kept and any(node in kept or node.op == "placeholder" for node in before):
+            yield from stride_sources(call.all_input_nodes[0])
+
+
+def deciding_reads(graph: fx.Graph) -> Iterator[fx.Node]:
+    """The tensors whose strides decide which elements an `as_strided` reads."""
+    for node in graph.nodes:
+        if name_of(node.target).startswith("as_strided"):
+            yield from stride_sources(node.all_input_nodes[0])
+
+
+def _sides(graph: fx.Graph) -> Iterator[tuple[fx.Node, set[fx.Node], set[fx.Node]]]:
+    """Each call that may copy, with the tensors before it and after it that share memory if none does."""
     calls = [node for node in graph.nodes if _may_copy(node)] if any(map(_written, graph.nodes)) else []
     parents = {call: call.all_input_nodes[0] for call in calls}
-    # A family is the tensors that share memory if every such call gives a view, each with its parent.
     families: dict[fx.Node, Family] = {}
     for node in graph.nodes if calls else ():
         parent = parents.get(node) or parent_of(node)
         families[node] = families[parent] if parent else {}
         families[node][node] = parent
-    found: dict[fx.Node, list[fx.Node]] = {}
     for call in calls:
-        for source in _sources(parents[call]) if _shows(call, families[call]) else ():
-            found.setdefault(source, []).append(call)
-    return found
+        after = {call}
+        for node, parent in families[call].items():
+            if parent in after:
+                after.add(node)
+        yield call, families[call].keys() - after, after
 
 
-def _shows(call: fx.Node, family: Family) -> bool:
+def _shows(call: fx.Node, before: Set[fx.Node], after: Set[fx.Node]) -> bool:
     """Whether one side of the call is written to, and the other is seen afterwards."""
-    after = {call}
-    for node, parent in family.items():
-        if parent in after:
-            after.add(node)
-    before = family.keys() - after
     for side, other in ((before, after), (after, before)):
         writes = [user for node in side for user in node.users if user > call and node in _written(user)]
         # The tracer's mark of a `contiguous` that gave its operand back has no users, and so no sides.
@@ -95,7 +114,7 @@ def _cuts(shape: Sequence[Any]) -> list[Any]:
     return list(itertools.accumulate(shape, operator.mul, initial=1))
 
 
-def _sources(start: fx.Node) -> Iterator[fx.Node]:
+def stride_sources(start: fx.Node) -> Iterator[fx.Node]:
     """The tensors whose strides may pass on to those of `start`."""
     pending, seen = [start], {start}
     while pending:

@@ -110,7 +110,7 @@ def check_written(
 def check_assignment(
     each: Assignment, written_in_place: Collection[torch.Tensor], strides_decide: bool
 ) -> None:
-    """`strides_decide` says whether the tensor's strides decide what shares memory with it."""
+    """`strides_decide` says whether the tensor's strides change what the model computes."""
     path, written = each.paths[0], set(map(identity, written_in_place))
     for other, tensor in each.sharers.items():
         if identity(each.old) in written or (tensor is not None and identity(tensor) in written):
@@ -121,7 +121,7 @@ def check_assignment(
             )
     if (each.repeats and identity(each.old) in written) or (each.has_other_strides and strides_decide):
         raise refusal(
-            f"the model assigns a tensor with other strides to '{path}', which changes the effect of its "
-            "writes in later calls; use copy_ in place of the assignment",
+            f"the model assigns a tensor with other strides to '{path}', which changes what later calls "
+            "compute; use copy_ in place of the assignment",
             each.position,
         )

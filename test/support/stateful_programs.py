@@ -30,29 +30,58 @@ HOLDERS = [
 VIEWS = """
     {x}.transpose({d}, {e}); {x}.select({d}, {k} - 2); {x}[..., {k} - 1::2]; {x}[..., 1:, :]; {x}[..., :-1, :]
     {x}[..., :{k}, :]; {x}.narrow({d}, 1, {k}); {x}.unsqueeze({d}); {x}.flatten({d}); {x}.contiguous()
-    {x}.expand(2, *{x}.shape)[1]; {x}.expand(2, *{x}.shape); {x}.unfold({d}, 2, {k} + 1)
-    {x}.detach(); {x}.data
-    {x}.unfold({d}, 2, 1).select({d}, 0); {x}.diagonal(0, {d}, {e}); {x}.chunk(2, -1)[1]; {x}.to({y}.dtype)
-    F.dropout({x}, 0.5, False); {x}.type_as({y}); {x}.unflatten(-1, (2, -1)); {x}.unbind(-1)[{k} - 1]
-    {x}.view(torch.int32).view(torch.float32); torch.broadcast_tensors({x}, {y})[0]
-    {x} + {y}; {x} * {s}; {x}.clone(); {x}.amax({d}); {x}.flip({d}); {x}.double()
+    {x}.expand(2, *{x}.shape)[1]; {x}.expand(2, *{x}.shape); {x}.unfold({d}, 2, {k} + 1); {x}.detach()
+    {x}.data; {x}.unfold({d}, 2, 1).select({d}, 0); {x}.diagonal(0, {d}, {e}); {x}.chunk(2, -1)[1]
+    {x}.to({y}.dtype); F.dropout({x}, 0.5, False); {x}.type_as({y}); {x}.unflatten(-1, (2, -1))
+    {x}.unbind(-1)[{k} - 1]; {x}.view(torch.int32).view(torch.float32); torch.broadcast_tensors({x}, {y})[0]
+    {x} + {y}; {x} * {s}; {x}.clone(); {x}.amax({d}); {x}.flip({d}); {x}.double(); {x}.movedim({d}, {e})
+    {x}.mT; {x}.view_as({x}); {x}.reshape(-1, 2); {x}.reshape({x}.shape); {x}.squeeze({d})
+    {x}.split(2, {d})[0]; {x}.tensor_split(2, {d})[1]; {x}.ravel(); {x}[None]; {x}[...]; {x}[:, ::{k}]
+    {x}.real; {x}.conj(); {x}.resolve_neg(); +{x}; {x}.float(); {x}.cpu(); torch.as_tensor({x})
+    torch.atleast_3d({x}); {x}.as_strided((2, 2), (1, 2)); {x}.clone().as_strided((2, 2), (4, 1), 1)
+    {x}.expand_as({x}); {x}.broadcast_to({x}.shape); torch.einsum('...ij->...ji', {x})
+    {x}.sum_to_size({x}.shape); F.relu({x}, inplace=True); F.hardtanh({x}, -2, 3, inplace=True)
+    F.pad({x}, (0, 0)); F.pad({x}, (-1, 0)); {x}.repeat(1, 1, 1); torch.cat([{x}]); {x}.roll(0, {d})
+    {x}[torch.tensor(1)]; {x}[[0, 1]]; {x}[True]; {x}.to(torch.float32, copy=True)
+    {x}.to(memory_format=torch.contiguous_format); {x}.t(); {x}.swapaxes({d}, {e}); {x}.hsplit(2)[0]
+    {x}.add_(1); {x}.narrow({d}, -2, 2); torch.nn.Identity()({x}); {x}.clone().transpose_({d}, {e})
+    {x}.clone().unsqueeze_({d}); {x}.mT * {s}; {x}.mT.clone(); torch.empty_like({x}).copy_({x}); {x}.long()
+    {x}.flatten(0, 0); {x}.diagonal({k} - 2, {d}, {e})
 """
 WRITES = """
     {x}.add_({s}); {x}.neg_(); {x}.relu_(); {x}.zero_(); {x}.fill_({y}.max()); {x}.sub_({y}.clone()); {x} *= 2
     {x}.copy_({y}.clone()); {x}[..., -1] = {s}; {x}[..., ::2] += 1; {x}[{x} > {k}] = {s}; {x}.clamp_(max={k})
     {x}.index_add_({d}, torch.tensor([1, 0]), {x}.narrow({d}, 0, 2).clone()); {x}[torch.tensor([1])] = {s}
     torch.add({y}.clone().expand_as({x}), {s}, out={x}); {x}.add_({y}.double() * 2)
-    torch._foreach_add_([{x}, {y}], {s}); {x}.masked_fill_({x} < 0, {s}); {x}[1] = {x}[0].clone()
+    torch._foreach_add_([{x}, {y}], {s}); {x}.masked_fill_({x} < 0, {s}); {x}[1] = {x}[0].clone(); {x}.tril_()
+    {x}.triu_({k}); {x}.cumsum_({d}); {x}.abs_(); {x}.sign_(); {x}.fill_diagonal_({s})
+    {x}.index_fill_({d}, torch.tensor([0]), {s}); {x}.gt_({k}); {x}.addcmul_({y}.clone(), {y}.sign())
+    {x}.index_copy_({d}, torch.tensor([1, 0]), {x}.narrow({d}, 0, 2).clone())
+    {x}.scatter_({d}, ({x} > 0).long(), {s}); {x}.scatter_add_({d}, ({x} > 0).long(), {x}.clone())
+    {x}.index_put_((torch.tensor([0, 0, 1]),), torch.tensor(2.0), accumulate=True)
+    {x}.masked_scatter_({x} > 0, {x}.flip({d}).contiguous())
+    {x}.put_(torch.tensor([0, 3]), torch.tensor([7.0, 8.0])); torch._foreach_mul_([{x}, {y}], {s})
+    torch._foreach_zero_([{x}]); torch._foreach_copy_([{x}], [{y}.clone()]); torch._foreach_neg_([{x}, {y}])
+    torch.neg({x}.clone(), out={x}); torch.where({x} > 0, {x} * 2, {x} - 1, out={x})
+    torch.cumsum({x}.clone(), {d}, out={x}); torch.cat([{x}[1:] + 0, {x}[:1] + 0], out={x})
+    torch.nn.init.constant_({x}, {s}); torch.nn.init.eye_({x}); {x}[:, [0, 1]] = {s}; {x}[[1, 0]] += 1
+    {x}[{x} < 0] *= 2; {x}[...] = {y}.min(); {x}[0], {x}[1] = {x}[1].clone(), {x}[0].clone(); {x} -= {y}.max()
+    {x} %= 3; {x} //= 2; {x}.data.add_({s}); {x}.detach().mul_({s}); {x}[:-1] = {x}[1:].clone()
+    {x}[0] += {x}[1]; {x}.copy_({x}); {x}.add_({x})
 """
 ASSIGNMENTS = """
     {h} = {h} + {x}; {h} = {h}.flip(0) - {x}.max(); {h} = {x}; {h} = {x} * 1; {h}.data = {h} * 2 - {x}.min()
-    {h} = torch.cat([{h}[1:], {h}[:1] + 1]); {h} += {x}.max(); {h}, {g} = {g} + 1, {h} * 1
+    {h} = torch.cat([{h}[1:], {h}[:1] + 1]); {h} += {x}.max(); {h}, {g} = {g} + 1, {h} * 1; {h} = {x}.detach()
+    {h} = {x}.clone(); {h} = {h}.roll(1, 0); {h} *= 2; {h}, {g} = {g}, {h}; {h} = {g}
+    {h} = {h}.mT.contiguous().mT; {h} = {h}.add_(1); {h} = {h}[:]; {h} = torch.zeros_like({h})
+    {h} = torch.where({h} > 0, {h}, {g})
 """
 PYTHON = [
     "self.calls += 1",
     "self.log.append({x})",
     "self.last = {x}",
     "self.calls += 1; {x}.add_(self.calls)",
+    "torch._dynamo.graph_break()",
 ]
 
 

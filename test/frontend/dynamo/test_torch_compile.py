@@ -246,10 +246,24 @@ def test_data_within_a_graph(step):
 
 class Rebinding(nn.Linear):
     def forward(self, x):
+        self.old += x
         self.old = self.bias.data
         self.bias.data = self.old * 2
-        self.old += x
-        return self.old + self.bias.data
+        return self.old + self.bias
+
+
+def rebinding():
+    model = Rebinding(8, 8)
+    model.old = torch.zeros(8)
+    return model
+
+
+@torch.no_grad()
+def test_what_was_a_tensors_data_stays_apart_from_its_new_data():
+    ours, x = rebinding(), torch.randn(8)
+    theirs, fast = copy.deepcopy(ours), compiled(ours)
+    with pytest.warns(UserWarning, match="other memory"):
+        assert_close([fast(x) for _ in range(3)], [theirs(x) for _ in range(3)])
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])
@@ -257,7 +271,7 @@ class Rebinding(nn.Linear):
 def test_assigning_to_data_leaves_other_models_compiled(programs, fullgraph):
     x = torch.randn(8)
     with pytest.warns(UserWarning, match="other memory"):
-        compiled(nn.Sequential(Rebinding(8, 8)), fullgraph=fullgraph)(x)
+        compiled(nn.Sequential(rebinding()), fullgraph=fullgraph)(x)
     model = mlp()
     assert_close(compiled(model)(x), model(x))
     assert len(programs) == 1

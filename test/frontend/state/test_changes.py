@@ -191,6 +191,21 @@ REFUSED = {
     "growing data": (BUFFER, "s.h.add_(1); s.h.data = torch.cat([s.h, x]); return s.h.sum()", "to 'h'"),
     "left shared": ("s.a, s.b = z(), z()", "s.a += x; y = s.b * 1; s.b = s.a; return y", "'b' sharing"),
     "starts shared": ("s.a = s.b = z()", "s.a += x; s.a = s.a * 2; return s.b", "'a' shares memory"),
+    "strides that as_strided reads": (
+        "s.h = torch.arange(4.0).view(2, 2)",
+        "y = s.h.as_strided((2,), (1,)) * x; s.h = s.h.T.contiguous().T; return y",
+        "other strides to 'h'",
+    ),
+    "strides that leave memory shared": (
+        "s.a, s.b = torch.eye(2), torch.eye(2)",
+        "s.b += x; y = s.a * 1; s.b = s.a; s.a = s.a.T.contiguous().T; return y",
+        "other strides to 'a'",
+    ),
+    "strides that are passed on": (
+        "s.a, s.b = torch.eye(2), torch.eye(2)",
+        "s.b.flatten()[:2] += x; y = s.b * 1; s.a, s.b = (s.a + x).T, s.a; return y",
+        "other strides to 'a'",
+    ),
     "set_": ("s.h = z()", "s.h.set_(s.h + x); return s.h * 1", "changes the shape or strides"),
     "number of state": ("s.k = torch.tensor(0)", "n = int(s.k + 1); s.k += 1; return x * n", "'k' change"),
     "loop on state": ("s.k = torch.tensor(0)", "while s.k < 3: s.k += 1", "depends on a tensor's values"),
