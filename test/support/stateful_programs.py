@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 import torch.nn.functional as F
+from torch._dynamo.exc import TorchRuntimeError
 from torch.export import Dim
 
 import devir
@@ -189,11 +190,15 @@ def check_compile(program):
 
 
 def check_torch_compile(program):
-    """Gives the reason if some of it ran in PyTorch."""
+    """Gives the reason if some of it ran in PyTorch, or if PyTorch cannot trace it."""
     torch.compiler.reset()
     compiled = torch.compile(program.model(), backend="devir", dynamic=program.dynamic_shapes is not None)
     with mock.patch.object(fallback, "_warned", set()), mock.patch.object(fallback, "warnings") as warnings:
-        _assert_same(program.outcomes(compiled), program.outcomes(program.model()))
+        try:
+            found = program.outcomes(compiled)
+        except TorchRuntimeError as error:  # Dynamo raises it before any back end sees the graph.
+            return f"refused by PyTorch: {error}"
+    _assert_same(found, program.outcomes(program.model()))
     return f"same, but {warnings.warn.call_args.args[0]}" if warnings.warn.called else None
 
 
