@@ -16,7 +16,6 @@ from devir.dialect.diagnostics import Position
 from devir.frontend.aliasing.aliases import Aliases
 from devir.frontend.aliasing.strides import (
     deciding_inputs,
-    deciding_reads,
     deciding_shared,
     layout_rule,
     stride_sources,
@@ -55,7 +54,7 @@ class Trace:
         self._inputs: list[fx.Node] = []
         self.weights: dict[fx.Node, ModelTensor] = {}
         self._sort_placeholders(held)
-        self.deciding = deciding_inputs(self.graph)
+        self.deciding = deciding_inputs(self.graph, facts is not None and not facts.tracer.has_read_strides)
 
     def _sort_placeholders(self, held: dict[Any, ModelTensor]) -> None:
         """Weights that are tied become one."""
@@ -186,7 +185,7 @@ def _deciding_tensors(traces: Collection[Trace], writes_in_place: bool) -> set[A
     origins: dict[Any, set[Any]] = defaultdict(set)
     for trace in traces:
         assigned = trace.assigned()
-        found |= trace.identities([*trace.deciding, *deciding_reads(trace.graph)])
+        found |= trace.identities(trace.deciding)
         if writes_in_place:
             found |= trace.identities(deciding_shared(trace.graph, set(assigned.values())))
         for key, value in assigned.items():

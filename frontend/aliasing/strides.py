@@ -1,7 +1,8 @@
 """Finds the inputs whose strides change what a model computes.
 
 `reshape` and its kin give a view for some strides and a copy for others. That shows when the model writes to
-one side of such a call and then reads the other. A program does what eager does for the example's strides.
+one side of such a call and then reads the other. `as_strided` reads other elements for other strides. A
+program does what eager does for the example's strides.
 """
 
 from __future__ import annotations
@@ -32,11 +33,16 @@ _DENSE = ("new_", "linear", "matmul", "mm", "bmm", "addmm", "embedding")
 Family = dict[fx.Node, fx.Node | None]
 
 
-def deciding_inputs(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
-    """The tensors whose strides do, inputs or not, each with the calls that it decides."""
+def deciding_inputs(graph: fx.Graph, has_fixed_strides: bool) -> dict[fx.Node, list[fx.Node]]:
+    """The tensors whose strides do, inputs or not, each with the calls that it decides.
+
+    `has_fixed_strides` says that the model gives `as_strided` the same numbers for any layout.
+    """
+    calls = [call for call, before, after in _sides(graph) if _shows(call, before, after)]
+    calls += filter(_reads_by_strides, graph.nodes) if has_fixed_strides else ()
     found: dict[fx.Node, list[fx.Node]] = {}
-    for call, before, after in _sides(graph):
-        for source in stride_sources(call.all_input_nodes[0]) if _shows(call, before, after) else ():
+    for call in calls:
+        for source in stride_sources(call.all_input_nodes[0]):
             found.setdefault(source, []).append(call)
     return found
 
@@ -48,11 +54,14 @@ def deciding_shared(graph: fx.Graph, kept: Set[fx.Node]) -> Iterator[fx.Node]:
             yield from stride_sources(call.all_input_nodes[0])
 
 
-def deciding_reads(graph: fx.Graph) -> Iterator[fx.Node]:
-    """The tensors whose strides decide which elements an `as_strided` reads."""
-    for node in graph.nodes:
-        if name_of(node.target).startswith("as_strided"):
-            yield from stride_sources(node.all_input_nodes[0])
+def _reads_by_strides(node: fx.Node) -> bool:
+    """Whether it is an `as_strided` of a tensor that has not been made contiguous."""
+    if not name_of(node.target).startswith("as_strided"):
+        return False
+    operand = node.all_input_nodes[0]
+    # The tracer marks a `contiguous` that gave its operand back on an alias of that.
+    marks = (mark for user in operand.users if name_of(user.target) == "alias" for mark in user.users)
+    return not any(name_of(each.target) == "contiguous" for each in (operand, *marks))
 
 
 def _sides(graph: fx.Graph) -> Iterator[tuple[fx.Node, set[fx.Node], set[fx.Node]]]:
@@ -91,7 +100,7 @@ def layout_rule(position: int, example: torch.Tensor, calls: Sequence[fx.Node]) 
     where = position_of(calls[0])
     reason = name_of(calls[0].target) + (f" at {where.file}:{where.line}" if where else "")
     # A size of 1 can turn a copy into a view.
-    copies = not all(map(parent_of, calls))
+    copies = not all(map(parent_of, filter(_may_copy, calls)))
     long_dims = tuple(dim for dim, size in enumerate(shape) if copies and size > 1)
     return LayoutRule(position, Place(0, shape, strides, itemsize=1).layout(), long_dims, reason)
 

@@ -53,7 +53,7 @@ def _share(nodes: Iterable[fx.Node], memory: set[StorageWeakRef]) -> bool:
 
 
 def _writes_through_overlap(module: fx.GraphModule, memory: set[StorageWeakRef]) -> bool:
-    """Whether it writes through `unfold`, or to a view that holds some element twice."""
+    """Whether it writes through `unfold`, to a view that holds an element twice, or under `as_strided`."""
     overlapping: set[fx.Node] = set()  # with the views of those
     for node in module.graph.nodes:
         if not node.op.startswith("call"):
@@ -65,6 +65,8 @@ def _writes_through_overlap(module: fx.GraphModule, memory: set[StorageWeakRef])
             if storages(examples) & storages(_tensors(operand)):
                 overlapping.add(node)
         written = [each for each in examples if storages(each) & memory]
+        if written and _name(node).startswith("as_strided"):
+            return True
         if written and (_name(node) == "unfold" or any(map(repeats, written))):
             overlapping.add(node)
     return False

@@ -65,6 +65,7 @@ class Tracer(TorchFunctionMode):
         self._substitutes, self._unmoved = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self._gradient_accesses = WeakIdKeyDictionary()
         self.values = Values(self.current)
+        self.has_read_strides = False
 
     @contextlib.contextmanager
     def tracing(self) -> Iterator[None]:
@@ -162,6 +163,7 @@ class Tracer(TorchFunctionMode):
             # The device stays as it was given, since a new object would count as one that the user named.
             target = self._answer(self.device_of(tensors[0])) if tensors else move.target
             return target, *func(*args, **kwargs)[1:]
+        self.has_read_strides |= func is Tensor.stride
         if func in QUESTIONS:
             return QUESTIONS[func](self.device_of(args[0]))
         if func == Tensor.data.__set__:

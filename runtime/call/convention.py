@@ -40,9 +40,9 @@ class LayoutRule:
             size == 1 and dim in self.long_dims for dim, size in enumerate(place.shape)
         ):
             raise ArgumentError(
-                f"argument '{argument.name}' is not laid out as its example was. Its strides decide whether "
-                f"{self.reason} makes a copy or overlaps memory that the model writes to; "
-                "pass it with the example's strides, or use view() or clone() there"
+                f"argument '{argument.name}' is not laid out as its example was. Its strides decide which "
+                f"memory {self.reason} gives, and so the results; pass it with the example's strides, "
+                "or give that call a contiguous clone"
             )
 
 

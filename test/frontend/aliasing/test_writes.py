@@ -365,7 +365,7 @@ def test_strides_that_decide_between_view_and_copy_must_be_the_examples(model):
     dense, turned = ramp(3, 4), ramp(4, 3).T
     for example, other in ((dense, turned), (turned, dense)):
         program = pickle.loads(pickle.dumps(agree(model, [(example,)])))
-        with pytest.raises(devir.Error, match=r"'x' is not laid out .*test_writes.py:\d+ makes a copy"):
+        with pytest.raises(devir.Error, match=r"'x' is not laid out .*test_writes.py:\d+ gives"):
             program(other.clone())
 
 
@@ -398,6 +398,24 @@ def test_a_copy_that_would_become_a_view_is_refused(copy_of, example, other):
     program(example)
     with pytest.raises(devir.Error, match="not laid out as its example"):
         program(other)
+
+
+def test_as_strided_refuses_a_layout_in_which_it_would_read_other_elements():
+    program = devir.compile(lambda x: (x * 2).as_strided((2, 2), (1, 2)), (ramp(3, 4),))
+    with pytest.raises(devir.Error, match=r"not laid out as its example.* as_strided at"):
+        program(ramp(4, 3).T)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.contiguous().as_strided((2, 2), (1, 2)) * 2,
+        lambda x: x.as_strided((2, 2), (x.stride(1), 2 * x.stride(0))) * 2,
+    ],
+)
+def test_as_strided_that_allows_for_the_layout_takes_any(model):
+    program = devir.compile(model, (ramp(3, 4),))
+    assert torch.equal(program(ramp(4, 3).T), model(ramp(4, 3).T))
 
 
 def test_contiguous_gives_a_dense_tensor_itself():

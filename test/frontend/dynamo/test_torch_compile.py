@@ -67,6 +67,15 @@ def test_aliased_inputs_that_are_written(write):
     assert_close((got, ours), (model(theirs[:3], theirs[1:]), theirs))
 
 
+def test_as_strided_sees_the_gaps_of_an_input_that_is_written():
+    def model(x):
+        return x.neg_().as_strided((3,), (1,)).add_(1) * 2
+
+    ours, theirs = torch.arange(8.0), torch.arange(8.0)
+    with pytest.warns(UserWarning, match="may overlap"):
+        assert_close((compiled(model)(ours[::2]), ours), (model(theirs[::2]), theirs))
+
+
 def test_a_list_of_overlapping_views_that_is_written_with_gradients():
     def model(x, weight):
         y = x * 2
