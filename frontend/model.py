@@ -62,7 +62,7 @@ def import_entries(
 
 
 def _import(model: Any, entries: Mapping[str, Entry], open_devices: bool) -> Imported:
-    owner, tracer = getattr(model, "__self__", model), Tracer()
+    owner, tracer = getattr(model, "__self__", model), Tracer(open_devices)
     with Snapshot([("", owner), *(("", entry.function) for entry in entries.values())]) as original:
         _stand_in(original, tracer)
         exported, separations = _export(original, entries, tracer)

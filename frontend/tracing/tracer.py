@@ -53,16 +53,27 @@ from devir.runtime.errors import ArgumentError
 Tensor: Any = torch.Tensor
 
 _ON_HOST = Origin(None, CPU)
+# They give a tensor other memory or strides, which its views do not see.
+_REDIRECTS = {
+    Tensor.data.__set__,
+    *(Tensor.t_, Tensor.transpose_, Tensor.swapaxes_, Tensor.swapdims_, Tensor.squeeze_, Tensor.unsqueeze_),
+    *(Tensor.resize_, Tensor.resize_as_, Tensor.as_strided_),
+}
 
 
 class Tracer(TorchFunctionMode):
-    def __init__(self) -> None:
+    """With `open_devices`, placement may move any tensor that is not on a named device."""
+
+    def __init__(self, open_devices: bool) -> None:
         super().__init__()
+        self._open_devices = open_devices
         self._origins = WeakIdKeyDictionary()
         # By id, each with the object that keeps the id taken.
         self._answers: dict[int, tuple[torch.device, Device]] = {}
         self._host_copies: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._substitutes, self._unmoved = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        # Each with the list of those that are one object in eager, as `x` and `x.cpu()` are on the CPU.
+        self._twins = WeakIdKeyDictionary()
         self._gradient_accesses = WeakIdKeyDictionary()
         self.values = Values(self.current)
         self.has_read_strides = False
@@ -147,6 +158,9 @@ class Tracer(TorchFunctionMode):
         if any(map(operator.is_not, given, tensors)):
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.current, (args, kwargs))
         result = self._dispatch(func, args, kwargs, tensors)
+        for twin in self._twins.get(tensors[0], ()) if func in _REDIRECTS else ():
+            if twin is not tensors[0]:
+                self.substitute(twin, tensors[0])
         result = next((old for old, new in zip(given, tensors, strict=True) if new is result), result)
         self.values.follow(func, operands, given, result)
         return result
@@ -248,12 +262,16 @@ class Tracer(TorchFunctionMode):
 
     def _move(self, x: torch.Tensor, device: Device, is_named: bool) -> torch.Tensor:
         stays = self.device_of(x).resolved() == device.resolved()
-        if stays and not is_named:
+        is_settled = not self._open_devices and self.device_of(x) == device
+        if is_settled or (stays and not is_named):
             return x
         # As in eager, a tensor that is already there shares its memory with the result.
         marker = torch.ops.aten.alias.default if stays else torch.ops.aten._to_copy.default
         moved = self._run(Origin(caller(), device, is_named, is_move=True), marker, x)
         self._unmoved[moved] = self.unmoved(x)
+        if stays:
+            self._twins[moved] = self._twins.setdefault(x, [x])
+            self._twins[moved].append(moved)
         return moved
 
     def _answer(self, device: Device) -> torch.device:

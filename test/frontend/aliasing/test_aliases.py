@@ -66,6 +66,20 @@ def test_eagers_answer(text):
         torch.testing.assert_close(imported(program, X, Y)(X, Y), model(X, Y))
 
 
+@pytest.mark.parametrize(
+    ("text", "device"),
+    [
+        ("z = x.cpu(); z = (z.clone() if z is x else z).add_(1)", None),
+        ("z = x.to('cpu'); z.scale = 2; x *= getattr(x, 'scale', 1)", None),
+        *(("z = x.cpu(); x.data = y * 2", device) for device in (None, "cpu")),
+        ("z = x.to('cpu').cpu(); z.transpose_(0, 1); x.unsqueeze_(0)", "cpu"),
+    ],
+)
+def test_a_move_to_a_tensors_own_device_gives_that_tensor(text, device):
+    program = devir.compile(Statements(text), (X, Y), device=device)
+    torch.testing.assert_close(program(X, Y), Statements(text)(X, Y))
+
+
 @pytest.mark.parametrize("index", ["[..., ::2]", "[:, -1]", "[..., 0]", "[1, 1:, 1:3]"])
 def test_slice_writes_with_a_dynamic_size(index):
     def model(x):
