@@ -15,16 +15,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from devir.frontend.aliasing.views import parent_of
+from devir.frontend.aliasing.views import example_place, parent_of
 from devir.frontend.aliasing.writes import is_write
-from devir.frontend.graph.symbols import hint_of
 from devir.frontend.origins import position_of
 from devir.frontend.torch_internals import name_of, statically_known_true
 from devir.runtime.call.convention import LayoutRule
-from devir.runtime.memory.overlap import Place
 
 _RESHAPES = ("reshape", "reshape_as", "flatten")
-_MAY_COPY = (*_RESHAPES, "contiguous", "ravel")
+MAY_COPY = (*_RESHAPES, "contiguous", "ravel")
 _FORMATS = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
 # Their results are dense, whatever the strides of their operands.
 _DENSE = ("new_", "linear", "matmul", "mm", "bmm", "addmm", "embedding")
@@ -96,13 +94,12 @@ def _shows(call: fx.Node, before: Set[fx.Node], after: Set[fx.Node]) -> bool:
 
 
 def layout_rule(position: int, example: torch.Tensor, calls: Sequence[fx.Node]) -> LayoutRule:
-    shape, strides = ([int(hint_of(size)) for size in sizes] for sizes in (example.shape, example.stride()))
-    where = position_of(calls[0])
+    place, where = example_place(example), position_of(calls[0])
     reason = name_of(calls[0].target) + (f" at {where.file}:{where.line}" if where else "")
     # A size of 1 can turn a copy into a view.
     copies = not all(map(parent_of, filter(_may_copy, calls)))
-    long_dims = tuple(dim for dim, size in enumerate(shape) if copies and size > 1)
-    return LayoutRule(position, Place(0, shape, strides, itemsize=1).layout(), long_dims, reason)
+    long_dims = tuple(dim for dim, size in enumerate(place.shape) if copies and size > 1)
+    return LayoutRule(position, place.layout(), long_dims, reason)
 
 
 def _written(node: fx.Node) -> list[fx.Node]:
@@ -113,7 +110,7 @@ def _may_copy(node: fx.Node) -> bool:
     if name_of(node.target) == "to":
         return any(each in _FORMATS for each in (*node.args[1:], *node.kwargs.values()))
     if name_of(node.target) not in _RESHAPES:
-        return name_of(node.target) in _MAY_COPY
+        return name_of(node.target) in MAY_COPY
     # One that only splits dimensions is always a view.
     before, after = (_cuts(each.meta["val"].shape) for each in (node.all_input_nodes[0], node))
     return not all(any(statically_known_true(cut == other) for other in after) for cut in before)

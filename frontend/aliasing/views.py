@@ -71,8 +71,14 @@ def is_idle(probability: Any, is_training: Any) -> bool:
 
 def repeats(example: torch.Tensor) -> bool:
     """Whether two of its elements may lie at one place in memory."""
-    shape, strides = (list(map(hint_of, sizes)) for sizes in (example.shape, example.stride()))
-    return all(shape) and Place(0, shape, strides, itemsize=1).repeats()
+    place = example_place(example)
+    return all(place.shape) and place.repeats()
+
+
+def example_place(example: torch.Tensor) -> Place:
+    """In elements, for the examples' sizes."""
+    shape, strides = ([int(hint_of(size)) for size in sizes] for sizes in (example.shape, example.stride()))
+    return Place(0, shape, strides, itemsize=1)
 
 
 def _sharing(node: fx.Node, value: Any) -> fx.Node | None:

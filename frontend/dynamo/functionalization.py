@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from devir.frontend.aliasing.views import DROPOUTS, is_idle, repeats, storages
+from devir.frontend.aliasing.strides import MAY_COPY
+from devir.frontend.aliasing.views import DROPOUTS, example_place, is_idle, repeats, storages
 from devir.frontend.torch_internals import StorageWeakRef, was_written
 
 # `x.data = y` becomes one of these.
@@ -39,6 +40,19 @@ def writes_to_overlapping_memory(module: fx.GraphModule) -> bool:
     written = _written_memory(nodes)
     groups = [module.graph.find_nodes(op="placeholder"), *map(_targets, nodes)]
     return any(_share(group, written) for group in groups) or _writes_through_overlap(module, written)
+
+
+def reshapes_written_input(module: fx.GraphModule) -> bool:
+    """Whether strides decide between a view and a copy of an input that is written and not contiguous.
+
+    AOTAutograd gives the input's new value other strides.
+    """
+    nodes = module.graph.nodes
+    inputs = [each for node in module.graph.find_nodes(op="placeholder") for each in _tensors(node)]
+    strided = [each for each in inputs if each.layout is torch.strided and example_place(each).layout()]
+    memory = storages(strided) & _written_memory(nodes)
+    calls = (node for node in nodes if _name(node) in MAY_COPY or "memory_format" in node.kwargs)
+    return any(storages(_tensors(each)) & memory for call in calls for each in call.all_input_nodes)
 
 
 def _written_memory(nodes: Iterable[fx.Node]) -> set[StorageWeakRef]:

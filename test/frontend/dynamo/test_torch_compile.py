@@ -76,6 +76,16 @@ def test_as_strided_sees_the_gaps_of_an_input_that_is_written():
         assert_close((compiled(model)(ours[::2]), ours), (model(theirs[::2]), theirs))
 
 
+def test_a_view_of_a_written_input_with_gaps_stays_a_view_under_autocast():
+    def model(x):
+        x.zero_()
+        return x.flatten().add_(1)
+
+    ours, theirs = (torch.arange(16.0).view(2, 8)[:, ::2] for _ in range(2))
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="not contiguous"):
+        assert_close((compiled(model, dynamic=True)(ours), ours), (model(theirs), theirs))
+
+
 def test_a_list_of_overlapping_views_that_is_written_with_gradients():
     def model(x, weight):
         y = x * 2
