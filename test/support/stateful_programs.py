@@ -84,12 +84,20 @@ PYTHON = [
     "self.calls += 1; {x}.add_(self.calls)",
     "torch._dynamo.graph_break()",
 ]
+LAYOUTS = [
+    lambda x: x,
+    lambda x: x.mT.contiguous().mT,
+    lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    lambda x: F.pad(x, (2, 2))[..., 2:-2],
+]
 
 
 @dataclass
 class StatefulProgram:
     source: str
     lengths: list  # of the first argument, in each call
+    layouts: list  # of the arguments, in each call
+    has_autocast: bool  # under `torch.compile`, where it sends the graphs through AOTAutograd
 
     def model(self):
         scope = {"torch": torch, "F": F, "types": types, "ramp": _ramp}
@@ -97,7 +105,7 @@ class StatefulProgram:
         return scope["Model"]()
 
     def arguments(self, call):
-        return _ramp(call, 2, self.lengths[call], 4), _ramp(call + 3, 3, 4)
+        return tuple(map(self.layouts[call], (_ramp(call, 2, self.lengths[call], 4), _ramp(call + 3, 3, 4))))
 
     @property
     def dynamic_shapes(self):
@@ -125,6 +133,7 @@ def _steps(text):
 def stateful_program(seed):
     rng = random.Random(seed)
     lengths = rng.choice([[3, 3, 3], [5, 5, 5], [5, 7, 4], [6, 4, 9]])
+    layouts, has_autocast = rng.choices(LAYOUTS, [15, 1, 1, 1], k=3), rng.random() < 0.25
     setup, states = ["super().__init__()", "self.calls, self.log = 0, []"], []
     for at, key in enumerate("abc"[: rng.randint(1, 3)]):
         making, spelling = rng.choice(HOLDERS)
@@ -138,7 +147,7 @@ def stateful_program(seed):
             f"    def {head}:\n" + "".join(f"        {line}\n" for line in lines)
             for head, lines in methods.items()
         )
-        return StatefulProgram(f"class Model(torch.nn.Module):\n{text}", lengths)
+        return StatefulProgram(f"class Model(torch.nn.Module):\n{text}", lengths, layouts, has_autocast)
 
     names, lines = ["x", "y", *states], []
     for _ in range(rng.randint(6, 16)):
@@ -193,12 +202,16 @@ def check_torch_compile(program):
     """Gives the reason if some of it ran in PyTorch, or if PyTorch cannot trace it."""
     torch.compiler.reset()
     compiled = torch.compile(program.model(), backend="devir", dynamic=program.dynamic_shapes is not None)
-    with mock.patch.object(fallback, "_warned", set()), mock.patch.object(fallback, "warnings") as warnings:
+    with (
+        mock.patch.object(fallback, "_warned", set()),
+        mock.patch.object(fallback, "warnings") as warnings,
+        torch.autocast("cpu", enabled=program.has_autocast),
+    ):
         try:
             found = program.outcomes(compiled)
         except TorchRuntimeError as error:  # Dynamo raises it before any back end sees the graph.
             return f"refused by PyTorch: {error}"
-    _assert_same(found, program.outcomes(program.model()))
+        _assert_same(found, program.outcomes(program.model()))
     return f"same, but {warnings.warn.call_args.args[0]}" if warnings.warn.called else None
 
 

@@ -5,11 +5,11 @@ import pytest
 from support.stateful_programs import check_compile, check_torch_compile, stateful_program
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3, 4, 5, 6, 8, 11])
+@pytest.mark.parametrize("seed", [0, 1, 3, 5, 6, 8, 9, 11])
 def test_devir_compile_gives_eagers_answers(seed):
     assert check_compile(stateful_program(seed)) is None
 
 
-@pytest.mark.parametrize("seed", [0, 3, 5, 9, 10])
+@pytest.mark.parametrize("seed", [0, 1, 3, 5, 6])
 def test_torch_compile_gives_eagers_answers(seed):
     check_torch_compile(stateful_program(seed))
