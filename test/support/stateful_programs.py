@@ -219,7 +219,7 @@ CHECKS = {"devir.compile": check_compile, "torch.compile": check_torch_compile}
 
 
 def _assert_same(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def main(first, end, checks):
