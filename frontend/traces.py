@@ -14,12 +14,7 @@ from torch.export.graph_signature import InputKind
 
 from devir.dialect.diagnostics import Position
 from devir.frontend.aliasing.aliases import Aliases
-from devir.frontend.aliasing.strides import (
-    deciding_inputs,
-    deciding_shared,
-    layout_rule,
-    stride_sources,
-)
+from devir.frontend.aliasing.strides import deciding_inputs, deciding_shared, layout_rule, stride_sources
 from devir.frontend.capture.convention import parameters_of, tree_of
 from devir.frontend.capture.exporting import Facts
 from devir.frontend.capture.functional import functional_graph

@@ -48,9 +48,9 @@ def reshapes_written_input(module: fx.GraphModule) -> bool:
     AOTAutograd gives the input's new value other strides.
     """
     nodes = module.graph.nodes
+    written = _written_memory(nodes)
     inputs = [each for node in module.graph.find_nodes(op="placeholder") for each in _tensors(node)]
-    strided = [each for each in inputs if each.layout is torch.strided and example_place(each).layout()]
-    memory = storages(strided) & _written_memory(nodes)
+    memory = storages([each for each in inputs if storages(each) & written and example_place(each).layout()])
     calls = (node for node in nodes if _name(node) in MAY_COPY or "memory_format" in node.kwargs)
     return any(storages(_tensors(each)) & memory for call in calls for each in call.all_input_nodes)
 

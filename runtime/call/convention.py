@@ -42,7 +42,7 @@ class LayoutRule:
             raise ArgumentError(
                 f"argument '{argument.name}' is not laid out as its example was. Its strides decide which "
                 f"memory {self.reason} gives, and so the results; pass it with the example's strides, "
-                "or give that call a contiguous clone"
+                "or call clone() before a reshape and contiguous() before as_strided"
             )
 
 
