@@ -42,17 +42,19 @@ def writes_to_overlapping_memory(module: fx.GraphModule) -> bool:
     return any(_share(group, written) for group in groups) or _writes_through_overlap(module, written)
 
 
-def reshapes_written_input(module: fx.GraphModule) -> bool:
-    """Whether strides decide between a view and a copy of an input that is written and not contiguous.
+def relies_on_written_strides(module: fx.GraphModule) -> bool:
+    """Whether an input that is written and not contiguous is reshaped, or has dynamic strides.
 
-    AOTAutograd gives the input's new value other strides.
+    AOTAutograd gives such an input's new value other strides, and then makes its views by the old ones.
     """
     nodes = module.graph.nodes
     written = _written_memory(nodes)
     inputs = [each for node in module.graph.find_nodes(op="placeholder") for each in _tensors(node)]
-    memory = storages([each for each in inputs if storages(each) & written and example_place(each).layout()])
+    strided = [each for each in inputs if storages(each) & written and example_place(each).layout()]
     calls = (node for node in nodes if _name(node) in MAY_COPY or "memory_format" in node.kwargs)
-    return any(storages(_tensors(each)) & memory for call in calls for each in call.all_input_nodes)
+    reshaped = storages([_tensors(each) for call in calls for each in call.all_input_nodes])
+    is_dynamic = any(isinstance(stride, torch.SymInt) for each in strided for stride in each.stride())
+    return is_dynamic or bool(storages(strided) & reshaped)
 
 
 def _written_memory(nodes: Iterable[fx.Node]) -> set[StorageWeakRef]:

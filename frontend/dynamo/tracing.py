@@ -25,8 +25,8 @@ from devir.frontend.dynamo.calls import Inference, run_or_fall_back
 from devir.frontend.dynamo.fallback import Function, announce, raising
 from devir.frontend.dynamo.functionalization import (
     rebinds,
+    relies_on_written_strides,
     remove_idle_dropouts,
-    reshapes_written_input,
     writes_to_overlapping_memory,
 )
 from devir.frontend.dynamo.inputs import (
@@ -87,8 +87,8 @@ def _compile(module: fx.GraphModule, inputs: Sequence[Any], compiler: Compiler) 
         return compiled
     if writes_to_overlapping_memory(module):
         raise Error("it writes to tensors whose elements may overlap; write to a clone")
-    if reshapes_written_input(module):
-        raise Error("it reshapes an input that it writes to and that is not contiguous; write to a clone")
+    if relies_on_written_strides(module):
+        raise Error("it writes to an input that is not contiguous; write to a clone")
 
     def inference(functional: fx.GraphModule, examples: Sequence[Any]) -> Any:
         # AOTAutograd passes other inputs than Dynamo's if it has merged aliases or unwrapped subclasses.

@@ -10,6 +10,6 @@ def test_devir_compile_gives_eagers_answers(seed):
     assert check_compile(stateful_program(seed)) is None
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3, 5, 6])
+@pytest.mark.parametrize("seed", [0, 1, 3, 5, 6, 2323])
 def test_torch_compile_gives_eagers_answers(seed):
     check_torch_compile(stateful_program(seed))
