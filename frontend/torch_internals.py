@@ -118,7 +118,8 @@ def is_mutable(op: Any) -> bool:
 
 def is_composite(op: OpOverload) -> bool:
     """Whether eager runs it as other ops, which `op.decompose` calls."""
-    return op._can_decompose()
+    # The dispatcher does not know TorchScript's own ops, such as `aten.stride`.
+    return torch._C._dispatch_has_kernel(op.name()) and op._can_decompose()
 
 
 def has_autocast_rule(op: Any, device_type: str) -> bool:

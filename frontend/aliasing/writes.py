@@ -11,7 +11,7 @@ import torch
 from torch import fx
 
 from devir.frontend.aliasing.views import make_alias, make_view, restore_sharing
-from devir.frontend.graph.decompositions import definitions, evaluating
+from devir.frontend.graph.decompositions import definitions, evaluating, fill_diagonal
 from devir.frontend.graph.editing import fake_mode_of, inline, insert, replace
 from devir.frontend.graph.symbols import hint_of
 from devir.frontend.origins import position_of, refusal
@@ -80,6 +80,8 @@ def _rewrite(node: Any) -> bool:
         return False
     elif torch.Tag.inplace_view in op.tags:
         return _rewrite_inplace_view(node)
+    elif op is aten.fill_diagonal_.default and not _given(node).get("wrap"):
+        replace(node, inline(node, fill_diagonal, *node.args[:2]))
     elif twin := _twin(op):
         _split(node, twin)
     elif found := definitions(op):

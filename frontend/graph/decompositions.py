@@ -64,6 +64,15 @@ def _for_each(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     return None if is_mutable(op) else results
 
 
+def fill_diagonal(x: torch.Tensor, fill_value: Any) -> torch.Tensor:
+    """PyTorch's own definition fixes the sizes, and needs the strides of a dense tensor."""
+    diagonal = x
+    while diagonal.dim() > 1:
+        diagonal = diagonal.diagonal()
+    diagonal.fill_(fill_value)
+    return x
+
+
 def signature_of(op: OpOverload, operands: Any) -> str:
     """Equal for calls that decompose alike."""
     described = pytree.tree_map_only(torch.Tensor, lambda x: (list(x.shape), x.dtype), operands)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from devir.frontend.aliasing.views import DROPOUTS, is_idle, storages
+from devir.frontend.graph.decompositions import fill_diagonal
 
 Tensor: Any = torch.Tensor
 
@@ -64,10 +65,7 @@ def _deep_copy(x: torch.Tensor, memo: dict[Any, Any]) -> Any:
 @_rewrite(Tensor.fill_diagonal_)
 def _fill_diagonal(x: torch.Tensor, fill_value: Any, wrap: bool = False) -> Any:
     """Export would fix a matrix's sizes."""
-    if wrap or x.dim() != 2:
-        return NotImplemented
-    x.diagonal().fill_(fill_value)
-    return x
+    return NotImplemented if wrap or x.dim() != 2 else fill_diagonal(x, fill_value)
 
 
 @_rewrite(torch.tensor_split, Tensor.tensor_split)

@@ -424,3 +424,28 @@ def test_contiguous_gives_a_dense_tensor_itself():
         return (y.clone() if y is x else y).add_(1)
 
     agree(model, [(ramp(3, 4),)])
+
+
+@pytest.mark.parametrize(
+    ("view", "shapes"),
+    [
+        (lambda x: x, [(5, 3), (9, 3)]),
+        (lambda x: x[1:].T, [(5, 3), (9, 3)]),
+        (lambda x: x.permute(2, 0, 1), [(3, 3, 3)]),
+    ],
+)
+def test_an_exported_program_fills_the_diagonal_of_any_view(view, shapes):
+    model = Stateful(lambda _, x: view(x).fill_diagonal_(-1) * 2)
+    sizes = {"args": ({0: Dim.AUTO, 1: Dim.AUTO},)}
+    program = devir.compile(torch.export.export(model, (ramp(*shapes[0]),), dynamic_shapes=sizes))
+    for shape in shapes:
+        ours, theirs = ramp(*shape), ramp(*shape)
+        torch.testing.assert_close((program(ours), ours), (model(theirs), theirs))
+
+
+def test_a_definition_that_reads_dynamic_strides_is_refused():
+    def model(x):
+        return (x * 2).T.fill_diagonal_(-1, wrap=True)
+
+    with pytest.raises(devir.Error, match="stride"):
+        devir.compile(model, (ramp(7, 3),), dynamic_shapes=({0: Dim.AUTO, 1: Dim.AUTO},))

@@ -30,6 +30,15 @@ def test_it_needs_no_import():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[3.0, 3.0]"
 
 
+def test_a_diagonal_of_dynamic_size_is_filled_by_a_program(programs):
+    def model(x):
+        return (x * 2).fill_diagonal_(0) + 1
+
+    x = torch.randn(4, 7)
+    assert_close(compiled(model, dynamic=True)(x), model(x))
+    assert len(programs) == 1
+
+
 def test_graph_breaks_keep_views_and_writes(programs):
     def model(x):
         y = x.add_(1) * 2
