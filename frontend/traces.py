@@ -27,6 +27,7 @@ from devir.frontend.state.sharing import (
     check_separations,
     check_written,
     identity,
+    lacks_data,
     overlap,
     overlaps_array,
 )
@@ -64,6 +65,11 @@ class Trace:
             elif not isinstance(tensor := stored.get(spec.target), torch.Tensor):
                 raise refusal(
                     f"the model holds '{spec.arg.name}', which is not a tensor and cannot be compiled"
+                )
+            elif node.users and lacks_data(tensor):
+                raise refusal(
+                    f"'{self._path(spec.target or '')}' is a meta or fake tensor, and has no data; "
+                    "give devir.compile the model itself, with its weights loaded"
                 )
             elif firsts.setdefault(identity(tensor), node) is node:
                 device = facts.tracer.device_of(tensor) if facts else Device.of(node.meta["val"].device)

@@ -12,7 +12,7 @@ from devir.dialect.diagnostics import Position
 from devir.frontend.origins import refusal
 from devir.frontend.state.changes import Assignment
 from devir.frontend.state.snapshot import Snapshot
-from devir.frontend.torch_internals import is_traceable_wrapper_subclass
+from devir.frontend.torch_internals import FakeTensor, is_traceable_wrapper_subclass
 from devir.frontend.tracing.tracer import Tracer
 from devir.runtime.memory.overlap import Place
 
@@ -25,9 +25,14 @@ class Separation(NamedTuple):
 def identity(tensor: torch.Tensor) -> Any:
     """Equal for tensors that are the same elements, such as tied weights."""
     # A subclass that wraps other tensors has no address.
-    if tensor.layout is not torch.strided or not tensor.numel() or is_traceable_wrapper_subclass(tensor):
+    is_addressless = lacks_data(tensor) or is_traceable_wrapper_subclass(tensor)
+    if is_addressless or tensor.layout is not torch.strided or not tensor.numel():
         return id(tensor)
     return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def lacks_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from devir.dialect.diagnostics import module_path_of, position_of
 from devir.dialect.function.signature import Signature
 from devir.dialect.symbolic.sizes import Symbol
 from devir.frontend.model import import_model
+from devir.frontend.torch_internals import FakeTensorMode
 
 from support.eager import assert_same, check, imported, operations
 
@@ -259,6 +260,14 @@ def test_exports_failures_keep_their_cause_and_line():
 def test_bad_arguments(model, args, message):
     with pytest.raises(devir.Error, match=message):
         import_model(model, args)
+
+
+@pytest.mark.parametrize("without_data", [FakeTensorMode, lambda: torch.device("meta")], ids=["fake", "meta"])
+def test_an_exported_program_without_weights_is_refused(without_data):
+    with without_data():
+        model, x = nn.Linear(3, 3), torch.ones(3)
+    with pytest.raises(devir.Error, match="'weight' is a meta or fake tensor"):
+        import_model(torch.export.export(model, (x,)))
 
 
 def test_legacy_constructors_make_constants():
