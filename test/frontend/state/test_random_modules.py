@@ -12,4 +12,5 @@ def test_devir_compile_gives_eagers_answers(seed):
 
 @pytest.mark.parametrize("seed", [0, 1, 3, 5, 6, 2323])
 def test_torch_compile_gives_eagers_answers(seed):
-    check_torch_compile(stateful_program(seed))
+    verdict = check_torch_compile(stateful_program(seed))
+    assert verdict is None or verdict.startswith("same")
